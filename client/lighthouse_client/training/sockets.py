@@ -1,0 +1,206 @@
+"""TCP connections that another thread can end, and that forked children do not keep open.
+
+A forked DataLoader worker inherits every socket. If it outlived a killed trainer with them, peers would
+see neither a closed connection nor a refused one, and would have to wait for the heartbeat timeout.
+"""
+
+import contextlib
+import errno
+import os
+import select
+import socket
+import stat
+import threading
+import weakref
+from collections.abc import Callable
+
+from lighthouse_client.training.address import join_address, split_address
+
+Endpoint = tuple[str, int]
+
+_own_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_foreign_listeners: dict[object, list[Endpoint]] = {}
+
+
+class Listener:
+    """Runs `serve(connection)` in a thread for each connection, and closes the connection afterwards."""
+
+    def __init__(self, host: str, serve: Callable[[socket.socket], None], *, name: str, max_connections: int) -> None:
+        family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        self._socket = socket.create_server(address, family=family, backlog=max_connections)
+        _own_sockets.add(self._socket)
+        self.address = join_address(host, self._socket.getsockname()[1])
+        self._serve = serve
+        self._max_connections = max_connections
+        self._connections: set[socket.socket] = set()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._accept, name=name, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            for connection in (self._socket, *self._connections):
+                hang_up(connection)
+        self._thread.join(timeout=1)
+        self._socket.close()
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                connection, _ = self._socket.accept()
+            except OSError:
+                # Out of descriptors, most likely. Trying again at once would spin.
+                self._closed.wait(0.05)
+                continue
+            _own_sockets.add(connection)
+            with self._lock:
+                if self._closed.is_set() or len(self._connections) >= self._max_connections:
+                    connection.close()
+                    continue
+                self._connections.add(connection)
+            try:
+                threading.Thread(target=self._run, args=(connection,), name=self._thread.name, daemon=True).start()
+            except RuntimeError:
+                self._forget(connection)
+
+    def _run(self, connection: socket.socket) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                _tune(connection)
+                self._serve(connection)
+        finally:
+            self._forget(connection)
+
+    def _forget(self, connection: socket.socket) -> None:
+        with self._lock:
+            self._connections.discard(connection)
+            connection.close()
+
+
+class Dialer:
+    """Holds one outgoing connection. `abort()` ends whatever blocks on it, connecting included, for good."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._socket: socket.socket | None = None
+        self._lock = threading.RLock()
+        self.aborted = False
+
+    def connection(self, timeout_s: float | None = None) -> socket.socket:
+        """Return the connection, made first if need be, with `timeout_s` as its timeout. Raises OSError."""
+        if self.aborted:
+            raise ConnectionAbortedError("aborted")
+        connection = self._socket or self._connect(timeout_s)
+        connection.settimeout(timeout_s)
+        return connection
+
+    def disconnect(self) -> None:
+        """Close the connection. Only the thread that uses it may, or its descriptor could be reused under it."""
+        with self._lock:
+            if self._socket is not None:
+                self._socket.close()
+                self._socket = None
+
+    def abort(self) -> None:
+        with self._lock:
+            self.aborted = True
+            if self._socket is not None:
+                hang_up(self._socket)
+
+    def _connect(self, timeout_s: float | None) -> socket.socket:
+        try:
+            family, kind, _, _, address = socket.getaddrinfo(*split_address(self._address), type=socket.SOCK_STREAM)[0]
+        except ValueError as error:
+            raise OSError(str(error)) from None
+        try:
+            # Under the lock, so that abort() finds either no socket or one that a shutdown wakes.
+            with self._lock:
+                if self.aborted:
+                    raise ConnectionAbortedError("aborted")
+                connection = self._socket = socket.socket(family, kind)
+                _own_sockets.add(connection)
+                _tune(connection)
+                connection.setblocking(False)
+                code = connection.connect_ex(address)
+            if code == errno.EINPROGRESS:
+                poller = select.poll()
+                poller.register(connection, select.POLLOUT)
+                if not poller.poll(None if timeout_s is None else timeout_s * 1000):
+                    raise TimeoutError("timed out")
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise OSError(code, os.strerror(code))
+        except BaseException:
+            self.disconnect()
+            raise
+        return connection
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Wake every thread that is blocked on a socket."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+def read_exactly(connection: socket.socket, count: int) -> bytes:
+    data = bytearray()
+    while len(data) < count:
+        if not (part := connection.recv(count - len(data))):
+            raise ConnectionResetError("the connection was closed")
+        data += part
+    return bytes(data)
+
+
+def hide_from_forks(owner: object, listeners: list[Endpoint]) -> None:
+    """Keep from forked children the sockets, opened by a library, that have one of `listeners` at either end.
+
+    The list may grow afterwards. It counts until `stop_hiding(owner)`.
+    """
+    _foreign_listeners[owner] = listeners
+
+
+def stop_hiding(owner: object) -> None:
+    _foreign_listeners.pop(owner, None)
+
+
+def _tune(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def _touches(descriptor: int, listeners: set[Endpoint]) -> bool:
+    with contextlib.suppress(OSError):
+        if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            probe = socket.socket(fileno=descriptor)
+            try:
+                if probe.family in (socket.AF_INET, socket.AF_INET6) and probe.type == socket.SOCK_STREAM:
+                    return probe.getsockname()[:2] in listeners or probe.getpeername()[:2] in listeners
+            finally:
+                probe.detach()
+    return False
+
+
+def _drop_inherited_sockets() -> None:
+    # The child has a single thread, so no descriptor changes hands during this.
+    descriptors = [own.fileno() for own in _own_sockets if own.fileno() >= 0]
+    listeners = {listener for group in _foreign_listeners.values() for listener in group}
+    _own_sockets.clear()
+    _foreign_listeners.clear()
+    if listeners:
+        # With a default timeout, wrapping a descriptor would make it non-blocking for the parent too.
+        default_timeout = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(None)
+        with contextlib.suppress(OSError):
+            descriptors += [int(name) for name in os.listdir("/dev/fd") if _touches(int(name), listeners)]
+        socket.setdefaulttimeout(default_timeout)
+    if descriptors:
+        # Replaced rather than closed: their owners may still close these numbers.
+        null = os.open(os.devnull, os.O_RDWR)
+        for descriptor in descriptors:
+            os.dup2(null, descriptor, inheritable=False)
+        os.close(null)
+
+
+os.register_at_fork(after_in_child=_drop_inherited_sockets)
