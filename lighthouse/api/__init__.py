@@ -1,0 +1,1 @@
+"""The fronts: REST routes, access control, metrics, the dashboard and the torchft gRPC service."""

@@ -1,0 +1,58 @@
+"""Errors on the wire: always JSON `{code, detail}`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from lighthouse.core.errors import Refusal
+
+STATUS = {
+    "invalid_json": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "unknown_job": 404,
+    "unknown_replica": 404,
+    "superseded": 409,
+    "stale_request": 409,
+    "finished": 410,
+    "body_too_large": 413,
+    "invalid_request": 422,
+    "overloaded": 429,
+    "too_many_jobs": 429,
+    "too_many_replicas": 429,
+    "unavailable": 503,
+    "draining": 503,
+}
+
+
+class Problem(BaseModel):
+    """A code for programs, and a sentence for people."""
+
+    code: str
+    detail: str
+
+
+PROBLEM_CONTENT = {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}}
+
+
+def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """OpenAPI entries for the errors that any route can give, and for these."""
+    return {
+        status: {"model": Problem, "description": ", ".join(f"`{code}`" for code in STATUS if STATUS[code] == status)}
+        for status in sorted({400, 401, 403, 404, 413, 422, 429, 503, *statuses})
+    }
+
+
+def from_validation(errors: Iterable[Mapping[str, Any]]) -> Refusal:
+    """Name each bad field, and never echo its value."""
+    problems = []
+    for error in errors:
+        if error["type"] == "json_invalid":
+            example = """curl -d '{"replica_id": "a", "step": 0}'"""
+            return Refusal("invalid_json", f"the body must be a JSON object, as in {example}")
+        field = ".".join(str(part)[:64] for part in error["loc"] if part not in ("body", "query", "path"))
+        message = "is not a field of this call" if error["type"] == "extra_forbidden" else error["msg"]
+        message = message.removeprefix("Value error, ")
+        problems.append(f"{field}: {message}" if field else message if ": " in message else f"body: {message}")
+    return Refusal("invalid_request", "; ".join(problems[:10]))

@@ -1,0 +1,110 @@
+"""The routes with which operators and launchers read and steer jobs."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query
+
+from lighthouse.api.errors import documented
+from lighthouse.core import status
+from lighthouse.core.calls import MAX_INTEGER, MAX_REPLICAS, JobName, Preempt, SettingsUpdate, Target
+from lighthouse.core.job import EVENTS_KEPT
+from lighthouse.service.service import Service
+
+JobPath = Annotated[JobName, Path(description="The job's name")]
+
+
+@dataclass
+class Done:
+    """What the call did, for people."""
+
+    detail: str
+
+
+@dataclass
+class JobList:
+    jobs: list[status.JobSummary]
+
+
+@dataclass
+class EventList:
+    events: list[status.EventView]
+
+
+@dataclass
+class StepList:
+    steps: list[status.StepPoint]
+
+
+def reading(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1/jobs", tags=["status"], responses=documented())
+
+    @router.get("")
+    async def list_jobs() -> JobList:
+        """Every job, with the reason why its quorum is not forming."""
+        return JobList(await service.read_all(status.summary))
+
+    @router.get("/{job}")
+    async def get_job(
+        job: JobPath,
+        limit: Annotated[int, Query(ge=0, le=MAX_REPLICAS, description="The most replicas to list")] = 2000,
+    ) -> status.JobStatus:
+        """One job and its replicas, those that need attention first."""
+        return await service.read(job, lambda job, now_ms: status.status(job, now_ms, limit))
+
+    @router.get("/{job}/events")
+    async def get_events(
+        job: JobPath,
+        after: Annotated[int, Query(ge=0, le=MAX_INTEGER, description="Only events with a higher number")] = 0,
+        limit: Annotated[int, Query(ge=1, le=EVENTS_KEPT, description="The most events to list")] = 100,
+    ) -> EventList:
+        """The job's latest events, oldest first."""
+        return EventList(await service.read(job, lambda job, now_ms: status.events(job, after, limit)))
+
+    @router.get("/{job}/steps")
+    async def get_steps(job: JobPath) -> StepList:
+        """The job's step over the last half hour in which it had replicas."""
+        return StepList(await service.read(job, lambda job, now_ms: status.steps(job)))
+
+    return router
+
+
+def steering(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/v1/jobs", tags=["control"], responses=documented())
+
+    @router.put("/{job}")
+    async def configure(job: JobPath, call: SettingsUpdate) -> status.JobSettings:
+        """Create the job if need be, and set the settings that are given."""
+        return await service.configure(job, call)
+
+    @router.post("/{job}/preempt")
+    async def preempt(job: JobPath, call: Preempt) -> Done:
+        """Give notice that a replica, or the whole job, is about to lose its machines."""
+        await service.preempt(job, call)
+        return Done(f"notice was given to {call.replica_id or 'every replica'} of job {job}")
+
+    @router.post("/{job}/reset")
+    async def reset(job: JobPath) -> Done:
+        """Void all of the job's progress, so that replicas at step 0 may go on. Settings stay."""
+        await service.reset(job)
+        return Done(f"job {job} was reset: all earlier states are void, and replicas at step 0 may go on")
+
+    @router.post("/{job}/drain")
+    async def drain(job: JobPath, call: Target) -> Done:
+        """Have a replica finish its step and leave."""
+        await service.order(job, call.replica_id, "drain")
+        return Done(f"{call.replica_id} was told to finish its step and leave")
+
+    @router.post("/{job}/kill")
+    async def kill(job: JobPath, call: Target) -> Done:
+        """Have a replica's process exit at once."""
+        await service.order(job, call.replica_id, "kill")
+        return Done(f"{call.replica_id} was told to exit")
+
+    @router.delete("/{job}")
+    async def delete(job: JobPath) -> Done:
+        """Forget the job. Replicas that are still running bring it back."""
+        await service.delete(job)
+        return Done(f"job {job} was deleted")
+
+    return router

@@ -1,0 +1,163 @@
+"""The routes that trainers call.
+
+They carry nearly all of the traffic, so they are served as plain ASGI, ahead of FastAPI's routing. The one table
+at the end of this file drives both their validation and their OpenAPI entries.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi.responses import StreamingResponse
+from pydantic import TypeAdapter, ValidationError
+from starlette.types import Receive, Send
+
+from lighthouse.api import errors
+from lighthouse.api.asgi import encode_json, send_json, while_connected
+from lighthouse.api.job_routes import Done, JobPath
+from lighthouse.core.calls import Call, Heartbeat, JobName, Leave, QuorumRequest
+from lighthouse.core.errors import invalid
+from lighthouse.core.quorum import Wait
+from lighthouse.core.recovery import QuorumResult
+from lighthouse.core.signals import Signal
+from lighthouse.service.service import Service
+
+KEEPALIVE_S = 10.0  # Well under the idle timeout of common proxies.
+
+_JOB_NAME: TypeAdapter[str] = TypeAdapter(JobName)
+
+
+class EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+
+async def _quorum(service: Service, job: str, call: QuorumRequest, receive: Receive, send: Send) -> None:
+    outcome = await while_connected(receive, service.quorum(job, call))
+    if isinstance(outcome, Wait):
+        await send_json(send, 202, {"code": outcome.code, "detail": outcome.detail})
+    else:
+        await send_json(send, 200, outcome.result(call.replica_id))
+
+
+async def _heartbeat(service: Service, job: str, call: Heartbeat, receive: Receive, send: Send) -> None:
+    await send_json(send, 200, await service.heartbeat(job, call))
+
+
+async def _leave(service: Service, job: str, call: Leave, receive: Receive, send: Send) -> None:
+    await service.leave(job, call)
+    await send_json(send, 200, Done(f"{call.replica_id} has left job {job}"))
+
+
+async def _stream(service: Service, job: str, call: Heartbeat, receive: Receive, send: Send) -> None:
+    async with service.stream(job, call) as stream:
+
+        async def write(event: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": event + b"\n\n", "more_body": more})
+
+        async def relay() -> None:
+            loop, sent = asyncio.get_running_loop(), None
+            while stream.ended is None:
+                stream.changed.clear()
+                fresh, sent = stream.signal is not sent, stream.signal
+                await write(b"event: signal\ndata: " + encode_json(sent) if fresh else b":")
+                keepalive = loop.call_later(KEEPALIVE_S, stream.changed.set)
+                try:
+                    await stream.changed.wait()
+                finally:
+                    keepalive.cancel()
+            problem = {"code": stream.ended.code, "detail": stream.ended.detail}
+            await write(b"event: end\ndata: " + encode_json(problem), more=False)
+
+        headers = [
+            (b"content-type", b"text/event-stream"),
+            (b"cache-control", b"no-store"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await while_connected(receive, relay())
+
+
+@dataclass(frozen=True)
+class Route:
+    call_type: type[Call]
+    handler: Callable[[Service, str, Any, Receive, Send], Awaitable[None]]
+    openapi: dict[str, Any]
+
+    async def serve(self, service: Service, job: str, body: bytes, receive: Receive, send: Send) -> None:
+        try:
+            job = _JOB_NAME.validate_python(job)
+        except ValidationError as error:
+            raise invalid("job", error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        try:
+            call = self.call_type.model_validate_json(body)
+        except ValidationError as error:
+            raise errors.from_validation(error.errors(include_input=False, include_url=False)) from None
+        await self.handler(service, job, call, receive, send)
+
+
+def documentation() -> APIRouter:
+    """The routes as FastAPI needs them to write the OpenAPI page. No call gets this far."""
+    router = APIRouter(tags=["trainers"])
+    for action, route in ROUTES.items():
+
+        def signature(job: JobPath, call: Call) -> None:
+            raise AssertionError("served ahead of FastAPI")
+
+        signature.__annotations__["call"] = route.call_type
+        router.post(f"/v1/jobs/{{job}}/{action}", operation_id=action, **route.openapi)(signature)
+    return router
+
+
+ROUTES = {
+    "quorum": Route(
+        QuorumRequest,
+        _quorum,
+        {
+            "summary": "Join the next quorum, and wait for it",
+            "description": "A call that is waiting counts as a heartbeat. After a 202 the request stands for one "
+            "heartbeat timeout: send it again with the same `request_id`. Hanging up withdraws it.",
+            "response_model": QuorumResult,
+            "responses": {
+                202: {"model": errors.Problem, "description": "No quorum yet, and what it waits for"},
+                **errors.documented(409, 410),
+            },
+        },
+    ),
+    "heartbeat": Route(
+        Heartbeat,
+        _heartbeat,
+        {
+            "summary": "Give a sign of life",
+            "description": "Send one every `job.heartbeat_interval_s`.",
+            "response_model": Signal,
+            "responses": errors.documented(409),
+        },
+    ),
+    "stream": Route(
+        Heartbeat,
+        _stream,
+        {
+            "summary": "Hear of changes as they happen",
+            "description": "Server-sent events. Each `signal` holds what a heartbeat would return, and an `end` holds "
+            "`{code, detail}`. A replica whose stream closes, and is not reopened within a short grace, is dead.",
+            "response_model": None,
+            "response_class": EventStream,
+            "responses": {
+                status: {"description": entry["description"], "content": errors.PROBLEM_CONTENT}
+                for status, entry in errors.documented(409).items()
+            },
+        },
+    ),
+    "leave": Route(
+        Leave,
+        _leave,
+        {
+            "summary": "Leave now",
+            "description": "No quorum waits for the replica any more. Leaving twice is harmless.",
+            "response_model": Done,
+            "responses": errors.documented(409),
+        },
+    ),
+}

@@ -1,0 +1,193 @@
+"""What callers may say, with its limits. A call that exists is well formed, whichever front it came through."""
+
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+MAX_INTEGER = 2**53 - 1  # Every JSON reader holds these exactly.
+MAX_GROUP_SIZE = 4096
+MAX_REPLICAS = 1_000_000
+MAX_WAIT_S = 3600.0
+MAX_TIMEOUT_S = 7 * 86_400.0
+
+
+def _check_text(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must hold only printable characters")
+    return text
+
+
+def _check_name(text: str) -> str:
+    if not (text := text.strip()):
+        raise ValueError("must not be blank")
+    return _check_text(text)
+
+
+def _check_job_name(text: str) -> str:
+    text = _check_name(text)
+    if "/" in text or text in (".", ".."):
+        raise ValueError("must fit in one segment of a URL's path: no slash, and not . or ..")
+    return text
+
+
+Count = Annotated[int, Field(ge=0, le=MAX_INTEGER)]
+Amount = Annotated[float, Field(ge=0, le=1e18)]
+Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_check_name)]
+JobName = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_check_job_name)]
+Size = Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
+Seconds = Annotated[float, Field(ge=0, le=MAX_TIMEOUT_S)]
+
+
+class Call(BaseModel):
+    # A misspelt field would otherwise change the job's behaviour in silence.
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class SettingsUpdate(Call):
+    """Settings of a job. Those left out stay as they are."""
+
+    min_replicas: Size = 1
+    """The fewest replicas that may train."""
+    max_replicas: Size | None = None
+    """The most replicas that may train. Others wait as spares. Null lifts the limit."""
+    join_timeout_s: Seconds = 60.0
+    """How long a round waits for live replicas that have not asked."""
+    heartbeat_timeout_s: Annotated[float, Field(ge=0.05, le=MAX_TIMEOUT_S)] = 5.0
+    """How long a replica may be silent before it counts as dead."""
+    progress_grace_s: Seconds | None = None
+    """How long the holders of the newest state may be silent before older checkpoints go on. Null: six
+    heartbeat timeouts."""
+    replica_unit: Size = 1
+    """A quorum's size is rounded down to a multiple of this."""
+    last_call_s: Seconds = 0.0
+    """With no member left to carry on, how long a round that has `min_replicas` waits for more."""
+
+
+class Totals(Call):
+    """Running totals of one process, from which the job's metrics are summed."""
+
+    elapsed_s: Amount = 0
+    committed_s: Amount = 0
+    redone_steps: Amount = 0
+    heals: Amount = 0
+    heal_s: Amount = 0
+    heal_bytes: Amount = 0
+    digest_mismatches: Amount = 0
+
+
+class SyncReport(Call):
+    """A replica's part in agreeing on a preemption sync point."""
+
+    notice_id: Count = 0
+    """The notice that `step` answers."""
+    step: Count = 0
+    """The highest step that the replica had reached when it heard of the notice."""
+    reached_notice_id: Count = 0
+    """The last notice whose sync point it has reached."""
+
+
+class ReplicaCall(Call):
+    replica_id: Name
+    """Names the replica within its job. Members are ranked by it, in code-point order."""
+    incarnation: Name | None = None
+    """Names the process. A new one takes over the replica id, and the one that it superseded gets 409."""
+    sequence: Count = 0
+    """Rises with each new call of the process, so that a delayed call cannot undo a later one."""
+
+
+class StateCall(ReplicaCall):
+    step: Count
+    """How many steps the replica's state has behind it."""
+    committed_quorum_id: Count | None = None
+    """The quorum in which `step` was committed. Without it, the lighthouse infers it."""
+    has_state: bool = True
+    """False while the replica's state is partly overwritten."""
+    last_quorum_id: Count | None = None
+    """The highest quorum id seen. Later quorums get higher ones."""
+    last_world_size: Size | None = None
+    """The size of that quorum, if the replica sits in it. With it, members come back after the store lost them."""
+    memo: Annotated[str, Field(max_length=4096)] | None = None
+    """The last `memo` received, unchanged. With it, settings come back after the store lost them."""
+
+
+class Heartbeat(StateCall):
+    """A sign of life."""
+
+    progress: Count = 0
+    """Any number that changes while the replica works between steps: inner steps, healed bytes."""
+    healing: bool = False
+    """The replica is sending, receiving or loading state. While that makes progress, deadlines pause."""
+    blocked_s: Amount = 0
+    """How long the replica has been waiting for the other members."""
+    failed_quorum_id: Count | None = None
+    """A quorum whose process group has failed on this replica."""
+    observer: bool = False
+    """The caller takes part in preemption sync points only, and no quorum waits for it."""
+    preemption: SyncReport | None = None
+    """Present if the replica takes part in preemption sync points."""
+    totals: Totals | None = None
+
+
+class QuorumRequest(StateCall):
+    """A request to sit in the next quorum."""
+
+    group_size: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 1
+    """Ranks in the replica. All replicas of a job have the same number."""
+    store_address: Annotated[str, Field(max_length=512), AfterValidator(_check_text)] = ""
+    """Where members can meet to make their process groups."""
+    checkpoint_metadata: list[Annotated[str, Field(max_length=4096)]] = Field(default_factory=list)
+    """One opaque string for each rank, handed to those who heal from it."""
+    init_sync: bool = True
+    """At step 0, everyone copies from the first member."""
+    shrink_only: bool = False
+    """From a sitting member: admit no newcomer."""
+    commit_failures: Count = 0
+    """Above 0, the last quorum is broken and the next one gets a new id."""
+    heal_failures: Count = 0
+    """Heals that have failed in a row. Each moves the replica on to another source."""
+    diverged: bool = False
+    """The replica's weights differ from its peers' at the same step, so it should heal."""
+    target_step: Count | None = None
+    """The step at which the replica will stop. Once all have reached theirs, the quorum is a closing one."""
+    data: Annotated[str, Field(max_length=16_384)] = ""
+    """Opaque. Only the torchft front hands it on."""
+    request_id: Name | None = None
+    """A retry with the same id, at any instance, gets the same result."""
+    timeout_s: Annotated[float, Field(ge=0, le=MAX_WAIT_S)] = 30.0
+    """How long to hold the call before answering 202."""
+
+    @model_validator(mode="after")
+    def _one_string_a_rank(self) -> Self:
+        if self.checkpoint_metadata and len(self.checkpoint_metadata) != self.group_size:
+            raise ValueError(
+                f"checkpoint_metadata: has {len(self.checkpoint_metadata)} strings, but group_size is {self.group_size}"
+            )
+        return self
+
+
+class Leave(ReplicaCall):
+    """A goodbye."""
+
+    announced: bool = False
+    """The other members know already, so none of them has to abandon a collective."""
+    finished: bool = False
+    """The replica has come through a closing quorum, and so the job is finished."""
+    step: Count | None = None
+    """The replica's last step, which its heartbeats may not have carried yet."""
+    committed_quorum_id: Count | None = None
+    """The quorum in which `step` was committed."""
+    totals: Totals | None = None
+
+
+class Target(Call):
+    replica_id: Name
+    """The replica to act on."""
+
+
+class Preempt(Call):
+    """A preemption notice."""
+
+    replica_id: Name | None = None
+    """The replica that will be preempted. Without it, the whole job."""
+    deadline_s: Seconds | None = None
+    """Seconds until the machine goes. A deadline that is missed gives an event."""

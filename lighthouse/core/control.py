@@ -1,0 +1,63 @@
+"""What operators do to a job."""
+
+from lighthouse.core import history, memory, rounds
+from lighthouse.core.calls import SettingsUpdate
+from lighthouse.core.errors import Refusal
+from lighthouse.core.job import Job
+from lighthouse.core.records import INITIAL, Order
+
+
+def require(job: Job) -> None:
+    if not job.exists:
+        raise Refusal("unknown_job", f"there is no job named {job.name}")
+
+
+def configure(job: Job, now_ms: int, call: SettingsUpdate) -> None:
+    given = call.model_dump(exclude_unset=True)
+    settings = {**job.meta.memo.settings, **given}
+    memory.check_settings(settings)
+    job.create(now_ms)
+    if settings != job.meta.memo.settings:
+        history.revise(job, now_ms, settings=settings)
+        job.record(now_ms, "configured", ", ".join(f"{name} = {value}" for name, value in given.items()))
+
+
+def reset(job: Job, now_ms: int) -> None:
+    """Void every state so far, so that replicas at step 0 may go on. Settings stay."""
+    require(job)
+    mark = history.high_water(job)
+    for name in job.seats:
+        rounds.unseat(job, name)
+    for slot in list(job.plans):
+        job.put("quorum", slot, None)
+    # Quorums that the store has lost have ids up to the present time, and their states must go too.
+    last_void_id = max(job.meta.highest_quorum_id, now_ms)
+    history.void(job, now_ms, 1, last_void_id + 1)
+    history.write_off(job, INITIAL)
+    job.update(
+        highest_quorum_id=last_void_id,
+        broken_quorum_id=last_void_id,
+        broken_ms=now_ms,
+        forks=(),
+        finished=None,
+        claim=None,
+        hold_until_ms=0,
+    )
+    job.count("resets")
+    job.record(now_ms, "reset", f"the job was reset at step {mark.step}; all earlier states are void", step=0)
+
+
+def order(job: Job, now_ms: int, replica_id: str, what: Order) -> None:
+    """Tell a replica's present process to drain or to exit. The order reaches it on its stream."""
+    require(job)
+    replica = job.replicas.get(replica_id)
+    if replica is None or replica.status == "left":
+        raise Refusal("unknown_replica", f"job {job.name} has no replica {replica_id}")
+    if replica.order != "kill":
+        job.update_replica(replica_id, order=what)
+    job.record(now_ms, what, f"an operator asked to {what} {replica_id}", replica_id)
+
+
+def delete(job: Job) -> None:
+    require(job)
+    job.clear()

@@ -1,0 +1,182 @@
+"""Which state is the newest, and whether going on from it would lose progress.
+
+Invariants:
+- A step number does not identify a state. States are ordered by (committing quorum, step).
+- A history begun at step 0 displaces an earlier one only through a reset, however high its quorum ids.
+- The high-water mark falls only when a quorum forms below it, and that always leaves an event.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from lighthouse.core.job import Job
+from lighthouse.core.records import INITIAL, Ask, Fork, Memo, Quorum, Seat, StateId
+
+FORKS_KEPT = 64
+MARKS_KEPT = 16  # Of voided ranges and of origins, each.
+
+Rank = tuple[int, int, int, int]
+VOID: Rank = (0, 0, 0, 0)
+
+
+def is_void(memo: Memo, quorum_id: int) -> bool:
+    return any(low <= quorum_id < high for low, high in memo.voids)
+
+
+def rank(memo: Memo, state: StateId) -> Rank:
+    """A key by which the better of two states is the greater."""
+    if state.step == 0:
+        return (1, 0, 0, 0)
+    if is_void(memo, state.quorum_id):
+        return VOID
+    generation = bisect_right(memo.origins, state.quorum_id) if state.quorum_id else len(memo.origins)
+    return (2, -generation, *state)
+
+
+def best(job: Job, states: Iterable[StateId]) -> StateId | None:
+    """The newest of the states that a reset has not voided."""
+    memo = job.meta.memo
+    top = max(set(states), key=lambda state: rank(memo, state), default=None)
+    return None if top is None or rank(memo, top) == VOID else top
+
+
+def newer(job: Job, state: StateId, than: StateId) -> bool:
+    return rank(job.meta.memo, state) > rank(job.meta.memo, than)
+
+
+def high_water(job: Job) -> StateId:
+    """The newest state that anybody is known to have held."""
+    states = {beat.state for beat in job.beats.values()}
+    return best(job, (*states, job.meta.high_water, job.quorum.state if job.quorum else INITIAL)) or INITIAL
+
+
+def retire(job: Job, state: StateId) -> None:
+    """Keep the mark of a state that is about to vanish from the heartbeats."""
+    if newer(job, state, job.meta.high_water):
+        job.update(high_water=state)
+
+
+def seat_of(job: Job, replica_id: str) -> Seat | None:
+    """The last quorum in which the replica's present process sat."""
+    replica, member = job.replicas[replica_id], job.seats.get(replica_id)
+    if job.quorum and member is not None and member.incarnation == replica.incarnation:
+        return Seat(job.quorum.quorum_id, job.quorum.state, member.state)
+    return replica.seat
+
+
+def identify(job: Job, replica_id: str, step: int, quorum_id: int | None, *, failed: bool = False) -> StateId:
+    """The state that a caller holds. Without an id, it is inferred from the last quorum that the caller sat in."""
+    if step == 0:
+        return INITIAL
+    if quorum_id:
+        return StateId(quorum_id, step)
+    seat = seat_of(job, replica_id)
+    if seat is None:
+        return StateId(0, step)
+    if step > seat.quorum_state.step and step == seat.own_state.step:
+        return seat.own_state  # Ahead in steps on a losing branch, and not healed yet.
+    if step > seat.quorum_state.step or is_void(job.meta.memo, seat.quorum_id):
+        return StateId(seat.quorum_id, step)
+    if step == seat.quorum_state.step and not (failed and step == seat.own_state.step):
+        return seat.quorum_state
+    return StateId(seat.own_state.quorum_id, step)
+
+
+def resolve(job: Job, asks: Sequence[Ask], mark: StateId) -> list[Ask]:
+    """Let steps alone decide for callers whose committing quorum is not known, by lending them an id."""
+    steps = [ask.state.step for ask in asks if ask.has_state and ask.state.step and not ask.state.quorum_id]
+    if not steps:
+        return list(asks)
+    unknown = StateId(0, max(steps))
+    known = best(job, (ask.state for ask in asks if ask.has_state and ask.state.quorum_id)) or INITIAL
+    if unknown.step < known.step:
+        return list(asks)
+    lender = mark if unknown.step > known.step and unknown.step >= mark.step and newer(job, mark, known) else known
+    lent = StateId(lender.quorum_id, unknown.step)
+    return [replace(ask, state=lent) if ask.state == unknown else ask for ask in asks]
+
+
+def carries(job: Job, ask: Ask, mark: StateId) -> bool:
+    """Whether the caller carries the last quorum's state, at worst one step behind a member that is gone."""
+    last, seat = job.quorum, job.seats.get(ask.replica_id)
+    if last is None or seat is None or ask.restarted or not ask.has_state:
+        return False
+    if newer(job, last.state, ask.state) and not (ask.state == seat.state and ask.replica_id in last.one_behind):
+        return False
+    if not newer(job, mark, ask.state):
+        return True
+    return mark.quorum_id in (last.quorum_id, last.state.quorum_id) and ask.state.step >= mark.step - 1
+
+
+def steps_past_fork(job: Job, state: StateId, winner: StateId) -> int:
+    """How many steps of `state` the winning history does not contain, and nobody has counted yet."""
+    forks = [fork for fork in job.meta.forks if fork.quorum_id > state.quorum_id]
+    if not state.quorum_id or state == winner:
+        return 0
+    fork = min((*forks, Fork(0, winner.step)), key=lambda fork: fork.step)
+    return max(0, state.step - max(fork.step, fork.counted_step))
+
+
+def revise(job: Job, now_ms: int, **fields: object) -> None:
+    """Change the memo, under a revision that is later than any that trainers may hold."""
+    job.update(memo=replace(job.meta.memo, revision=max(job.meta.memo.revision + 1, now_ms), **fields))
+
+
+def void(job: Job, now_ms: int, low: int, high: int) -> None:
+    """Void every state committed by the quorums from `low` up to, but not including, `high`."""
+    memo = job.meta.memo
+    voids = (*(span for span in memo.voids if span[0] < low or span[1] > high), (low, high))
+    origins = tuple(origin for origin in memo.origins if not low <= origin < high)
+    revise(job, now_ms, voids=voids[-MARKS_KEPT:], origins=origins)
+
+
+def write_off(job: Job, winner: StateId) -> None:
+    """Bring the high-water mark down to `winner`. A holder that returns raises it again."""
+    for replica_id, beat in list(job.beats.items()):
+        if newer(job, beat.state, winner):
+            job.put("beat", replica_id, replace(beat, state=INITIAL, has_state=False))
+    job.update(high_water=winner)
+
+
+def take_up(job: Job, now_ms: int, quorum: Quorum, mark: StateId, carried: bool) -> None:
+    """Book what a quorum with a new id does to the job's history. Call it before the quorum is added."""
+    winner, counted_step = quorum.state, 0
+    _count_superseded(job, now_ms, quorum)
+    if newer(job, mark, winner):
+        if carried:
+            job.record(now_ms, "step_redone", f"step {mark.step} is done again: its holder is gone", step=winner.step)
+        else:
+            shared_step = winner.step - steps_past_fork(job, winner, mark)
+            counted_step = mark.step
+            lose(job, now_ms, max(mark.step - shared_step, 0), f"nobody holds step {mark.step} any more", winner.step)
+        write_off(job, winner)
+    origins = job.meta.memo.origins
+    if winner.step == 0 and not carried:
+        revise(job, now_ms, origins=(*origins, quorum.quorum_id)[-MARKS_KEPT:])
+    elif winner.quorum_id and (younger := [origin for origin in origins if origin > winner.quorum_id]):
+        # This quorum's commits will carry higher ids than the younger history's, which must go on losing.
+        void(job, now_ms, younger[0], quorum.quorum_id)
+    job.update(forks=(*job.meta.forks, Fork(quorum.quorum_id, winner.step, counted_step))[-FORKS_KEPT:])
+
+
+def lose(job: Job, now_ms: int, steps: int, why: str, step: int, replica_id: str | None = None) -> None:
+    job.count("lost_steps", steps)
+    job.record(now_ms, "progress_lost", f"{steps} steps lost: {why}; going on from step {step}", replica_id, step)
+
+
+def _count_superseded(job: Job, now_ms: int, quorum: Quorum) -> None:
+    """Count the steps of histories that have come back only to be overwritten, once for each history."""
+    memo, winner = job.meta.memo, quorum.state
+    longest: dict[int, Ask] = {}
+    for member in sorted((each for each in quorum.members if each.state != winner), key=lambda each: each.state):
+        seat = seat_of(job, member.replica_id)
+        counted = seat is not None and seat.own_state == member.state and newer(job, seat.quorum_state, member.state)
+        if member.has_state and not counted and rank(memo, member.state) != VOID:
+            longest[member.state.quorum_id] = member
+    for member in longest.values():
+        younger = rank(memo, member.state)[1] < rank(memo, winner)[1]
+        if steps := member.state.step if younger else steps_past_fork(job, member.state, winner):
+            why = f"{member.replica_id} holds step {member.state.step} of a superseded history"
+            lose(job, now_ms, steps, why, winner.step, member.replica_id)

@@ -1,0 +1,199 @@
+"""A job's rows, the indexes over them, and the undo log that makes a batch of changes a transaction.
+
+Invariants:
+- Every change goes through `put`, so the indexes always match the rows and `rollback` restores both.
+- A replica has a `replica` row exactly if it has a `beat` row, and an `ask` row only while it is live.
+- Attributes under "Not stored" are hints or come with every answer of the store. Losing one only delays.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from lighthouse.core.records import Ask, Beat, Event, Meta, Quorum, Record, Replica, Sample, Settings
+from lighthouse.core.recovery import Plan
+
+NEVER = 2**62
+EVENTS_KEPT = 500
+ROUNDS_KEPT = 4  # How far back a retried request still finds its result.
+ABSENT = Meta()
+
+Key = tuple[str, str]  # The kind of a row, and its name within the kind.
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The service's settings that the rules need. All instances should have the same."""
+
+    founding_delay_s: float = 3.0
+    stream_grace_s: float = 0.2
+    replica_ttl_s: float = 600.0
+    job_ttl_s: float = 7 * 86_400.0
+    finished_job_ttl_s: float = 3600.0
+    max_replicas_per_job: int = 50_000
+
+
+class Job:
+    def __init__(self, name: str, policy: Policy) -> None:
+        self.name = name
+        self.policy = policy
+        self.meta = ABSENT
+        self.replicas: dict[str, Replica] = {}
+        self.beats: dict[str, Beat] = {}
+        self.asks: dict[str, Ask] = {}
+        self.events: dict[str, Event] = {}
+        self.samples: dict[str, Sample] = {}
+        self.tables: dict[str, dict[str, Any]] = {
+            "meta": {},
+            "quorum": {},
+            "replica": self.replicas,
+            "beat": self.beats,
+            "ask": self.asks,
+            "event": self.events,
+            "sample": self.samples,
+        }
+        self.undo: dict[Key, Record | None] = {}
+        self.new_events: list[Event] = []
+
+        # Indexes.
+        self.settings = Settings()
+        self.memo = ""
+        self.quorum: Quorum | None = None
+        self.plans: dict[str, Plan] = {}
+        self.seats: dict[str, Ask] = {}  # The members of the last quorum, as they asked for it.
+        self.live: set[str] = set()  # Live replicas, observers aside.
+        self.sitting: set[str] = set()  # Live members that are still the process that took the seat.
+        self.sitting_asks: set[str] = set()
+
+        # Not stored.
+        self.synced_ms = 0  # Every write up to this time is in these rows.
+        self.resumed_ms = 0  # When the last outage ended.
+        self.store_born_ms = 0  # When the store last turned up empty.
+        self.sweep_due_ms = 0
+        self.decide_after_ms = 0
+        self.undecided = False  # Something has changed that a decision depends on.
+        self.reason: tuple[int, Any] | None = None  # The last reason to wait, and until when it may be quoted.
+        self.closed_asks: set[str] = set()  # Whose waiting callers need a look.
+        self.changed_replicas: set[str] = set()  # Whose streams need a look.
+
+    @property
+    def exists(self) -> bool:
+        return self.meta is not ABSENT
+
+    def rows(self) -> dict[Key, Record]:
+        return {(kind, name): record for kind, table in self.tables.items() for name, record in table.items()}
+
+    def put(self, kind: str, name: str, record: Record | None) -> None:
+        """Write a row, or delete it with None."""
+        self.undo.setdefault((kind, name), self.tables[kind].get(name))
+        self.load(kind, name, record)
+
+    def load(self, kind: str, name: str, record: Record | None) -> None:
+        """Take in a row that the store already has."""
+        table = self.tables[kind]
+        old = table.pop(name, None)
+        if record is not None:
+            table[name] = record
+        if kind == "ask":
+            if old is not None:
+                self.closed_asks.add(name)
+            self._index_replica(name)
+        elif kind == "replica":
+            self.changed_replicas.add(name)
+            self._index_replica(name)
+        elif kind == "quorum":
+            self._index_quorum(name)
+        elif kind == "meta":
+            self._index_meta(table.get(name, ABSENT))
+
+    def changes(self) -> dict[Key, Record | None]:
+        """The rows that differ from the store's."""
+        tables = self.tables
+        return {key: new for key, old in self.undo.items() if (new := tables[key[0]].get(key[1])) is not old}
+
+    def commit(self) -> list[Event]:
+        events, self.new_events, self.undo = self.new_events, [], {}
+        return events
+
+    def rollback(self) -> None:
+        for (kind, name), record in self.undo.items():
+            self.load(kind, name, record)
+        self.commit()
+
+    def clear(self) -> None:
+        for kind, name in self.rows():
+            self.put(kind, name, None)
+
+    def create(self, now_ms: int) -> None:
+        if not self.exists:
+            self.put("meta", "", Meta(created_ms=now_ms, touched_ms=now_ms))
+
+    def update(self, **fields: Any) -> None:
+        self.put("meta", "", replace(self.meta, **fields))
+
+    def update_replica(self, replica_id: str, **fields: Any) -> None:
+        self.put("replica", replica_id, replace(self.replicas[replica_id], **fields))
+
+    def add_quorum(self, quorum: Quorum) -> None:
+        round_number = self.quorum.round + 1 if self.quorum else 0
+        self.put("quorum", str(round_number % ROUNDS_KEPT), replace(quorum, round=round_number))
+
+    def count(self, counter: str, amount: float = 1) -> None:
+        counters = self.meta.counters
+        self.update(counters={**counters, counter: counters.get(counter, 0) + amount})
+
+    def record(
+        self, now_ms: int, kind: str, detail: str, replica_id: str | None = None, step: int | None = None
+    ) -> None:
+        event = Event(self.meta.event_count + 1, now_ms, kind, detail, replica_id, step)
+        self.update(event_count=event.number, touched_ms=now_ms)
+        self.put("event", str(event.number % EVENTS_KEPT), event)
+        self.new_events.append(event)
+
+    def sweep_by(self, due_ms: int) -> None:
+        self.sweep_due_ms = min(self.sweep_due_ms, due_ms)
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.plans[str(self.quorum.round % ROUNDS_KEPT)] if self.quorum else None
+
+    @property
+    def broken(self) -> bool:
+        return self.quorum is not None and self.meta.broken_quorum_id >= self.quorum.quorum_id
+
+    def _index_replica(self, name: str) -> None:
+        replica, seat = self.replicas.get(name), self.seats.get(name)
+        self.undecided = True
+        self.live.discard(name)
+        self.sitting.discard(name)
+        self.sitting_asks.discard(name)
+        if replica is not None and replica.status == "live" and not replica.observer:
+            self.live.add(name)
+            if seat is not None and seat.incarnation == replica.incarnation:
+                self.sitting.add(name)
+                if name in self.asks:
+                    self.sitting_asks.add(name)
+
+    def _index_quorum(self, slot: str) -> None:
+        self.plans.pop(slot, None)
+        if slot in self.tables["quorum"]:
+            self.plans[slot] = Plan(self.tables["quorum"][slot])
+        self.quorum = max(self.tables["quorum"].values(), key=lambda quorum: quorum.round, default=None)
+        self.seats = {member.replica_id: member for member in self.quorum.members} if self.quorum else {}
+        self.sitting = {
+            name
+            for name, seat in self.seats.items()
+            if name in self.live and seat.incarnation == self.replicas[name].incarnation
+        }
+        self.sitting_asks = self.sitting & self.asks.keys()
+        self.undecided = True
+
+    def _index_meta(self, meta: Meta) -> None:
+        if meta.memo != self.meta.memo:
+            self.settings = msgspec.convert(meta.memo.settings, Settings)
+            self.memo = msgspec.json.encode(meta.memo).decode() if meta.memo.revision else ""
+            self.sweep_due_ms = 0
+        self.meta = meta
+        self.undecided = True

@@ -1,0 +1,143 @@
+"""Who is dead, hung or forgotten.
+
+Invariants:
+- After an outage, nobody is declared dead before they have had a full heartbeat timeout to call in.
+- A wrong suspicion may cost a heal, never correctness: a step needs every member of its quorum.
+"""
+
+from lighthouse.core import history
+from lighthouse.core.job import NEVER, Job
+from lighthouse.core.records import Sample, Status
+
+SAMPLE_INTERVAL_MS = 2000
+SAMPLES_KEPT = 900
+
+FAILURES = {
+    "silent": "sent no heartbeat for the heartbeat timeout",
+    "disconnected": "lost its connection, and did not come back",
+    "hung": "made no progress for the join timeout",
+    "restarted": "was replaced by a new process",
+    "collective": "reported that a collective failed",
+    "stalled": "waited for its peers for the join timeout, and so did they",
+}
+
+
+def break_quorum(job: Job, now_ms: int) -> None:
+    if job.quorum and not job.broken:
+        job.update(broken_quorum_id=job.quorum.quorum_id, broken_ms=now_ms)
+        job.sweep_by(now_ms + len(job.replicas) // 100)  # Closed streams that were in doubt count from now on.
+
+
+def report(job: Job, now_ms: int, name: str, cause: str) -> None:
+    job.count(f"failures:{cause}")
+    job.record(now_ms, "failure", f"{name} {FAILURES[cause]}", name, job.beats[name].state.step)
+
+
+def remove(job: Job, now_ms: int, name: str, status: Status, cause: str) -> None:
+    """Stop counting a replica as live."""
+    job.put("ask", name, None)
+    job.update_replica(name, status=status, cause=cause, since_ms=now_ms, stream_closed_ms=None)
+
+
+def fail(job: Job, now_ms: int, name: str, cause: str) -> None:
+    if name in job.sitting:
+        break_quorum(job, now_ms)
+    remove(job, now_ms, name, "hung" if cause == "hung" else "dead", cause)
+    report(job, now_ms, name, cause)
+
+
+def forget_process(job: Job, name: str) -> None:
+    """Keep what the job must remember of a process whose heartbeat row is about to go."""
+    beat = job.beats[name]
+    history.retire(job, beat.state)
+    for total, amount in beat.totals.items():
+        job.count(total, amount)
+
+
+def sweep(job: Job, now_ms: int) -> None:
+    """Apply every deadline that has passed, and note the next. O(N)."""
+    timeout_ms, resumed_ms = job.settings.heartbeat_timeout_ms, job.resumed_ms
+    keep_ms = max(round(job.policy.replica_ttl_s * 1000), job.settings.progress_grace_ms)
+    closed: list[str] = []
+    due_ms = NEVER
+    for name, replica in list(job.replicas.items()):
+        beat = job.beats[name]
+        if replica.status in ("dead", "left"):
+            if now_ms >= replica.since_ms + keep_ms:
+                forget_process(job, name)
+                job.put("replica", name, None)
+                job.put("beat", name, None)
+        elif now_ms >= (silent_ms := max(beat.seen_ms, resumed_ms) + timeout_ms):
+            fail(job, now_ms, name, "silent")
+        else:
+            due_ms = min(due_ms, silent_ms)
+            if replica.stream_closed_ms is not None and beat.seen_ms >= resumed_ms:
+                closed.append(name)
+            if name in job.asks and now_ms >= max(beat.waited_ms, resumed_ms) + timeout_ms:
+                job.put("ask", name, None)  # It was told to ask again, and did not.
+    job.sweep_by(max(due_ms, now_ms + len(job.replicas) // 50))
+    _judge_streams(job, now_ms, closed)
+    _judge_blocked(job, now_ms)
+    _sample(job, now_ms)
+    _expire(job, now_ms)
+
+
+def _judge_streams(job: Job, now_ms: int, closed: list[str]) -> None:
+    grace_ms = round(job.policy.stream_grace_s * 1000)
+    overdue = []
+    for name in closed:
+        closed_ms = job.replicas[name].stream_closed_ms or 0
+        # A heartbeat that was already on its way when the stream closed proves nothing.
+        if job.beats[name].seen_ms > closed_ms + grace_ms // 2:
+            job.update_replica(name, stream_closed_ms=None)
+        elif now_ms >= closed_ms + grace_ms:
+            overdue.append(name)
+        else:
+            job.sweep_by(closed_ms + grace_ms)
+    if overdue and not job.broken:
+        # When most streams close at once and no survivor complains, a proxy has restarted. Heartbeats will tell.
+        if now_ms < job.meta.streams_doubted_until_ms:
+            return
+        if len(closed) > 1 and 2 * len(closed) > len(job.live):
+            job.update(streams_doubted_until_ms=now_ms + job.settings.heartbeat_timeout_ms)
+            return
+    for name in overdue:
+        fail(job, now_ms, name, "disconnected")
+
+
+def _judge_blocked(job: Job, now_ms: int) -> None:
+    """Members that wait in a collective cannot ask for a quorum, so their heartbeats start the join timeout."""
+    patience_ms = max(job.settings.join_timeout_ms, job.settings.heartbeat_timeout_ms)
+    beats = {name: job.beats[name] for name in job.sitting - job.sitting_asks}
+    waiting = [name for name, beat in beats.items() if beat.blocked_ms >= patience_ms]
+    if job.broken or not waiting or now_ms < job.resumed_ms + job.settings.heartbeat_timeout_ms:
+        return
+    if job.quorum and now_ms < job.quorum.formed_ms + patience_ms:
+        return
+    still = {name for name, beat in beats.items() if now_ms >= beat.progress_ms + patience_ms}
+    if any(beat.healing and name not in still for name, beat in beats.items()):
+        return
+    awaited = [name for name, beat in beats.items() if not beat.blocked_ms]
+    for name in still.intersection(awaited):
+        fail(job, now_ms, name, "hung")
+    if not awaited and len(waiting) == len(beats):
+        break_quorum(job, now_ms)
+        report(job, now_ms, min(waiting), "stalled")
+
+
+def _sample(job: Job, now_ms: int) -> None:
+    tick = now_ms // SAMPLE_INTERVAL_MS
+    slot = str(tick % SAMPLES_KEPT)
+    if job.live and (slot not in job.samples or job.samples[slot].at_ms // SAMPLE_INTERVAL_MS < tick):
+        steps = [job.beats[name].state.step for name in job.sitting or job.live]
+        job.put("sample", slot, Sample(now_ms, max(steps), min(steps), len(job.sitting)))
+
+
+def _expire(job: Job, now_ms: int) -> None:
+    ttl_s = job.policy.finished_job_ttl_s if job.meta.finished else job.policy.job_ttl_s
+    if job.live or any(replica.status in ("live", "hung") for replica in job.replicas.values()):
+        return
+    if now_ms >= (due_ms := job.meta.touched_ms + round(ttl_s * 1000)):
+        job.clear()
+    else:
+        job.sweep_by(due_ms)

@@ -1,0 +1,109 @@
+"""Getting back from trainers what the store has lost: settings, resets, quorum ids and members."""
+
+import msgspec
+from pydantic import ValidationError
+
+from lighthouse.core import history, liveness
+from lighthouse.core.calls import MAX_INTEGER, SettingsUpdate, StateCall
+from lighthouse.core.errors import Refusal, invalid
+from lighthouse.core.job import Job
+from lighthouse.core.records import Ask, Claim, Memo, Quorum, Settings
+
+# Ids are times in milliseconds. Refusing those far beyond leaves room for every later one.
+MAX_NEW_QUORUM_ID = 2**52
+
+
+def check_settings(values: dict[str, int | float | None]) -> None:
+    """Refuse a combination with which no quorum could ever form."""
+    settings = msgspec.convert(values, Settings)
+    low, high, unit = settings.min_replicas, settings.max_replicas, settings.replica_unit
+    if high is not None and high < low:
+        raise invalid("max_replicas", f"{high} is below min_replicas, which is {low}")
+    if high is not None and high - high % unit < low:
+        raise invalid("replica_unit", f"no multiple of {unit} lies between min_replicas {low} and max_replicas {high}")
+
+
+def check_ids(job: Job, **ids: int | None) -> None:
+    for field, value in ids.items():
+        if value and value > max(MAX_NEW_QUORUM_ID, job.meta.highest_quorum_id):
+            raise invalid(field, f"{value} is too large to be a quorum id")
+
+
+def check(job: Job, call: StateCall) -> Memo | None:
+    """Refuse a call whose memories cannot be true. Returns its memo, if that differs from the job's."""
+    check_ids(job, last_quorum_id=call.last_quorum_id, committed_quorum_id=call.committed_quorum_id)
+    if not call.memo or call.memo == job.memo:
+        return None
+    try:
+        memo = msgspec.json.decode(call.memo, type=Memo)
+        SettingsUpdate.model_validate(memo.settings)
+        check_settings(memo.settings)
+    except (msgspec.MsgspecError, ValidationError, Refusal):
+        raise invalid("memo", "must be a memo from the lighthouse, unchanged") from None
+    if not all(0 <= each <= MAX_INTEGER for each in (memo.revision, *memo.origins, *sum(memo.voids, ()))):
+        raise invalid("memo", "must be a memo from the lighthouse, unchanged")
+    return memo
+
+
+def recall_memo(job: Job, now_ms: int, memo: Memo) -> None:
+    ours = job.meta.memo
+    if memo.revision > ours.revision:
+        settings = {**ours.settings, **memo.settings}
+    elif job.meta.merged_revision < memo.revision < job.meta.created_ms:
+        settings = {**memo.settings, **ours.settings}  # From before the loss, so whatever was set since wins.
+    else:
+        return
+    try:
+        check_settings(settings)
+    except Refusal:
+        settings = (memo if memo.revision > ours.revision else ours).settings
+    voids = tuple(sorted({*ours.voids, *memo.voids}))[-history.MARKS_KEPT :]
+    origins = sorted(each for each in {*ours.origins, *memo.origins} if not history.is_void(Memo(voids=voids), each))
+    merged = Memo(max(memo.revision, ours.revision), settings, voids, tuple(origins[-history.MARKS_KEPT :]))
+    job.update(
+        memo=merged,
+        merged_revision=memo.revision,
+        highest_quorum_id=max([job.meta.highest_quorum_id, *origins, *(high - 1 for _, high in voids)]),
+    )
+    if merged != memo:  # One revision must never stand for two different memos.
+        history.revise(job, now_ms)
+
+
+def recall_quorum(job: Job, now_ms: int, call: StateCall) -> None:
+    """Learn of quorums that the store does not know from a caller that has seen them."""
+    last_id, meta = call.last_quorum_id or 0, job.meta
+    highest = max(last_id, call.committed_quorum_id or 0)
+    if highest > meta.highest_quorum_id:
+        job.update(highest_quorum_id=highest)
+        if call.last_world_size and last_id == highest:
+            job.update(claim=Claim(last_id, call.last_world_size, now_ms))
+    claim = job.meta.claim
+    if claim and claim.quorum_id == last_id and job.replicas[call.replica_id].claimed_quorum_id != last_id:
+        job.update_replica(call.replica_id, claimed_quorum_id=last_id)
+        job.sweep_by(now_ms + len(job.replicas) // 100)
+
+
+def settle_claim(job: Job, now_ms: int) -> None:
+    """Put the claimed quorum back once all of its members have called in, or have had the time to."""
+    if (claim := job.meta.claim) is None:
+        return
+    names = sorted(name for name, replica in job.replicas.items() if replica.claimed_quorum_id == claim.quorum_id)
+    deadline_ms = max(claim.since_ms, job.resumed_ms) + job.settings.heartbeat_timeout_ms
+    if len(names) < claim.size and now_ms < deadline_ms:
+        job.sweep_by(deadline_ms)
+        return
+    job.update(claim=None)
+    members = tuple(
+        Ask(name, beat.state, incarnation=job.replicas[name].incarnation, has_state=beat.has_state, init_sync=False)
+        for name in names
+        for beat in [job.beats[name]]
+    )
+    state = history.best(job, (member.state for member in members if member.has_state))
+    if state is None or history.is_void(job.meta.memo, claim.quorum_id):
+        job.update(broken_quorum_id=max(claim.quorum_id, job.meta.broken_quorum_id), broken_ms=now_ms)
+        return
+    job.add_quorum(Quorum(claim.quorum_id, members, state, formed_ms=now_ms, cause="recovered"))
+    detail = f"quorum {claim.quorum_id} was rebuilt from the heartbeats of {len(names)} of its {claim.size} members"
+    job.record(now_ms, "recovered", detail, step=state.step)
+    if len(job.sitting) < claim.size or any(job.asks[name].commit_failures for name in job.sitting_asks):
+        liveness.break_quorum(job, now_ms)

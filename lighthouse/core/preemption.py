@@ -1,0 +1,83 @@
+"""Preemption notices, and the step at which all members act on one.
+
+Each replica that takes part reports the highest step that it had reached when it heard of the notice, and does
+not pass the next one until it knows the answer. The sync step is the highest report plus one, so nobody is past it.
+"""
+
+from msgspec.structs import replace
+
+from lighthouse.core.calls import Preempt, SyncReport
+from lighthouse.core.errors import Refusal
+from lighthouse.core.job import NEVER, Job
+from lighthouse.core.quorum import name_some
+from lighthouse.core.records import Notice
+
+
+def give_notice(job: Job, now_ms: int, call: Preempt) -> Notice:
+    alive = [name for name, replica in job.replicas.items() if replica.status in ("live", "hung")]
+    if call.replica_id is not None and call.replica_id not in alive:
+        raise Refusal("unknown_replica", f"job {job.name} has no live replica {call.replica_id}")
+    targets = alive if call.replica_id is None else [call.replica_id]
+    for name in targets:
+        if job.replicas[name].order not in ("kill", "preempt_job"):
+            job.update_replica(name, order="preempt_job" if call.replica_id is None else "preempt")
+
+    # Notices that come together share a sync point: any that still lies ahead of every target will do.
+    notices = list(job.meta.notices)
+    if not notices or any(job.replicas[name].reached_notice_id >= notices[-1].notice_id for name in targets):
+        used = max((replica.reported_notice_id for replica in job.replicas.values()), default=0)
+        notices.append(Notice(max(now_ms, used + 1)))
+    if call.deadline_s is not None:
+        deadline_ms = min(now_ms + round(call.deadline_s * 1000), notices[-1].deadline_ms or NEVER)
+        notices[-1] = replace(notices[-1], deadline_ms=deadline_ms)
+    job.update(notices=tuple(notices))
+    job.count("preemptions")
+    within = "" if call.deadline_s is None else f" within {call.deadline_s:g} s"
+    job.record(now_ms, "preemption", f"{call.replica_id or 'the whole job'} will be preempted{within}", call.replica_id)
+    job.sweep_by(now_ms)
+    return notices[-1]
+
+
+def report(job: Job, now_ms: int, name: str, call: SyncReport | None) -> None:
+    old = job.replicas[name]
+    new = replace(old, syncs=call is not None)
+    if call is not None:
+        new = replace(new, reached_notice_id=max(call.reached_notice_id, old.reached_notice_id))
+        if call.notice_id > old.reported_notice_id:
+            new = replace(new, reported_notice_id=call.notice_id, reported_step=call.step)
+    if new != old:
+        job.put("replica", name, new)
+        job.sweep_by(now_ms + len(job.replicas) // 100)
+
+
+def advance(job: Job, now_ms: int) -> None:
+    """Fix the sync step once all have reported, and close the notice once all have acted on it."""
+    if not job.meta.notices:
+        return
+    notice, *later = job.meta.notices
+    alive = {name: replica for name, replica in job.replicas.items() if replica.status in ("live", "hung")}
+    syncing = {name: replica for name, replica in alive.items() if replica.syncs}
+    reports = {
+        name: each.reported_step for name, each in syncing.items() if each.reported_notice_id == notice.notice_id
+    }
+    if notice.sync_step is None and syncing and len(reports) == len(syncing):
+        notice = replace(notice, sync_step=max(reports.values()) + 1)
+        job.record(now_ms, "sync_point", f"all members will save at step {notice.sync_step}", step=notice.sync_step)
+
+    # Whoever arrived after the step was fixed has no part in this notice.
+    bound = syncing if notice.sync_step is None else reports
+    pending = [name for name in bound if syncing[name].reached_notice_id < notice.notice_id]
+    pending += [name for name, each in alive.items() if not each.syncs and each.order in ("preempt", "preempt_job")]
+    if not pending:
+        job.update(notices=tuple(later))
+        job.sweep_by(now_ms + 1)
+        return
+    if notice.deadline_ms is not None and not notice.missed:
+        if now_ms < notice.deadline_ms:
+            job.sweep_by(notice.deadline_ms)
+        else:
+            notice = replace(notice, missed=True)
+            job.count("missed_deadlines")
+            job.record(now_ms, "deadline_missed", f"the preemption deadline passed; not ready: {name_some(pending)}")
+    if notice != job.meta.notices[0]:
+        job.update(notices=(notice, *later))

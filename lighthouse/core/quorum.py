@@ -1,0 +1,257 @@
+"""The quorum decision: a job and a time go in, and "form this" or "wait, because" comes out. It changes nothing.
+
+- The candidates are the live replicas that have asked. Callers that cannot be seated neither count nor cause
+  a new quorum.
+- If every member of the last quorum has asked, the next forms at once. Otherwise it needs `min_replicas` and
+  more than half of the live replicas, and waits for the other live ones until the join timeout has passed.
+- While a sitting member lives, that time runs from the first sitting member's request.
+- Every quorum needs a member that carries the last quorum's state, or one at or past the high-water mark.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from heapq import nsmallest
+
+from lighthouse.core import history
+from lighthouse.core.job import NEVER, Job
+from lighthouse.core.records import Ask, Settings, StateId
+
+WAIT_CODES = (
+    "idle",
+    "training",
+    "spare",
+    "shrink_only",
+    "recovering",
+    "below_min_replicas",
+    "waiting_for_replicas",
+    "no_majority",
+    "last_call",
+    "no_state",
+    "state_void",
+    "would_lose_progress",
+    "finished",
+    "forming",
+)
+
+
+@dataclass(frozen=True)
+class Wait:
+    code: str
+    detail: str
+    until_ms: int = NEVER  # When the passing of time alone may change the answer.
+    hung: Collection[str] = ()
+    unseated: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Form:
+    members: list[Ask]
+    state: StateId
+    high_water: StateId
+    carriers: set[str]
+    closing: bool
+    shrink_only: bool
+    started_ms: int
+    hung: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class _Absent:
+    """The live replicas that have not asked, and for which there would be a seat."""
+
+    names: list[str]
+    count: int
+    hung: list[str]
+    deadline_ms: int
+    recheck_ms: int
+
+
+def name_some(names: Collection[str]) -> str:
+    shown = ", ".join(nsmallest(5, names))
+    return shown if len(names) <= 5 else f"{shown} and {len(names) - 5} more"
+
+
+def seats_for(settings: Settings, callers: int) -> int:
+    seats = min(callers, settings.max_replicas or callers)
+    return seats - seats % settings.replica_unit
+
+
+def decide(job: Job, now_ms: int) -> Form | Wait:
+    if job.meta.claim is not None:
+        return Wait("recovering", "the store lost this job's quorum; waiting for its members to call in")
+    shrink_only = any(job.asks[name].shrink_only for name in job.sitting_asks)
+    if not job.asks or (job.sitting and not job.sitting_asks):
+        return _between_rounds(job)
+
+    mark = history.high_water(job)
+    queue = _queue(job, mark, shrink_only)
+    closing = _closes(job, queue)
+    seats = min(len(queue), job.settings.max_replicas or NEVER) if closing else seats_for(job.settings, len(queue))
+    members = queue[:seats]
+    started_ms = min(job.asks[name].asked_ms for name in job.sitting_asks or job.asks)
+    absent = _absent(job, now_ms, started_ms, len(queue), shrink_only)
+
+    wait = None
+    if not _fast(job, members, closing):
+        wait = _enough(job, now_ms, members, absent, closing)
+    outcome = wait or _guard(job, now_ms, members, mark)
+    if isinstance(outcome, Wait):
+        unseated = job.asks.keys() - {ask.replica_id for ask in queue[: job.settings.max_replicas]}
+        return replace(outcome, hung=absent.hung, unseated=unseated, until_ms=min(outcome.until_ms, absent.recheck_ms))
+    state, carriers = outcome
+    members.sort(key=lambda ask: ask.replica_id)
+    return Form(members, state, mark, carriers, closing, shrink_only, started_ms, absent.hung)
+
+
+def _between_rounds(job: Job) -> Wait:
+    if job.quorum is None or not job.sitting:
+        if job.meta.finished:
+            return Wait("finished", f"the job finished at step {job.meta.finished.step}")
+        return Wait("idle", "no replica is asking for a quorum")
+    if not job.asks and not job.broken:
+        return Wait("training", f"{len(job.sitting)} replicas are training in quorum {job.quorum.quorum_id}")
+    if not job.broken and not has_room(job):
+        return Wait(
+            "training", f"{len(job.sitting)} replicas are training; {len(job.asks)} wait", unseated=set(job.asks)
+        )
+    return Wait("waiting_for_replicas", f"waiting for the members to end their step: {name_some(job.sitting)}")
+
+
+def has_room(job: Job) -> bool:
+    """Whether the newcomers that are asking would make the sitting quorum larger."""
+    callers = len(job.sitting) + len(job.asks) - len(job.sitting_asks)
+    return not (job.quorum and job.quorum.shrink_only) and seats_for(job.settings, callers) > len(job.sitting)
+
+
+def _queue(job: Job, mark: StateId, shrink_only: bool) -> list[Ask]:
+    """The callers in the order in which they get seats: members first, then by arrival."""
+    asks = [ask for ask in job.asks.values() if not shrink_only or ask.replica_id in job.seats]
+    queue = history.resolve(job, asks, mark)
+    if seats_for(job.settings, len(queue)) < len(queue):
+        queue.sort(key=lambda ask: (ask.replica_id not in job.seats, ask.asked_ms, ask.replica_id))
+        # A spare that alone holds the newest state must get in, or nobody could go on.
+        top = history.best(job, (ask.state for ask in queue if ask.has_state))
+        holder = next((ask for ask in queue if ask.has_state and ask.state == top), queue[0])
+        if not any(history.carries(job, ask, mark) for ask in queue) or holder.replica_id in job.seats:
+            queue.remove(holder)
+            queue.insert(0, holder)
+    return queue
+
+
+def _closes(job: Job, queue: list[Ask]) -> bool:
+    if any(ask.target_step is None for ask in queue):
+        return False
+    state = history.best(job, (ask.state for ask in queue if ask.has_state))
+    return state is not None and all((ask.target_step or 0) <= state.step for ask in queue)
+
+
+def _fast(job: Job, members: list[Ask], closing: bool) -> bool:
+    if job.quorum is None or not members or not job.seats.keys() <= job.asks.keys():
+        return False
+    # The exemption from min_replicas is for those who were already training together.
+    unchanged = not job.quorum.closing and not any(ask.restarted for ask in members)
+    return closing or unchanged or len(members) >= job.settings.min_replicas
+
+
+def _absent(job: Job, now_ms: int, started_ms: int, callers: int, shrink_only: bool) -> _Absent:
+    settings = job.settings
+    names = job.live - job.asks.keys()
+    members = [name for name in names if name in job.seats]
+    room = 0 if shrink_only else (settings.max_replicas or NEVER) - callers - len(members)
+    awaited = members + ([name for name in names if name not in job.seats] if room > 0 else [])
+
+    deadline_ms = max(started_ms, job.resumed_ms, job.meta.broken_ms) + settings.join_timeout_ms
+    for name in awaited:
+        beat = job.beats[name]
+        if name in job.sitting and (beat.healing or not beat.has_state):
+            deadline_ms = max(
+                deadline_ms, beat.progress_ms + max(settings.join_timeout_ms, settings.heartbeat_timeout_ms)
+            )
+        if beat.seen_ms < job.resumed_ms:
+            deadline_ms = max(deadline_ms, job.resumed_ms + settings.heartbeat_timeout_ms)
+
+    hung_ms = {name: max(deadline_ms, job.beats[name].progress_ms + settings.join_timeout_ms) for name in awaited}
+    hung = [name for name in awaited if hung_ms[name] <= now_ms]
+    awaited = [name for name in awaited if hung_ms[name] > now_ms]
+    others = sum(name not in job.seats for name in awaited)
+    count = len(awaited) - others + min(others, max(room, 0))
+    return _Absent(awaited, count, hung, deadline_ms, min((hung_ms[name] for name in awaited), default=NEVER))
+
+
+def _enough(job: Job, now_ms: int, members: list[Ask], absent: _Absent, closing: bool) -> Wait | None:
+    settings = job.settings
+    founding_ms = job.store_born_ms + round(job.policy.founding_delay_s * 1000)
+    if job.quorum is None and now_ms < founding_ms:
+        return Wait("recovering", "the store is new or was emptied; giving running jobs time to call in", founding_ms)
+    if not closing and len(members) < settings.min_replicas:
+        detail = f"{len(members)} of the {settings.min_replicas} replicas that min_replicas requires can be seated"
+        if settings.replica_unit > 1:
+            detail += f" ({len(job.asks)} have asked, and seats come in units of {settings.replica_unit})"
+        return Wait("below_min_replicas", detail)
+    if absent.count and now_ms < absent.deadline_ms:
+        detail = f"waiting up to {(absent.deadline_ms - now_ms) / 1000:.0f} s more for {name_some(absent.names)}"
+        return Wait("waiting_for_replicas", detail, absent.deadline_ms)
+    if len(members) <= absent.count:
+        detail = f"only {len(members)} of {len(members) + absent.count} live replicas have asked"
+        return Wait("no_majority", f"{detail}; still working: {name_some(absent.names)}")
+    if now_ms < job.meta.hold_until_ms:
+        detail = "all members fell silent at once; giving the others time to call in"
+        return Wait("recovering", detail, job.meta.hold_until_ms)
+    if settings.last_call_s and not job.sitting and len(members) < seats_for(settings, NEVER) and not closing:
+        enough_ms = sorted(ask.asked_ms for ask in members)[settings.min_replicas - 1]
+        if now_ms < (until_ms := enough_ms + round(settings.last_call_s * 1000)):
+            return Wait("last_call", f"{len(members)} replicas are ready; last call for more", until_ms)
+    return None
+
+
+def _guard(job: Job, now_ms: int, members: list[Ask], mark: StateId) -> tuple[StateId, set[str]] | Wait:
+    """The winning state and those who carry the last quorum's, unless going on would lose progress."""
+    whole = [ask for ask in members if ask.has_state]
+    if not whole:
+        return Wait("no_state", "no caller holds a whole state; waiting for one that does")
+    state = history.best(job, (ask.state for ask in whole))
+    if state is None:
+        return Wait("state_void", "the job was reset, and every caller holds a state from before; start one at step 0")
+    # Callers with equal states, then and now, get equal answers: a large job has only a few kinds.
+    kinds: dict[tuple[StateId, StateId, bool], bool] = {}
+    carriers = set()
+    for ask in whole:
+        if seat := job.seats.get(ask.replica_id):
+            kind = (ask.state, seat.state, ask.restarted)
+            if kind not in kinds:
+                kinds[kind] = history.carries(job, ask, mark)
+            if kinds[kind]:
+                carriers.add(ask.replica_id)
+    if carriers or not history.newer(job, mark, state):
+        return state, carriers
+
+    if (finished := job.meta.finished) and all((ask.target_step or 0) <= finished.step for ask in members):
+        return Wait("finished", f"the job finished at step {finished.step}")
+    holders = {
+        name: _gone_ms(job, name)
+        for name, beat in job.beats.items()
+        if beat.has_state and history.newer(job, beat.state, state) and job.replicas[name].status != "left"
+    }
+    detail = f"the job reached step {mark.step}, but the callers hold only step {state.step}"
+    if holders:
+        detail += f"; waiting for {name_some(holders)}"
+    if state.step == 0:
+        advice = f"Restore a checkpoint, or run `lighthouse reset {job.name}` to void all progress and start again"
+        return Wait("would_lose_progress", f"{detail}. {advice}")
+    until_ms = max(holders.values(), default=0)
+    if now_ms < until_ms:
+        return Wait("would_lose_progress", f"{detail}, or for them to stay away for the grace period", until_ms)
+    return state, carriers
+
+
+def _gone_ms(job: Job, name: str) -> int:
+    """When the job stops waiting for a holder of newer state."""
+    replica, settings = job.replicas[name], job.settings
+    if replica.status == "live":
+        return NEVER
+    if replica.status == "hung":
+        return replica.since_ms + settings.progress_grace_ms
+    grace_ms = settings.progress_grace_ms
+    if replica.cause == "disconnected":  # A closed connection says that the process is gone, not only out of reach.
+        grace_ms = min(grace_ms, settings.heartbeat_timeout_ms)
+    return max(job.beats[name].seen_ms + grace_ms, job.resumed_ms + settings.heartbeat_timeout_ms)

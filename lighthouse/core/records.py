@@ -1,0 +1,214 @@
+"""What is stored about a job, one immutable record a row.
+
+These classes are the stored format. A new field needs a default, so that older rows still open; any other
+change needs a new FORMAT_VERSION and a migration. Times are the store's, in milliseconds.
+"""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+Status = Literal["live", "hung", "dead", "left"]
+Order = Literal["drain", "kill", "preempt", "preempt_job"]
+
+
+class StateId(NamedTuple):
+    """Names a state: a step, and the quorum that committed it (0 where that is not known)."""
+
+    quorum_id: int
+    step: int
+
+
+INITIAL = StateId(0, 0)
+
+
+class Record(Struct, frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Settings(Record, frozen=True):
+    min_replicas: int = 1
+    max_replicas: int | None = None
+    join_timeout_s: float = 60.0
+    heartbeat_timeout_s: float = 5.0
+    progress_grace_s: float | None = None
+    replica_unit: int = 1
+    last_call_s: float = 0.0
+
+    @property
+    def join_timeout_ms(self) -> int:
+        return round(self.join_timeout_s * 1000)
+
+    @property
+    def heartbeat_timeout_ms(self) -> int:
+        return round(self.heartbeat_timeout_s * 1000)
+
+    @property
+    def progress_grace_ms(self) -> int:
+        return 6 * self.heartbeat_timeout_ms if self.progress_grace_s is None else round(self.progress_grace_s * 1000)
+
+
+class Memo(Record, frozen=True):
+    """What trainers keep on the job's behalf, and hand back if the store has lost it."""
+
+    revision: int = 0
+    settings: dict[str, int | float | None] = {}  # Only those that somebody set.
+    voids: tuple[tuple[int, int], ...] = ()  # Half-open ranges of quorum ids whose states no longer count.
+    origins: tuple[int, ...] = ()  # The quorums that began a history at step 0, in rising order.
+
+
+class Fork(Record, frozen=True):
+    """Where a quorum took the history up, which is where any other branch left it."""
+
+    quorum_id: int
+    step: int
+    counted_step: int = 0  # Steps up to this one have already been counted as lost.
+
+
+class Claim(Record, frozen=True):
+    """A quorum that trainers say they sit in, and that the store does not know."""
+
+    quorum_id: int
+    size: int
+    since_ms: int
+
+
+class Notice(Record, frozen=True):
+    """A preemption that the job has yet to act on."""
+
+    notice_id: int
+    deadline_ms: int | None = None
+    sync_step: int | None = None
+    missed: bool = False
+
+
+class Meta(Record, frozen=True):
+    created_ms: int = 0
+    touched_ms: int = 0
+    memo: Memo = Memo()
+    merged_revision: int = 0
+    group_size: int | None = None
+    highest_quorum_id: int = 0
+    broken_quorum_id: int = 0
+    broken_ms: int = 0
+    high_water: StateId = INITIAL  # Only of holders that are gone: see history.high_water.
+    forks: tuple[Fork, ...] = ()
+    finished: StateId | None = None
+    claim: Claim | None = None
+    hold_until_ms: int = 0
+    streams_doubted_until_ms: int = 0
+    notices: tuple[Notice, ...] = ()  # The open one, then at most one that waits its turn.
+    event_count: int = 0
+    counters: dict[str, float] = {}
+
+
+class Seat(Record, frozen=True):
+    """What is needed of a past quorum to tell which state a caller without an id holds."""
+
+    quorum_id: int
+    quorum_state: StateId
+    own_state: StateId
+
+
+class Replica(Record, frozen=True):
+    since_ms: int
+    incarnation: str | None = None
+    superseded: tuple[str, ...] = ()
+    contested: bool = False
+    status: Status = "live"
+    cause: str = ""
+    observer: bool = False
+    stream: int = 0
+    stream_closed_ms: int | None = None
+    seat: Seat | None = None
+    claimed_quorum_id: int = 0
+    order: Order | None = None
+    syncs: bool = False
+    reported_notice_id: int = 0
+    reported_step: int = 0
+    reached_notice_id: int = 0
+
+
+class Beat(Record, frozen=True):
+    """The part of a replica that changes with every call. Writing it conflicts with nobody."""
+
+    seen_ms: int
+    progress_ms: int
+    state: StateId = INITIAL
+    has_state: bool = True
+    progress: int = 0
+    healing: bool = False
+    blocked_ms: int = 0
+    sequence: int = 0
+    totals: dict[str, float] = {}
+    request_id: str = ""
+    request_sequence: int = 0
+    asked_ms: int = 0
+    waited_ms: int = 0
+
+
+class Ask(Record, frozen=True):
+    """A replica's request for a quorum. In a quorum, it stands for the member."""
+
+    replica_id: str
+    state: StateId
+    request_id: str = ""
+    asked_ms: int = 0
+    incarnation: str | None = None
+    has_state: bool = True
+    diverged: bool = False
+    restarted: bool = False
+    group_size: int = 1
+    store_address: str = ""
+    checkpoint_metadata: tuple[str, ...] = ()
+    init_sync: bool = True
+    shrink_only: bool = False
+    commit_failures: int = 0
+    heal_failures: int = 0
+    target_step: int | None = None
+    data: str = ""
+
+
+class Quorum(Record, frozen=True):
+    quorum_id: int
+    members: tuple[Ask, ...]  # By replica id.
+    state: StateId  # The winning one.
+    round: int = 0
+    formed_ms: int = 0
+    cause: str = ""
+    closing: bool = False
+    shrink_only: bool = False
+    one_behind: tuple[str, ...] = ()  # Healers that only missed the last commit.
+
+
+class Event(Record, frozen=True):
+    number: int
+    at_ms: int
+    kind: str
+    detail: str
+    replica_id: str | None = None
+    step: int | None = None
+
+
+class Sample(Record, frozen=True):
+    """A point of the plot of steps over time."""
+
+    at_ms: int
+    max_step: int
+    min_step: int
+    members: int
+
+
+ROW_TYPES: dict[str, type[Record]] = {
+    "meta": Meta,
+    "replica": Replica,
+    "beat": Beat,
+    "ask": Ask,
+    "quorum": Quorum,
+    "event": Event,
+    "sample": Sample,
+}
+# Rows of these kinds are written without making other instances' decisions stale.
+UNGUARDED_KINDS = frozenset({"beat", "sample"})

@@ -1,0 +1,132 @@
+"""Who heals from whom.
+
+Members are ranked by replica id. Those that hold the quorum's state are up to date, and the others heal. For
+group rank g, the i-th healer copies from up-to-date member (i + g) mod their number. At step 0 with
+`init_sync`, everyone copies from the first member for every g: different sources for different ranks would
+leave parameters that are replicated inside a group unequal.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from lighthouse.core.records import Ask, Quorum
+
+
+@dataclass(slots=True)
+class RankResult:
+    """What one rank of the caller's group has to do."""
+
+    store_address: str
+    recover_src_rank: int | None
+    recover_src_metadata: str | None
+    recover_dst_ranks: list[int]
+
+
+@dataclass(slots=True)
+class QuorumResult:
+    """One member's view of a quorum. The `max_*` fields describe the winning state."""
+
+    quorum_id: int
+    replica_rank: int
+    replica_world_size: int
+    max_step: int
+    max_quorum_id: int | None
+    max_replica_rank: int | None
+    max_world_size: int
+    heal: bool
+    stage: bool
+    closing: bool
+    ranks: list[RankResult]
+
+
+@dataclass(frozen=True)
+class _Roles:
+    holders: dict[int, int]  # Replica rank to rank among those at the winning state.
+    stores: list[str]
+    sources: list[int]
+    turns: dict[int, int]  # Healer's replica rank to its source for group rank 0, as an index into `sources`.
+    healers: dict[int, list[int]]  # The inverse of `turns`.
+    stager: int | None
+
+
+class Plan:
+    """A quorum, prepared once so that each member's result costs only its own size."""
+
+    def __init__(self, quorum: Quorum) -> None:
+        self.quorum = quorum
+        self.ranks = {member.replica_id: rank for rank, member in enumerate(quorum.members)}
+
+    def member(self, replica_id: str) -> Ask | None:
+        rank = self.ranks.get(replica_id)
+        return None if rank is None else self.quorum.members[rank]
+
+    def source_of(self, replica_id: str) -> str | None:
+        """The replica from which this one's first rank heals."""
+        turn = self._roles.turns.get(self.ranks[replica_id])
+        return None if turn is None else self.quorum.members[self._roles.sources[turn]].replica_id
+
+    def result(self, replica_id: str) -> QuorumResult:
+        quorum, roles, rank = self.quorum, self._roles, self.ranks[replica_id]
+        return QuorumResult(
+            quorum_id=quorum.quorum_id,
+            replica_rank=rank,
+            replica_world_size=len(quorum.members),
+            max_step=quorum.state.step,
+            max_quorum_id=quorum.state.quorum_id or None,
+            max_replica_rank=roles.holders.get(rank),
+            max_world_size=len(roles.holders),
+            heal=rank in roles.turns,
+            stage=rank == roles.stager,
+            closing=quorum.closing,
+            ranks=[self._for_rank(rank, group_rank) for group_rank in range(quorum.members[rank].group_size)],
+        )
+
+    def _for_rank(self, rank: int, group_rank: int) -> RankResult:
+        roles = self._roles
+        store = roles.stores[group_rank % len(roles.stores)]
+        if (turn := roles.turns.get(rank)) is not None:
+            source = roles.sources[(turn + group_rank) % len(roles.sources)]
+            metadata = self.quorum.members[source].checkpoint_metadata
+            return RankResult(store, source, metadata[group_rank] if group_rank < len(metadata) else "", [])
+        index = roles.holders[rank] if len(roles.sources) > 1 else 0
+        return RankResult(store, None, None, roles.healers.get((index - group_rank) % len(roles.sources), []))
+
+    @cached_property
+    def _roles(self) -> _Roles:
+        quorum, members = self.quorum, self.quorum.members
+        holders = [rank for rank, member in enumerate(members) if member.has_state and member.state == quorum.state]
+        # If every holder calls itself diverged, one of them still has to set the standard.
+        holders = [rank for rank in holders if not members[rank].diverged] or holders[:1]
+        first_sync = quorum.state.step == 0 and any(member.init_sync for member in members)
+        sources = holders[:1] if first_sync else holders
+        turns: dict[int, int] = {}
+        healers: dict[int, list[int]] = {}
+        for index, rank in enumerate(sorted(set(range(len(members))).difference(sources))):
+            turns[rank] = (index + members[rank].heal_failures) % len(sources)
+            healers.setdefault(turns[rank], []).append(rank)
+        return _Roles(
+            holders={rank: index for index, rank in enumerate(holders)},
+            stores=[members[rank].store_address for rank in holders],
+            sources=sources,
+            turns=turns,
+            healers=healers,
+            stager=self._stager(turns) if len(sources) == 1 else None,
+        )
+
+    def _stager(self, healers: dict[int, int]) -> int | None:
+        """The healer that must not overwrite its copy, which is the next best should the only source die."""
+        quorum, behind = self.quorum, set(self.quorum.one_behind)
+        whole = [rank for rank in healers if quorum.members[rank].has_state]
+        # A copy at step 0 is worth keeping only while the job has next to nothing else.
+        useful = [rank for rank in whole if quorum.members[rank].state.step > 0 or quorum.state.step <= 1]
+        return max(
+            useful,
+            key=lambda rank: (quorum.members[rank].replica_id in behind, quorum.members[rank].state),
+            default=None,
+        )
+
+
+def compute_quorum_results(quorum: Quorum) -> dict[str, QuorumResult]:
+    """Every member's result, by replica id."""
+    plan = Plan(quorum)
+    return {replica_id: plan.result(replica_id) for replica_id in plan.ranks}

@@ -1,0 +1,1 @@
+"""Joins the rules to the store: batching, waiting callers, deadlines and event streams."""

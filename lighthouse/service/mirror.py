@@ -1,0 +1,155 @@
+"""One instance's copy of a job, and the transaction that keeps it in step with the store.
+
+A batch of commands is applied to the copy, and the changed rows go to the store in one round trip. If another
+instance has made a guarded write in the meantime, the batch is rolled back and applied again on top of that.
+Nothing is answered from a copy with uncommitted changes.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from lighthouse.core import rounds, signals
+from lighthouse.core.errors import Refusal
+from lighthouse.core.job import Job, Key, Policy
+from lighthouse.core.records import UNGUARDED_KINDS, Event, Record
+from lighthouse.store import rows
+from lighthouse.store.base import Store, StoreUnavailable, Synced, Write
+
+Command = Callable[[Job, int], Any]  # Takes the job and the time. May be applied more than once.
+
+_MAX_ATTEMPTS = 200
+_FRESH_MS = 1000  # The store's time is carried forward on our own clock for at most this long.
+_TOMBSTONE_MS = 60_000  # A deleted job's log stays this long, so that other instances see a deletion, not a loss.
+_TTL_MARGIN_MS = 3_600_000  # The rules expire jobs. The keys' own expiry is for when no instance runs.
+
+
+class Observer(Protocol):
+    """Hears of what the service does, for logs and metrics."""
+
+    def event(self, job: str, event: Event) -> None: ...
+
+    def store_call(self, seconds: float, failed: bool) -> None: ...
+
+
+class Mirror:
+    def __init__(self, name: str, store: Store, policy: Policy, observer: Observer) -> None:
+        self.job = Job(name, policy)
+        self.signal = signals.for_job(self.job)
+        self._store = store
+        self._observer = observer
+        self._cursor = ""
+        self._clock = _loop_clock()
+        self._store_ms = 0
+        self._store_ms_at = self._clock()
+
+    def now_ms(self) -> int:
+        """The store's time, or a little before it."""
+        return self._store_ms + int((self._clock() - self._store_ms_at) * 1000)
+
+    async def transact(self, commands: Sequence[Command]) -> list[Any]:
+        """Apply the commands and whatever is due. Each outcome is a command's result, or the error that it raised."""
+        job = self.job
+        fresh = False
+        if not job.synced_ms or not commands or self.now_ms() - job.synced_ms > _FRESH_MS:
+            await self._sync({})
+            fresh = True
+        faults: dict[int, Exception] = {}
+        for _ in range(_MAX_ATTEMPTS):
+            sweep_due_ms, cursor = job.sweep_due_ms, self._cursor
+            try:
+                outcomes = self._apply(commands, faults)
+                changes = job.changes()
+                # A batch that writes nothing was still answered from the copy, which must prove to be current.
+                if (fresh and not changes) or await self._sync(changes) or (not changes and cursor == self._cursor):
+                    self.signal = signals.for_job(job)
+                    for event in job.commit():
+                        self._observer.event(job.name, event)
+                    return outcomes
+            except BaseException:
+                job.rollback()
+                job.sweep_by(sweep_due_ms)
+                raise
+            job.sweep_by(sweep_due_ms)
+            job.reason = None
+            fresh = True
+        raise StoreUnavailable(f"job {job.name} is changing faster than this instance can follow")
+
+    def _apply(self, commands: Sequence[Command], faults: dict[int, Exception]) -> list[Any]:
+        job, now_ms = self.job, self.now_ms()
+        outcomes: list[Any] = []
+        while len(outcomes) < len(commands):
+            index = len(outcomes)
+            try:
+                outcomes.append(faults[index] if index in faults else commands[index](job, now_ms))
+            except Refusal as refusal:
+                outcomes.append(refusal)
+            except Exception as error:  # A bug must cost only its own caller: start again without that command.
+                faults[index] = error
+                job.rollback()
+                outcomes.clear()
+        rounds.advance(job, now_ms)
+        return outcomes
+
+    async def _sync(self, changes: dict[Key, Record | None]) -> bool:
+        """Offer the changes and take in what was missed. If they are not written, they are rolled back."""
+        job = self.job
+        synced = await self._call(self._cursor, self._write(changes) if changes else None)
+        if not synced.written:
+            job.rollback()
+        if synced.whole:
+            # Before any row is taken in: if this fails, the copy and its cursor still agree.
+            job.store_born_ms = await self._store.born_ms()
+            if not synced.cursor and job.exists:
+                synced = await self._restore()
+                changes = {}
+        missed = rows.decode(synced.missed) if synced.missed else {}
+        if synced.whole:
+            missed = {**dict.fromkeys(job.rows()), **missed}
+            job.sweep_due_ms = 0
+        for key, record in missed.items():
+            if not (synced.written and key in changes):  # Ours came later.
+                job.load(*key, record)
+        if any(kind == "replica" for kind, _ in missed):
+            job.sweep_by(synced.now_ms + round(job.policy.stream_grace_s * 1000))
+        self._cursor, job.synced_ms, job.resumed_ms = synced.cursor, synced.now_ms, synced.resumed_ms
+        return synced.written and bool(changes)
+
+    async def _restore(self) -> Synced:
+        """The store has lost the job, so give it our copy. If another instance was quicker, we get theirs."""
+        job = self.job
+        copy = rows.encode(job.rows())
+        synced = await self._call("", Write(copy, self._ttl_ms(), hint=True, restores=True))
+        if synced.written:
+            detail = "the store had lost this job; this instance wrote its own copy back"
+            self._observer.event(job.name, Event(0, synced.now_ms, "restored", detail))
+        return synced
+
+    async def _call(self, cursor: str, write: Write | None) -> Synced:
+        job, started, failed = self.job, self._clock(), True
+        # With heartbeats at least three to a timeout, an outage too short to be noticed is too short to evict.
+        promise_ms = max(job.settings.heartbeat_timeout_ms // 2, 2 * rounds.poll_ms(job))
+        try:
+            synced = await self._store.sync(job.name, cursor, write, promise_ms)
+            failed = False
+        finally:
+            self._observer.store_call(self._clock() - started, failed)
+        self._store_ms, self._store_ms_at = synced.now_ms, self._clock()
+        return synced
+
+    def _write(self, changes: dict[Key, Record | None]) -> Write:
+        guarded = [(kind, record) for (kind, _), record in changes.items() if kind not in UNGUARDED_KINDS]
+        # A new request alone wakes nobody: the instance that takes the last one finds the others in the store.
+        hint = any(kind != "ask" or record is None for kind, record in guarded)
+        hint = hint or (bool(guarded) and signals.for_job(self.job) != self.signal)
+        return Write(rows.encode(changes), self._ttl_ms(), guarded=bool(guarded), hint=hint)
+
+    def _ttl_ms(self) -> int:
+        return round(self.job.policy.job_ttl_s * 1000) + _TTL_MARGIN_MS if self.job.exists else _TOMBSTONE_MS
+
+
+def _loop_clock() -> Callable[[], float]:
+    """The event loop's clock, so that a simulated loop brings its own. uvloop's is too coarse to time a call."""
+    loop = asyncio.get_running_loop()
+    return time.monotonic if type(loop).__module__.startswith("uvloop") else loop.time

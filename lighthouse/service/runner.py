@@ -1,0 +1,231 @@
+"""The task that serves one job on one instance: it batches calls, holds waiting callers and feeds streams.
+
+All that touches the job's rows happens in this task, one batch at a time, so a slow or flooded job holds up
+no other.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from lighthouse.core import membership, rounds, signals
+from lighthouse.core.calls import Heartbeat, QuorumRequest
+from lighthouse.core.errors import Refusal
+from lighthouse.core.job import Job
+from lighthouse.core.quorum import Wait
+from lighthouse.core.recovery import Plan
+from lighthouse.core.signals import Signal
+from lighthouse.service.mirror import Command, Mirror
+from lighthouse.store.base import StoreUnavailable
+
+logger = logging.getLogger("lighthouse")
+
+BATCH_SIZE = 1024  # Bounds how long one job keeps the event loop from the others.
+_RETRY_S = 0.2
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    """A quorum call that is being held."""
+
+    call: QuorumRequest
+    request_id: str
+    outcome: "asyncio.Future[Plan | Wait]"
+    first_ms: int | None = None
+    expired: bool = False
+
+    def ask(self, job: Job, now_ms: int) -> int | Wait:
+        """The command that files the request, and later keeps it alive."""
+        if not self.outcome.done():
+            membership.ask(job, now_ms, self.call, self.request_id, self.first_ms)
+        return rounds.explain(job, now_ms, self.call.replica_id) if self.expired else now_ms
+
+
+@dataclass(eq=False, slots=True)
+class Stream:
+    """A replica's event stream. It holds only the latest signal, so a slow reader costs no memory."""
+
+    call: Heartbeat
+    number: int = 0
+    signal: Signal | None = None
+    ended: Refusal | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def end(self, why: Refusal) -> None:
+        self.ended = why
+        self.changed.set()
+
+
+_Reply = Callable[[Any], None]  # Takes a command's outcome, once it is committed.
+
+
+class Runner:
+    def __init__(self, mirror: Mirror, on_outage: Callable[[StoreUnavailable], None]) -> None:
+        self.mirror = mirror
+        self.job = mirror.job
+        self.queue: deque[tuple[Command, _Reply]] = deque()
+        self.waiters: dict[str, list[Waiter]] = {}
+        self.streams: dict[str, list[Stream]] = {}
+        self._on_outage = on_outage
+        self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
+        self._pushed = mirror.signal
+        self._refreshed_ms = 0
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def post(self, command: Command, reply: _Reply = lambda outcome: None) -> None:
+        self.queue.append((command, reply))
+        self._woken.set()
+
+    def submit(self, command: Command, view: Callable[[Any], Any] | None = None) -> "asyncio.Future[Any]":
+        """Run a command. `view` turns its result into the answer, and sees only committed rows."""
+        future = self._loop.create_future()
+
+        def reply(outcome: Any) -> None:
+            if future.done():
+                return
+            if not isinstance(outcome, Exception) and view is not None:
+                try:
+                    outcome = view(outcome)
+                except Exception as error:
+                    outcome = error
+            if isinstance(outcome, Exception):
+                future.set_exception(outcome)
+            else:
+                future.set_result(outcome)
+
+        self.post(command, reply)
+        return future
+
+    def signal_for(self, replica_id: str) -> Signal:
+        return signals.for_replica(self.job, self.job.synced_ms, replica_id, self.mirror.signal)
+
+    def hold(self, waiter: Waiter) -> None:
+        self.waiters.setdefault(waiter.call.replica_id, []).append(waiter)
+        self._ask(waiter)
+
+    def expire(self, waiter: Waiter) -> None:
+        waiter.expired = True
+        if waiter.first_ms is not None:  # Otherwise it has yet to be filed, and is answered after that.
+            self._ask(waiter)
+
+    def release(self, waiter: Waiter) -> None:
+        name = waiter.call.replica_id
+        self.waiters[name].remove(waiter)
+        if not self.waiters[name]:
+            del self.waiters[name]
+        if waiter.outcome.cancelled():
+            self.post(lambda job, now_ms: membership.withdraw(job, name, waiter.request_id))
+
+    def dismiss_waiters(self, error: Exception) -> None:
+        """Answer every held call with the error. Their requests stand, so that a retry finds its result."""
+        for waiters in self.waiters.values():
+            for waiter in waiters:
+                if not waiter.outcome.done():
+                    waiter.outcome.set_exception(error)
+
+    async def run(self) -> None:
+        """Returns once the job does not exist and nobody is calling."""
+        while True:
+            self._woken.clear()
+            self._refresh_waiters()
+            batch = [self.queue.popleft() for _ in range(min(len(self.queue), BATCH_SIZE))]
+            try:
+                outcomes = await self.mirror.transact([command for command, _ in batch])
+            except Exception as error:
+                await self._fail(batch, error)
+                if not self.job.exists and not (self.queue or self.waiters or self.streams):
+                    return
+                continue
+            for (_, reply), outcome in zip(batch, outcomes, strict=True):
+                reply(outcome)
+            self._answer_waiters()
+            self._push_signals()
+            if not self.job.exists and not (self.queue or self.waiters or self.streams):
+                return
+            await self._pause()
+
+    async def _pause(self) -> None:
+        delay_ms = self.job.sweep_due_ms - self.mirror.now_ms()
+        if self.queue or self._woken.is_set():
+            await asyncio.sleep(0)  # Lets answers go out, and calls that have arrived join the next batch.
+            return
+        timer = self._loop.call_later(max(delay_ms, 1) / 1000, self._woken.set)
+        try:
+            await self._woken.wait()
+        finally:
+            timer.cancel()
+
+    async def _fail(self, batch: list[tuple[Command, _Reply]], error: Exception) -> None:
+        if isinstance(error, StoreUnavailable):
+            self._on_outage(error)
+        else:
+            logger.exception("job %s: a batch of calls failed", self.job.name)
+        batch.extend(self.queue)
+        self.queue.clear()
+        for _, reply in batch:
+            reply(error)
+        self.dismiss_waiters(error)
+        await asyncio.sleep(_RETRY_S)
+
+    def _ask(self, waiter: Waiter) -> None:
+        def reply(outcome: int | Wait | Exception) -> None:
+            if waiter.outcome.done():
+                return
+            if isinstance(outcome, Exception):
+                waiter.outcome.set_exception(outcome)
+            elif plan := membership.answer(self.job, waiter.call.replica_id, waiter.request_id):
+                waiter.outcome.set_result(plan)
+            elif isinstance(outcome, Wait) and waiter.first_ms is not None:
+                waiter.outcome.set_result(outcome)
+            else:
+                waiter.first_ms = waiter.first_ms or (outcome if isinstance(outcome, int) else self.job.synced_ms)
+                if waiter.expired:
+                    self._ask(waiter)
+
+        self.post(waiter.ask, reply)
+
+    def _refresh_waiters(self) -> None:
+        """A held call counts as a heartbeat."""
+        now_ms = self.mirror.now_ms()
+        interval_ms = signals.heartbeat_interval_ms(self.job)
+        if self.waiters and abs(now_ms - self._refreshed_ms) >= interval_ms // 2:
+            self._refreshed_ms = now_ms
+            for name, waiters in self.waiters.items():
+                beat = self.job.beats.get(name)
+                for waiter in waiters:
+                    if waiter.first_ms is not None and (beat is None or now_ms - beat.waited_ms >= interval_ms // 2):
+                        self._ask(waiter)
+
+    def _answer_waiters(self) -> None:
+        job = self.job
+        names, job.closed_asks = job.closed_asks, set()
+        for name in sorted(names & self.waiters.keys()):
+            for waiter in self.waiters[name]:
+                if waiter.outcome.done() or waiter.first_ms is None:
+                    continue
+                if plan := membership.answer(job, name, waiter.request_id):
+                    waiter.outcome.set_result(plan)
+                elif not job.exists:
+                    waiter.outcome.set_exception(Refusal("unknown_job", f"job {job.name} was deleted"))
+                elif name not in job.asks or job.asks[name].request_id != waiter.request_id:
+                    self._ask(waiter)  # Files it again if the store lost it, and otherwise finds the reason.
+
+    def _push_signals(self) -> None:
+        job = self.job
+        changed, job.changed_replicas = job.changed_replicas, set()
+        everyone, self._pushed = self.mirror.signal != self._pushed, self.mirror.signal
+        for name in self.streams if everyone else sorted(changed & self.streams.keys()):
+            replica, signal = job.replicas.get(name), self.signal_for(name)
+            for stream in self.streams[name]:
+                old = stream.signal
+                if replica is not None and stream.call.incarnation in replica.superseded:
+                    stream.end(membership.superseded(name))
+                elif everyone or old is None or (old.order, old.contested) != (signal.order, signal.contested):
+                    stream.signal = signal
+                    stream.changed.set()

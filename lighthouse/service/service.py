@@ -1,0 +1,293 @@
+"""The service's whole face, for every front. Methods raise `Refusal`, with the code `unavailable` in an outage."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import secrets
+from collections.abc import AsyncIterator, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from lighthouse.core import control, membership, preemption, status
+from lighthouse.core.calls import Heartbeat, Leave, Preempt, QuorumRequest, SettingsUpdate
+from lighthouse.core.errors import Refusal
+from lighthouse.core.job import Job, Policy
+from lighthouse.core.quorum import Wait
+from lighthouse.core.records import Event, Notice, Order
+from lighthouse.core.recovery import Plan
+from lighthouse.core.signals import Signal
+from lighthouse.service.mirror import Command, Mirror, Observer
+from lighthouse.service.runner import Runner, Stream, Waiter
+from lighthouse.store.base import Store, StoreUnavailable
+
+logger = logging.getLogger("lighthouse")
+T = TypeVar("T")
+
+_CHECK_S = 1.0
+_RECHECK_S = 0.1
+_CHECKS_PER_DISCOVERY = 5
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one instance takes on. A held call is a waiting quorum call, a stream, or a call in a job's queue."""
+
+    max_jobs: int = 2000
+    max_held_calls: int = 200_000
+    max_held_calls_per_job: int = 100_000
+
+
+class LogObserver:
+    """Writes one line for each change, on the instance that made it."""
+
+    def event(self, job: str, event: Event) -> None:
+        alarming = event.kind in ("failure", "progress_lost", "deadline_missed", "duplicate_id", "restored", "reset")
+        extra = {"job": job, "kind": event.kind, "replica_id": event.replica_id, "step": event.step}
+        logger.log(logging.WARNING if alarming else logging.INFO, "job %s: %s", job, event.detail, extra=extra)
+
+    def store_call(self, seconds: float, failed: bool) -> None:
+        """Too frequent to log. Outages are logged by the service, once each."""
+
+
+class Service:
+    """One instance. Use it as an async context manager."""
+
+    def __init__(
+        self,
+        store: Store,
+        policy: Policy | None = None,
+        limits: Limits | None = None,
+        observer: Observer | None = None,
+    ) -> None:
+        self.store = store
+        self.policy = policy or Policy()
+        self.limits = limits or Limits()
+        self.observer = observer or LogObserver()
+        self.runners: dict[str, Runner] = {}
+        self.outage: str | None = None  # Why the store is out of reach.
+        self.draining = False
+        self.held_calls = 0
+        self._held: dict[str, int] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._request_ids = (f"~{prefix}{number}" for prefix in [secrets.token_hex(4)] for number in itertools.count())
+        self._suspect = asyncio.Event()
+
+    async def __aenter__(self) -> "Service":
+        await self._check_store(discover=True)
+        self._spawn(self._watch_store())
+        self._spawn(self._follow_hints())
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.drain()
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=0.1)
+        await self.store.close()
+
+    def drain(self) -> None:
+        """Turn unready and send held callers elsewhere. Their requests stand, and nobody is suspected."""
+        self.draining = True
+        for runner in self.runners.values():
+            runner.dismiss_waiters(_draining())
+            for stream in itertools.chain.from_iterable(runner.streams.values()):
+                stream.end(_draining())
+
+    def check_ready(self) -> None:
+        if self.draining:
+            raise _draining()
+        if self.outage:
+            raise Refusal("unavailable", self.outage)
+
+    async def heartbeat(self, job: str, call: Heartbeat) -> Signal:
+        runner = self._runner(job)
+        return await self._submit(
+            runner,
+            lambda job, now_ms: membership.heartbeat(job, now_ms, call),
+            lambda _: runner.signal_for(call.replica_id),
+        )
+
+    async def quorum(self, job: str, call: QuorumRequest) -> Plan | Wait:
+        """Wait for a quorum. Cancel the call if its caller hangs up, so that no quorum counts on it."""
+        self.check_ready()
+        runner, loop = self._runner(job), asyncio.get_running_loop()
+        waiter = Waiter(call, call.request_id or next(self._request_ids), loop.create_future())
+        self._hold(job)
+        runner.hold(waiter)
+        timer = loop.call_later(call.timeout_s, runner.expire, waiter)
+        try:
+            return await waiter.outcome
+        except StoreUnavailable as error:
+            raise Refusal("unavailable", str(error)) from None
+        finally:
+            timer.cancel()
+            runner.release(waiter)
+            self._let_go(job)
+
+    @contextlib.asynccontextmanager
+    async def stream(self, job: str, call: Heartbeat) -> AsyncIterator[Stream]:
+        """Hold a replica's stream open. Leaving the block says that the replica hung up, unless we ended it."""
+        self.check_ready()
+        runner, name, stream = self._runner(job), call.replica_id, Stream(call)
+        self._hold(job)
+        runner.streams.setdefault(name, []).append(stream)
+
+        def opened(number: int) -> None:
+            stream.number, stream.signal = number, runner.signal_for(name)
+            stream.changed.set()
+
+        try:
+            await self._submit(runner, lambda job, now_ms: membership.open_stream(job, now_ms, call), opened)
+            yield stream
+        finally:
+            self._let_go(job)
+            runner.streams[name].remove(stream)
+            if not runner.streams[name]:
+                del runner.streams[name]
+            if stream.number and not stream.ended:
+                runner.post(lambda job, now_ms: membership.close_stream(job, now_ms, call, stream.number))
+
+    async def leave(self, job: str, call: Leave) -> None:
+        await self._submit(self._runner(job), lambda job, now_ms: membership.leave(job, now_ms, call), lambda _: None)
+
+    async def configure(self, job: str, call: SettingsUpdate) -> status.JobSettings:
+        runner = self._runner(job)
+        return await self._submit(
+            runner, lambda job, now_ms: control.configure(job, now_ms, call), lambda _: status.settings(runner.job)
+        )
+
+    async def reset(self, job: str) -> None:
+        await self._change(job, control.reset)
+
+    async def order(self, job: str, replica_id: str, what: Order) -> None:
+        await self._change(job, lambda job, now_ms: control.order(job, now_ms, replica_id, what))
+
+    async def preempt(self, job: str, call: Preempt) -> Notice:
+        return await self._change(job, lambda job, now_ms: preemption.give_notice(job, now_ms, call))
+
+    async def delete(self, job: str) -> None:
+        await self._change(job, lambda job, now_ms: control.delete(job))
+
+    async def read(self, job: str, view: Callable[[Job, int], T]) -> T:
+        """Look at a job's committed, current rows. `view` must not change them."""
+        runner = self._runner(job, creates=False)
+
+        def look(_: None) -> T:
+            control.require(runner.job)
+            return view(runner.job, runner.mirror.now_ms())
+
+        return await self._submit(runner, lambda job, now_ms: None, look)
+
+    async def read_all(self, view: Callable[[Job, int], T]) -> list[T]:
+        """The same for every job, by name."""
+        if self.outage:
+            raise Refusal("unavailable", self.outage)
+        try:
+            names = sorted({*await self.store.jobs(), *self.runners})
+        except StoreUnavailable as error:
+            self._note_outage(error)
+            raise Refusal("unavailable", str(error)) from None
+        views = []
+        for outcome in await asyncio.gather(*(self.read(name, view) for name in names), return_exceptions=True):
+            if not isinstance(outcome, BaseException):
+                views.append(outcome)
+            elif not isinstance(outcome, Refusal) or outcome.code == "unavailable":
+                raise outcome
+        return views
+
+    async def _change(self, name: str, command: Callable[[Job, int], T]) -> T:
+        def checked(job: Job, now_ms: int) -> T:
+            control.require(job)
+            return command(job, now_ms)
+
+        result: T = await self._submit(self._runner(name, creates=False), checked, lambda result: result)
+        return result
+
+    async def _submit(self, runner: Runner, command: Command, view: Callable[[Any], T]) -> T:
+        self._hold(runner.job.name)
+        try:
+            result: T = await runner.submit(command, view)
+        except StoreUnavailable as error:
+            raise Refusal("unavailable", str(error)) from None
+        finally:
+            self._let_go(runner.job.name)
+        return result
+
+    def _hold(self, job: str) -> None:
+        held = self._held.get(job, 0)
+        if held >= self.limits.max_held_calls_per_job:
+            raise Refusal("overloaded", f"job {job} has {held} calls open on this instance, which is the limit")
+        if self.held_calls >= self.limits.max_held_calls:
+            raise Refusal("overloaded", f"this instance has {self.held_calls} calls open, which is the limit")
+        self._held[job] = held + 1
+        self.held_calls += 1
+
+    def _let_go(self, job: str) -> None:
+        self.held_calls -= 1
+        self._held[job] -= 1
+        if not self._held[job]:
+            del self._held[job]
+
+    def _runner(self, job: str, *, creates: bool = True) -> Runner:
+        if self.outage:
+            raise Refusal("unavailable", self.outage)
+        if (runner := self.runners.get(job)) is None:
+            if creates and len(self.runners) >= self.limits.max_jobs:
+                raise Refusal("too_many_jobs", f"this service has {len(self.runners)} jobs, which is the limit")
+            runner = Runner(Mirror(job, self.store, self.policy, self.observer), self._note_outage)
+            self.runners[job] = runner
+            self._spawn(self._serve(runner))
+        return runner
+
+    async def _serve(self, runner: Runner) -> None:
+        try:
+            await runner.run()
+        finally:
+            del self.runners[runner.job.name]
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _note_outage(self, error: StoreUnavailable) -> None:
+        if self.outage is None:
+            logger.warning("the store is unavailable, so calls get 503: %s", error)
+            self._suspect.set()
+        self.outage = str(error)
+
+    async def _check_store(self, *, discover: bool) -> None:
+        try:
+            await self.store.born_ms()
+            if self.outage is not None:
+                logger.info("%s is available", self.store.description)
+                self.outage, discover = None, True
+            # Every instance follows every job, so deadlines pass whichever instance a job's callers were using.
+            for name in await self.store.jobs() if discover else ():
+                self._runner(name, creates=False)
+        except StoreUnavailable as error:
+            self._note_outage(error)
+        except Refusal:  # Another task has just met an outage.
+            return
+
+    async def _watch_store(self) -> None:
+        for check in itertools.count(1):
+            self._suspect.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_RECHECK_S if self.outage else _CHECK_S):
+                    await self._suspect.wait()
+            await self._check_store(discover=check % _CHECKS_PER_DISCOVERY == 0)
+
+    async def _follow_hints(self) -> None:
+        while True:
+            with contextlib.suppress(StoreUnavailable):
+                async for job in self.store.hints():
+                    with contextlib.suppress(Refusal):
+                        self._runner(job).wake()
+            await asyncio.sleep(_RECHECK_S)
+
+
+def _draining() -> Refusal:
+    return Refusal("draining", "this instance is shutting down; call again, or call another")

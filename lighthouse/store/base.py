@@ -1,0 +1,59 @@
+"""The store's interface. It knows rows, versions and the time, and none of the rules.
+
+An instance keeps a copy of a job's rows, and a cursor that says which writes the copy holds. `sync` is the one
+atomic step: it takes a write unless a guarded write has come in since the cursor, and returns whatever the
+caller has missed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+LOG_ENTRIES = 512  # An instance that has missed more than the log holds reads the job whole.
+LOG_BYTES = 8 << 20
+
+
+class StoreUnavailable(Exception):
+    """The store did not answer. A write may or may not have happened."""
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    rows: bytes  # Lines of "key<TAB>value". An empty value deletes the row.
+    ttl_ms: int
+    guarded: bool = True  # False: it cannot make another instance's decision stale.
+    hint: bool = False  # Wake the other instances.
+    restores: bool = False  # The rows come from a copy, so the time before counts as an outage.
+
+
+@dataclass(frozen=True, slots=True)
+class Synced:
+    written: bool
+    now_ms: int
+    resumed_ms: int  # When the job was last synced later than promised, which means after an outage.
+    cursor: str  # Empty if the store does not have the job.
+    whole: bool  # `missed` is the whole job, and replaces the caller's copy.
+    missed: bytes  # In the form of `Write.rows`, oldest first.
+
+
+class Store(ABC):
+    description: str
+
+    @abstractmethod
+    async def sync(self, job: str, cursor: str, write: Write | None, promise_ms: int) -> Synced:
+        """`promise_ms`: the caller will sync again within this time, unless there is an outage."""
+
+    @abstractmethod
+    async def born_ms(self) -> int:
+        """When the store was first found empty. Doubles as the health check."""
+
+    @abstractmethod
+    async def jobs(self) -> list[str]:
+        """The names of the jobs, with perhaps a few that have just been deleted."""
+
+    @abstractmethod
+    def hints(self) -> AsyncIterator[str]:
+        """The names of jobs that other instances have changed. Some may be missed."""
+
+    @abstractmethod
+    async def close(self) -> None: ...

@@ -1,0 +1,118 @@
+"""The Redis store, which any number of instances share."""
+
+import asyncio
+import contextlib
+import hashlib
+import secrets
+from collections.abc import AsyncIterator
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote, unquote
+
+from redis.asyncio.sentinel import SentinelConnectionPool
+from redis.exceptions import NoScriptError, RedisError
+
+from lighthouse.core.records import FORMAT_VERSION
+from lighthouse.store import redis_url
+from lighthouse.store.base import LOG_BYTES, LOG_ENTRIES, Store, StoreUnavailable, Synced, Write
+
+PREFIX = f"lighthouse:v{FORMAT_VERSION}"
+_CHANNEL = f"{PREFIX}:hints"
+_BORN_KEY = f"{PREFIX}:{{/}}:born"  # No job has this tag: a slash in a name would be percent-encoded.
+_BORN_TTL_MS = 86_400_000
+_CONNECTIONS = 32
+_QUIET_S = 5.0
+
+
+class _Script:
+    def __init__(self, name: str) -> None:
+        self.source = files(__package__).joinpath(name).read_bytes()
+        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest()
+
+
+_SYNC, _BORN = _Script("sync.lua"), _Script("born.lua")
+
+
+class RedisStore(Store):
+    def __init__(self, url: str, *, password: str | None = None, timeout_s: float = 2.0) -> None:
+        self.description = f"Redis at {redis_url.redact(url)}"
+        self._redis = redis_url.connect(url, password, _CONNECTIONS + 4)
+        self._timeout_s = timeout_s
+        self._slots = asyncio.Semaphore(_CONNECTIONS)
+        self._sender = secrets.token_hex(4)
+
+    async def sync(self, job: str, cursor: str, write: Write | None, promise_ms: int) -> Synced:
+        base = f"{PREFIX}:{{{quote(job, safe='')}}}"
+        arguments: list[Any] = [3, f"{base}:head", f"{base}:rows", f"{base}:log", cursor, promise_ms]
+        if write is not None:
+            flags = "g" * write.guarded + "h" * write.hint + "r" * write.restores
+            arguments += [write.rows, flags, write.ttl_ms, LOG_ENTRIES, LOG_BYTES, _CHANNEL, f"{self._sender} {job}"]
+        header, _, missed = (await self._run(_SYNC, arguments)).partition(b"\n")
+        written, now_ms, resumed_ms, latest, whole = header.decode().split(" ")
+        return Synced(written == "1", int(now_ms), int(resumed_ms), latest, whole == "1", missed)
+
+    async def born_ms(self) -> int:
+        pool = self._redis.connection_pool
+        if isinstance(pool, SentinelConnectionPool):
+            # A deposed master takes writes until it hears of the failover, so ask who the master is now.
+            # With every Sentinel down, the master that we have is still the best guess.
+            with contextlib.suppress(RedisError, OSError):
+                async with asyncio.timeout(self._timeout_s):
+                    await pool.get_master_address()
+        return int(await self._run(_BORN, [1, _BORN_KEY, _BORN_TTL_MS]))
+
+    async def jobs(self) -> list[str]:
+        names: set[str] = set()
+        position = None
+        while position != 0:
+            async with self._bounded():
+                position, keys = await self._redis.scan(position or 0, match=f"{PREFIX}:{{*}}:rows", count=5000)
+            names.update(unquote(key[len(PREFIX) + 2 : -len("}:rows")]) for key in keys)
+        return sorted(names)
+
+    async def hints(self) -> AsyncIterator[str]:
+        subscription = self._redis.pubsub()
+        try:
+            async with self._bounded():
+                await subscription.subscribe(_CHANNEL)
+            pinged = False
+            while True:
+                message = await subscription.get_message(timeout=_QUIET_S)
+                if message is None and pinged:
+                    raise StoreUnavailable(f"{self.description} stopped answering on the subscription")
+                if pinged := message is None:
+                    await subscription.ping()
+                elif message["type"] == "message":
+                    sender, _, job = message["data"].decode(errors="replace").partition(" ")
+                    if sender != self._sender:
+                        yield job
+        except (RedisError, OSError) as error:
+            raise StoreUnavailable(f"{self.description}: {error}") from error
+        finally:
+            with contextlib.suppress(RedisError, OSError):
+                await subscription.aclose()
+
+    async def close(self) -> None:
+        pool = self._redis.connection_pool
+        if isinstance(pool, SentinelConnectionPool):
+            for sentinel in pool.sentinel_manager.sentinels:
+                await sentinel.aclose()
+        await self._redis.aclose()
+
+    async def _run(self, script: _Script, arguments: list[Any]) -> bytes:
+        async with self._bounded():
+            try:
+                answer: bytes = await self._redis.execute_command("EVALSHA", script.sha, *arguments)
+            except NoScriptError:
+                answer = await self._redis.execute_command("EVAL", script.source, *arguments)
+        return answer
+
+    @contextlib.asynccontextmanager
+    async def _bounded(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._timeout_s), self._slots:
+                yield
+        except TimeoutError:
+            raise StoreUnavailable(f"{self.description} did not answer within {self._timeout_s:g} s") from None
+        except (RedisError, OSError) as error:
+            raise StoreUnavailable(f"{self.description}: {error}") from error

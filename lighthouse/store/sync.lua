@@ -1,0 +1,108 @@
+-- One atomic step on one job: see Store.sync. It guards the write, and holds no policy.
+-- KEYS: head (a hash of versions and times), rows (a hash), log (a list of "cursor\nrows")
+-- ARGV: cursor, promise_ms, and for a write: rows, flags, ttl_ms, log entries, log bytes, channel, hint
+-- Returns "written now_ms resumed_ms cursor whole\n", followed by the rows that the caller has missed.
+local head, rows, log = KEYS[1], KEYS[2], KEYS[3]
+local cursor, lines, flags = ARGV[1], ARGV[3], ARGV[4]
+
+local function integer(number)
+  return string.format('%.0f', number)
+end
+
+local time = redis.call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local state = redis.call('HMGET', head, 'cursor', 'guarded', 'promised', 'resumed', 'log_bytes')
+local latest, guarded, resumed = state[1], tonumber(state[2]) or 0, state[4] or '0'
+
+local function answer(written, whole, missed)
+  return written .. ' ' .. integer(now) .. ' ' .. resumed .. ' ' .. (latest or '') .. ' ' .. whole .. '\n' .. missed
+end
+
+local function version_of(text)
+  return tonumber(string.match(text or '', '^%d+')) or 0
+end
+
+-- The writes after the cursor, or nil if the log does not hold the very write that gave it.
+local function since_cursor()
+  local count = version_of(latest) - version_of(cursor)
+  if count <= 0 or count >= redis.call('LLEN', log) then return nil end
+  local entries = redis.call('LRANGE', log, -count - 1, -1)
+  if string.sub(entries[1], 1, #cursor + 1) ~= cursor .. '\n' then return nil end
+  local missed = {}
+  for index = 2, #entries do
+    missed[index - 1] = string.sub(entries[index], string.find(entries[index], '\n', 1, true) + 1)
+  end
+  return table.concat(missed)
+end
+
+local function whole_job()
+  local fields, whole = redis.call('HGETALL', rows), {}
+  for index = 1, #fields, 2 do
+    whole[#whole + 1] = fields[index] .. '\t' .. fields[index + 1] .. '\n'
+  end
+  return table.concat(whole)
+end
+
+-- Lua's stack limits how many arguments one command can take.
+local function in_batches(command, arguments)
+  for first = 1, #arguments, 2000 do
+    redis.call(command, rows, unpack(arguments, first, math.min(first + 1999, #arguments)))
+  end
+end
+
+local function write_rows()
+  local sets, deletes, position = {}, {}, 1
+  while position <= #lines do
+    local tab = string.find(lines, '\t', position, true)
+    local stop = string.find(lines, '\n', tab, true)
+    local key = string.sub(lines, position, tab - 1)
+    if stop == tab + 1 then
+      deletes[#deletes + 1] = key
+    else
+      sets[#sets + 1] = key
+      sets[#sets + 1] = string.sub(lines, tab + 1, stop - 1)
+    end
+    position = stop + 1
+  end
+  in_batches('HSET', sets)
+  in_batches('HDEL', deletes)
+end
+
+local function write_log()
+  local entry = latest .. '\n' .. lines
+  local length, bytes = redis.call('RPUSH', log, entry), (tonumber(state[5]) or 0) + #entry
+  while length > tonumber(ARGV[6]) or (bytes > tonumber(ARGV[7]) and length > 1) do
+    length, bytes = length - 1, bytes - #redis.call('LPOP', log)
+  end
+  return bytes
+end
+
+local missed = ''
+if not latest then
+  if cursor ~= '' or not lines then return answer(0, 1, '') end
+  redis.call('DEL', rows, log)
+  if string.find(flags, 'r', 1, true) then resumed = integer(now) end
+else
+  if now > tonumber(state[3]) then resumed = integer(now) end
+  if cursor ~= latest then missed = since_cursor() end
+end
+
+local promised = integer(now + ARGV[2])
+if not missed or not lines or guarded > version_of(cursor) then
+  redis.call('HSET', head, 'promised', promised, 'resumed', resumed)
+  if missed then return answer(0, 0, missed) end
+  return answer(0, 1, whole_job())
+end
+
+-- The time in a cursor tells this write from another that got the same version after a failover.
+local version = version_of(latest) + 1
+latest = integer(version) .. ':' .. time[1] .. '.' .. time[2]
+if string.find(flags, 'g', 1, true) then guarded = version end
+write_rows()
+redis.call('HSET', head, 'cursor', latest, 'guarded', integer(guarded), 'promised', promised, 'resumed', resumed,
+  'log_bytes', integer(write_log()))
+for _, key in ipairs(KEYS) do
+  redis.call('PEXPIRE', key, ARGV[5])
+end
+if string.find(flags, 'h', 1, true) then redis.call('PUBLISH', ARGV[8], ARGV[9]) end
+return answer(1, 0, missed)
