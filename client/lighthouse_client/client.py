@@ -1,0 +1,164 @@
+"""A thin, typed client for the REST routes."""
+
+import itertools
+import math
+import time
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, Unpack
+from urllib.parse import quote
+
+import httpx
+
+from lighthouse_client import settings
+from lighthouse_client.connection import Connection, logger, parse, pause_s
+from lighthouse_client.errors import QuorumTimeoutError, UnavailableError
+from lighthouse_client.messages import HeartbeatFields, JobSettings, LeaveFields, Quorum, QuorumFields, Signal
+
+_CALL_TIMEOUT_S = 5.0
+_POLL_S = 2.0  # Short, so that a frozen instance is soon given up on.
+_FIRST_REPORT_S = 4.0
+_REPORT_S = 30.0
+
+
+class LighthouseClient:
+    """One process's connection to one job. It is safe to use from several threads.
+
+    Arguments that are left out come from LIGHTHOUSE_URL (several addresses, apart by commas, are tried in turn),
+    LIGHTHOUSE_JOB, LIGHTHOUSE_REPLICA_ID, LIGHTHOUSE_TOKEN or LIGHTHOUSE_TOKEN_FILE, and LIGHTHOUSE_CA_BUNDLE.
+    A call that finds no instance is retried for `retry_s`, and then raises `UnavailableError`.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str] | None = None,
+        job: str | None = None,
+        replica_id: str | None = None,
+        *,
+        token: str | None = None,
+        ca_bundle: str | None = None,
+        retry_s: float = 30.0,
+        transport: httpx.BaseTransport | None = None,
+    ) -> None:
+        self.job = settings.job_name(job)
+        self.replica_id = settings.replica_name(replica_id)
+        self.incarnation = uuid.uuid4().hex
+        self._connection = Connection(settings.parse_urls(url), token, ca_bundle, transport)
+        self._path = f"/v1/jobs/{quote(self.job, safe='')}"
+        self._retry_s = retry_s
+        self._sequence = itertools.count(1)
+        self._memory: dict[str, Any] = {}  # What lets a lighthouse that has lost this job rebuild it.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def url(self) -> str:
+        """The instance in use."""
+        return self._connection.url
+
+    @property
+    def closed(self) -> bool:
+        return self._connection.closed.is_set()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def configure(self, **values: Unpack[JobSettings]) -> dict[str, Any]:
+        """Set the settings that are given, and return all of them."""
+        return self._call("PUT", "", values)
+
+    def status(self) -> dict[str, Any]:
+        return self._call("GET", "")
+
+    def events(self, after: int = 0) -> list[dict[str, Any]]:
+        """The job's latest events with a number above `after`, oldest first."""
+        return list(self._call("GET", f"/events?after={after}&limit=500")["events"])
+
+    def reset(self) -> None:
+        """Void all of the job's progress."""
+        self._call("POST", "/reset")
+
+    def preempt(self, replica_id: str | None = None, *, deadline_s: float | None = None) -> None:
+        """Give notice that a replica, or with no id the whole job, is about to lose its machines."""
+        self._call("POST", "/preempt", {"replica_id": replica_id, "deadline_s": deadline_s})
+
+    def heartbeat(self, step: int, **fields: Unpack[HeartbeatFields]) -> Signal:
+        """Send one heartbeat. `Heartbeats` sends them in the background."""
+        return self._signal(self._call("POST", "/heartbeat", self._with_memory({"step": step, **fields})))
+
+    def leave(self, *, retry_s: float | None = None, **fields: Unpack[LeaveFields]) -> None:
+        self._memory = {name: value for name, value in self._memory.items() if name != "last_world_size"}
+        self._call("POST", "/leave", self._signed(fields), retry_s=retry_s)
+
+    def quorum(
+        self,
+        step: int,
+        *,
+        timeout_s: float | None = 600.0,
+        on_wait: Callable[[str, str], None] | None = None,
+        **fields: Unpack[QuorumFields],
+    ) -> Quorum:
+        """Ask for a quorum and wait for it, through outages too, for `timeout_s` (None: for as long as it takes).
+
+        Every resend carries the same request id, so all instances give the same result. `on_wait` is called
+        every few seconds with the code and the sentence that say what is missing; it may raise to stop waiting.
+        """
+        body = self._with_memory({"step": step, "request_id": uuid.uuid4().hex, **fields})
+        started = time.monotonic()
+        deadline = math.inf if timeout_s is None else started + timeout_s
+        report_at, failures = started + _FIRST_REPORT_S, 0
+        while True:
+            poll_s = min(max(deadline - time.monotonic(), 0.0), _POLL_S)
+            try:
+                response = self._connection.call(
+                    "POST", f"{self._path}/quorum", {**body, "timeout_s": poll_s}, timeout_s=poll_s + 3.0, retry_s=0
+                )
+            except UnavailableError as error:
+                if time.monotonic() >= deadline or self._connection.closed.wait(pause_s(failures, 0.5)):
+                    raise
+                code, detail, failures = "unavailable", str(error), failures + 1
+            else:
+                values = parse(response)
+                if response.status_code == 200:
+                    return self._seated(Quorum.from_json(values))
+                code, detail, failures = values["code"], values["detail"], 0
+            now = time.monotonic()
+            if now >= deadline:
+                raise QuorumTimeoutError(f"job {self.job} formed no quorum in {timeout_s:g} s: {detail}", code)
+            if now >= report_at:
+                logger.warning(
+                    "%s has waited %.0f s for a quorum (%s): %s", self.replica_id, now - started, code, detail
+                )
+                report_at = now + (10 * _REPORT_S if code == "spare" else _REPORT_S)
+            if on_wait is not None:
+                on_wait(code, detail)
+
+    def _call(self, method: str, route: str, body: Any = None, *, retry_s: float | None = None) -> dict[str, Any]:
+        retry_s = self._retry_s if retry_s is None else retry_s
+        timeout_s = min(_CALL_TIMEOUT_S, max(retry_s, 1.0)) if retry_s else _CALL_TIMEOUT_S
+        return parse(self._connection.call(method, self._path + route, body, timeout_s=timeout_s, retry_s=retry_s))
+
+    def _signed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        given = {name: value for name, value in fields.items() if value is not None}
+        return {
+            "replica_id": self.replica_id,
+            "incarnation": self.incarnation,
+            "sequence": next(self._sequence),
+            **given,
+        }
+
+    def _with_memory(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        return self._signed({**self._memory, **fields})
+
+    def _seated(self, quorum: Quorum) -> Quorum:
+        self._memory.update(last_quorum_id=quorum.quorum_id, last_world_size=quorum.replica_world_size)
+        return quorum
+
+    def _signal(self, values: dict[str, Any]) -> Signal:
+        if memo := values["job"]["memo"]:
+            self._memory["memo"] = memo
+        return Signal.from_json(values)

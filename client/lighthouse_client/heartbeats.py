@@ -1,0 +1,211 @@
+"""Heartbeats and the event stream, in two background threads that outlast any outage."""
+
+import contextlib
+import json
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import httpx
+
+from lighthouse_client import forks
+from lighthouse_client.client import LighthouseClient
+from lighthouse_client.connection import logger, parse, pause_s, refusal
+from lighthouse_client.errors import ConfigurationError, LighthouseError, SupersededError, UnavailableError
+from lighthouse_client.messages import Report, Signal
+
+_STREAM_SILENCE_S = 25.0  # The service writes something every ten seconds.
+_REORDER_MS = 5000  # A signal that is older than ours by more than this means that the store's clock was set back.
+_SHORT_OUTAGE_S = 2.0
+
+
+class Heartbeats:
+    """Keeps a replica alive in the lighthouse's eyes, and keeps `signal` current.
+
+    `report` returns the next heartbeat's fields, such as `{"step": 7}`. It and `on_signal` run in background
+    threads, and must not block. If another process takes over the replica id, `error` is set, `on_error` is called
+    and the heartbeats end. Without `interval_s`, the lighthouse sets the pace.
+
+    Stopping closes the stream, which tells the lighthouse that the replica is dead: call `leave` first.
+    """
+
+    def __init__(
+        self,
+        client: LighthouseClient,
+        report: Callable[[], Report],
+        *,
+        on_signal: Callable[[Signal], None] | None = None,
+        on_error: Callable[[LighthouseError], None] | None = None,
+        interval_s: float | None = None,
+    ) -> None:
+        if interval_s is not None and not interval_s > 0:
+            raise ConfigurationError(f"interval_s must be above 0, not {interval_s}")
+        self.signal: Signal | None = None
+        self.error: LighthouseError | None = None
+        self._client = client
+        self._connection = client._connection
+        self._report = report
+        self._on_signal = on_signal
+        self._on_error = on_error
+        self._interval_s = interval_s
+        self._lock = threading.RLock()
+        self._poked = threading.Event()
+        self._stopped = threading.Event()
+        self._silenced = False
+        self._stream: tuple[str, socket.socket] | None = None
+        self._threads = [
+            threading.Thread(target=self._beat, name="lighthouse-heartbeats", daemon=True),
+            threading.Thread(target=self._listen, name="lighthouse-stream", daemon=True),
+        ]
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        if self._interval_s is not None:
+            timeout_s = self._client.configure()["heartbeat_timeout_s"]
+            if 2 * self._interval_s > timeout_s:
+                raise ConfigurationError(
+                    f"interval_s is {self._interval_s:g}, but the job's heartbeat_timeout_s is {timeout_s:g}: "
+                    "two heartbeats must fit in one timeout"
+                )
+        self._connection.on_failover.append(self._follow_failover)
+        for thread in self._threads:
+            thread.start()
+
+    def poke(self) -> None:
+        """Send the next heartbeat now, without waiting for it."""
+        self._poked.set()
+
+    def beat_now(self) -> Signal:
+        """Send a heartbeat from this thread, with one try at each instance."""
+        timeout_s = min(max(1.5 * self._pace_s(), 0.5), 10.0)  # Leaves time to reach another instance.
+        path = f"{self._client._path}/heartbeat"
+        return self._take(parse(self._connection.call("POST", path, self._body(), timeout_s=timeout_s, retry_s=0)))
+
+    def silence(self) -> None:
+        """Send nothing more, but keep the stream open. Call it before `leave`, which a later heartbeat would undo."""
+        with self._lock:
+            self._silenced = True
+
+    def stop(self) -> None:
+        self.silence()
+        self._stopped.set()
+        self._poked.set()
+        self._cut_stream()
+        with contextlib.suppress(ValueError):
+            self._connection.on_failover.remove(self._follow_failover)
+        for thread in self._threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join(0.5)  # A call to a frozen instance ends by itself, later.
+
+    def _pace_s(self) -> float:
+        return self._interval_s or (self.signal.heartbeat_interval_s if self.signal else 1.0)
+
+    def _running(self) -> bool:
+        return not (self._silenced or self._client.closed)
+
+    def _body(self) -> dict[str, Any]:
+        # The sequence number is taken before the report, so that a higher one never carries older news.
+        with self._lock:
+            if self._silenced:
+                raise UnavailableError("the heartbeats have stopped")
+            return {**self._client._with_memory({}), "step": 0, **self._report()}
+
+    def _beat(self) -> None:
+        failures, failing_since, warned = 0, 0.0, False
+        while self._running():
+            self._poked.clear()
+            started = time.monotonic()
+            try:
+                self.beat_now()
+            except SupersededError as error:
+                self._fail(error)
+                return
+            except LighthouseError as error:
+                failing_since = failing_since if failures else started
+                if not warned and self._running() and time.monotonic() - failing_since >= _SHORT_OUTAGE_S:
+                    logger.warning("%s; heartbeats are being retried", error)
+                    warned = True
+                self._stopped.wait(pause_s(failures, min(self._pace_s(), 1.0)))
+                failures += 1
+                continue
+            if warned:
+                logger.warning("the lighthouse at %s answers again", self._client.url)
+            failures, warned = 0, False
+            while (left_s := started + self._pace_s() - time.monotonic()) > 0 and not self._poked.wait(left_s):
+                pass
+
+    def _listen(self) -> None:
+        failures = 0
+        while self._running():
+            try:
+                for values in self._signals():
+                    self._take(values)
+                    failures = 0
+            except SupersededError as error:
+                self._fail(error)
+                return
+            except (LighthouseError, httpx.HTTPError, OSError, ValueError) as error:
+                logger.debug("the event stream ended: %s", error)
+            # The first tries come at once: the lighthouse gives a closed stream only a short grace.
+            if failures >= len(self._connection.urls):
+                self._stopped.wait(pause_s(failures - len(self._connection.urls), min(self._pace_s(), 1.0)))
+            failures += 1
+
+    def _signals(self) -> Iterator[dict[str, Any]]:
+        url, path = self._connection.url, f"{self._client._path}/stream"
+        response = self._connection.send("POST", path, self._body(), timeout_s=5.0, stream_s=_STREAM_SILENCE_S)
+        try:
+            if network := response.extensions.get("network_stream"):
+                self._stream = (url, network.get_extra_info("socket"))
+                forks.keep_from_children(self._stream[1])
+            event = ""
+            for line in () if self._stopped.is_set() else response.iter_lines():
+                if line.startswith("event: "):
+                    event = line.removeprefix("event: ")
+                elif line.startswith("data: ") and event == "signal":
+                    yield json.loads(line.removeprefix("data: "))
+                elif line.startswith("data: ") and event == "end":
+                    raise refusal(json.loads(line.removeprefix("data: ")), 200)
+        finally:
+            self._stream = None
+            response.close()
+
+    def _take(self, values: dict[str, Any]) -> Signal:
+        with self._lock:
+            old = self.signal
+            if old is not None and 0 < old.as_of_ms - values["as_of_ms"] < _REORDER_MS:
+                return old
+            signal = self.signal = self._client._signal(values)
+            if signal.contested and not (old and old.contested):
+                logger.warning("another live process has replica id %s, and is being refused", self._client.replica_id)
+            if old is not None and signal.heartbeat_interval_s < old.heartbeat_interval_s:
+                self.poke()
+            if self._on_signal is not None:
+                self._on_signal(signal)
+        return signal
+
+    def _fail(self, error: LighthouseError) -> None:
+        with self._lock:
+            first, self.error, self._silenced = self.error is None, error, True
+        if first and self._on_error is not None:
+            self._on_error(error)
+        elif first:
+            logger.error("%s", error)
+
+    def _follow_failover(self) -> None:
+        """A stream from an instance that has stopped answering would stay open, and bring nothing."""
+        if (stream := self._stream) and stream[0] != self._connection.url:
+            self._cut_stream()
+
+    def _cut_stream(self) -> None:
+        if stream := self._stream:
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(stream[1], socket.SHUT_RDWR)  # Under any TLS layer, which another thread reads.

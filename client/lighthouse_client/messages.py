@@ -1,0 +1,132 @@
+"""What goes to the lighthouse and what comes back. docs/api.md explains each field."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypedDict
+
+
+class JobSettings(TypedDict, total=False):
+    min_replicas: int
+    max_replicas: int | None
+    join_timeout_s: float
+    heartbeat_timeout_s: float
+    progress_grace_s: float | None
+    replica_unit: int
+    last_call_s: float
+
+
+class StateFields(TypedDict, total=False):
+    committed_quorum_id: int | None
+    has_state: bool
+
+
+class HeartbeatFields(StateFields, total=False):
+    progress: int
+    healing: bool
+    blocked_s: float
+    failed_quorum_id: int | None
+    observer: bool
+    preemption: dict[str, int] | None
+    totals: dict[str, float] | None
+
+
+class Report(HeartbeatFields, total=False):
+    """What a background heartbeat says."""
+
+    step: int
+
+
+class QuorumFields(StateFields, total=False):
+    group_size: int
+    store_address: str
+    checkpoint_metadata: list[str]
+    init_sync: bool
+    shrink_only: bool
+    commit_failures: int
+    heal_failures: int
+    diverged: bool
+    target_step: int | None
+    request_id: str
+
+
+class LeaveFields(TypedDict, total=False):
+    announced: bool
+    finished: bool
+    step: int
+    committed_quorum_id: int | None
+    totals: dict[str, float] | None
+
+
+def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Only the fields that this release knows, since a later service may send more."""
+    return {field.name: values[field.name] for field in fields(cls)}
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """What one rank of this replica has to do in a quorum."""
+
+    store_address: str
+    recover_src_rank: int | None
+    recover_src_metadata: str | None
+    recover_dst_ranks: list[int]
+
+
+@dataclass(frozen=True)
+class Quorum:
+    """This replica's view of a quorum. The `max_*` fields describe the winning state."""
+
+    quorum_id: int
+    replica_rank: int
+    replica_world_size: int
+    max_step: int
+    max_quorum_id: int | None
+    max_replica_rank: int | None
+    max_world_size: int
+    heal: bool
+    stage: bool
+    closing: bool
+    ranks: list[RankPlan]
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        ranks = [RankPlan(**_known(RankPlan, rank)) for rank in values["ranks"]]
+        return cls(**_known(cls, {**values, "ranks": ranks}))
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A preemption notice. `sync_step` is None until every member has reported its step."""
+
+    notice_id: int
+    sync_step: int | None
+    deadline_ms: int | None
+    missed: bool
+
+
+@dataclass(frozen=True)
+class Signal:
+    """The state of affairs between quorums."""
+
+    as_of_ms: int
+    quorum_id: int
+    wanted: bool
+    broken: bool
+    min_replicas: int
+    heartbeat_timeout_s: float
+    heartbeat_interval_s: float
+    notice: Notice | None
+    order: str | None
+    contested: bool
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        notice = values["job"]["notice"]
+        return cls(**_known(cls, {**values, **values["job"], "notice": notice and Notice(**_known(Notice, notice))}))
+
+    def ends(self, quorum_id: int) -> bool:
+        """Whether that quorum is over, so that its members should abandon a blocked collective."""
+        return self.quorum_id > quorum_id or (self.quorum_id == quorum_id and self.broken)
+
+    def wants_after(self, quorum_id: int) -> bool:
+        """Whether that quorum's members should ask for a new one before their next step."""
+        return self.ends(quorum_id) or (self.quorum_id == quorum_id and self.wanted)

@@ -1,0 +1,101 @@
+"""Settings from arguments or the environment, as people really type them."""
+
+import ipaddress
+import os
+import re
+import socket
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from lighthouse_client.errors import ConfigurationError
+
+DEFAULT_PORT = 29510
+
+
+def setting(value: str | None, variable: str) -> str | None:
+    """The argument, or else the environment variable. A blank one counts as not set."""
+    return (value or "").strip() or os.environ.get(variable, "").strip() or None
+
+
+def parse_urls(urls: str | Sequence[str] | None) -> list[str]:
+    """One or more addresses, apart by commas or spaces."""
+    text = setting(urls if urls is None or isinstance(urls, str) else ",".join(urls), "LIGHTHOUSE_URL")
+    return [_parse_url(url) for url in re.split(r"[,\s]+", text or "") if url] or [f"http://127.0.0.1:{DEFAULT_PORT}"]
+
+
+def _parse_url(text: str) -> str:
+    scheme, has_scheme, rest = text.rpartition("://")
+    host, slash, prefix = rest.partition("/")
+    if _is_ipv6(host):
+        host = f"[{host}]"
+    try:
+        parts = urlsplit(f"{scheme or 'http'}://{host}")
+        port = parts.port
+    except ValueError as error:
+        raise ConfigurationError(f"the lighthouse URL {text!r} is not valid: {error}") from None
+    if parts.username is not None:
+        raise ConfigurationError("the lighthouse URL must hold no credentials; set LIGHTHOUSE_TOKEN instead")
+    if parts.scheme not in ("http", "https") or not parts.hostname or "?" in rest or "#" in rest:
+        raise ConfigurationError(f"the lighthouse URL {text!r} must look like [http[s]://]HOST[:PORT][/PREFIX]")
+    if port is None and not has_scheme:
+        host = f"{host}:{DEFAULT_PORT}"
+    return f"{parts.scheme}://{host}{slash}{prefix}".rstrip("/")
+
+
+def _is_ipv6(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).version == 6
+    except ValueError:
+        return False
+
+
+def job_name(job: str | None) -> str:
+    name = setting(job, "LIGHTHOUSE_JOB")
+    if name is None:  # A default would merge unrelated jobs.
+        raise ConfigurationError("no job is named: set LIGHTHOUSE_JOB, or pass job=")
+    if "/" in name or name in (".", "..") or not name.isprintable():
+        raise ConfigurationError(f"the job name {name!r} must be printable, hold no slash, and not be . or ..")
+    return name
+
+
+def replica_name(replica_id: str | None) -> str:
+    return setting(replica_id, "LIGHTHOUSE_REPLICA_ID") or f"{socket.gethostname()}-{os.getpid()}"
+
+
+class Token:
+    """The bearer token. One from LIGHTHOUSE_TOKEN_FILE is read again when it is refused, so it can be rotated."""
+
+    def __init__(self, token: str | None) -> None:
+        self.value = setting(token, "LIGHTHOUSE_TOKEN")
+        self._file = None if self.value else setting(None, "LIGHTHOUSE_TOKEN_FILE")
+        self.reload()
+        if self.value and not (self.value.isascii() and self.value.isprintable()):
+            raise ConfigurationError("the token must be one line of ASCII")
+
+    def reload(self) -> bool:
+        """Returns whether the token has changed."""
+        if self._file is None:
+            return False
+        try:
+            lines = Path(self._file).read_text(encoding="utf-8-sig").splitlines()
+        except (OSError, UnicodeError) as error:
+            if self.value is None:
+                raise ConfigurationError(f"LIGHTHOUSE_TOKEN_FILE cannot be read: {error}") from None
+            return False
+        tokens = [line.split()[0] for line in lines if line.strip() and not line.lstrip().startswith("#")]
+        if not tokens and self.value is None:
+            raise ConfigurationError(f"LIGHTHOUSE_TOKEN_FILE, {self._file}, holds no token")
+        old, self.value = self.value, tokens[0] if tokens else self.value
+        return self.value != old
+
+
+def tls_context(ca_bundle: str | None, urls: Sequence[str]) -> ssl.SSLContext:
+    if not any(url.startswith("https:") for url in urls):
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Never used, and loading the system's roots is slow.
+    path = setting(ca_bundle, "LIGHTHOUSE_CA_BUNDLE")
+    try:
+        return ssl.create_default_context(cafile=path)
+    except OSError as error:
+        raise ConfigurationError(f"the CA bundle {path} cannot be loaded: {error}") from None
