@@ -29,6 +29,9 @@ class Operation(ABC):
     def drop(self) -> None:
         """Let go of the library's objects and the tensor."""
 
+    def shed_memory(self) -> None:  # noqa: B027
+        """The operation is stuck in a released group. Give back whatever memory can be had."""
+
 
 class Backend(ABC):
     """Its life is connect, operations, release, destroy. All but the operations run on the group's own thread."""

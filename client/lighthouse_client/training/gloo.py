@@ -5,10 +5,13 @@ gloo has no working abort, so this file leans on three things that it does do:
 - When a wait for a message times out, it closes every connection of the group. `release` provokes that.
 - When a connection closes, it fails the messages that have not started, but forgets one that is half
   transferred. So nothing here waits for a payload, only for an empty message that follows it.
+  An all-reduce cannot be guarded so: cut at such a moment, it keeps its group's threads until the backstop.
 - A member that is connecting accepts whoever names the right pair. `interrupt_connect` names them all.
 """
 
 import contextlib
+import ctypes
+import mmap
 import socket
 import struct
 import threading
@@ -73,7 +76,9 @@ class GlooBackend(Backend):
                 stand_in.sendall(struct.pack("n", number))
 
     def all_reduce(self, tensor: torch.Tensor) -> Operation:
-        return _Collective(self._group.allreduce([tensor], self._options), tensor)
+        # An alias of its own, by which the operation can tell when it is the memory's last user.
+        alias = tensor.detach()
+        return _Collective(self._group.allreduce([alias], self._options), alias)
 
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Operation:
         receipt = self._group.recv([_NOTHING], peer, 2 * tag + 1)
@@ -154,6 +159,18 @@ class _Collective(Operation):
 
     def drop(self) -> None:
         self._held = None
+
+    def shed_memory(self) -> None:
+        if (held := self._held) is None or not held[1].is_cpu:
+            return
+        storage = held[1].untyped_storage()
+        # The two users are the alias and `storage`.
+        if storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2:
+            # Freeing would be unsafe if gloo woke after all. Discarded pages just read as zeros.
+            start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+            size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            if size > 0:
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class _Message(Operation):

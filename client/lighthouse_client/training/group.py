@@ -241,6 +241,8 @@ class Group:
             operations = self._operations.copy()
         for operation in operations:
             while not operation.wait(0.1):
+                for unfinished in operations:
+                    unfinished.shed_memory()
                 if _exiting.wait(1):
                     return False
             operation.drop()

@@ -171,9 +171,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.connection.settimeout(None)
         self._reply(HTTPStatus.OK, offer.outgoing.size)
         for message in offer.outgoing.messages(CPU, 1):
-            self.connection.sendall(_memory(message))
+            self.connection.sendall(_memory(message.buffer))
             with offer.progress_lock:
-                offer.transfer.on_progress(len(message))
+                offer.transfer.on_progress(len(message.buffer))
 
     def do_DELETE(self) -> None:
         if not self._authorized():

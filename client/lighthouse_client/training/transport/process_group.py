@@ -7,7 +7,7 @@ So any number of healers take about as long as one.
 import struct
 import zlib
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from lighthouse_client.training.transport.base import CheckpointTransport, Trans
 from lighthouse_client.training.transport.stream import Incoming, Outgoing, Slot, as_tensor, chunk_bytes_for
 
 _TAG = MAX_TAG
-_IN_FLIGHT = 3
+_BUFFERS = 2
 _ROUTE = struct.Struct("!iii")  # the parent and two children, -1 where there is none
 _ROUTE_BYTES = _ROUTE.size + 4
 
@@ -37,11 +37,10 @@ class ProcessGroupTransport(CheckpointTransport):
                 for parent, healers in children.items()
                 for healer in healers
             ]
-            outbox = _Outbox(group, children[group.rank])
-            for message in outgoing.messages(group.device, _IN_FLIGHT):
-                outbox.post(message)
-                transfer.on_progress(outbox.drain(leave=_IN_FLIGHT - 1))
-            transfer.on_progress(outbox.drain())
+            leaving = _Window(group, lambda slot: transfer.on_progress(len(slot.buffer)))
+            for slot in outgoing.messages(group.device, _BUFFERS):
+                leaving.add(slot, [group.send(slot.buffer, child, _TAG) for child in children[group.rank]])
+            leaving.drain()
             for route in routes:
                 route.wait()
 
@@ -49,31 +48,29 @@ class ProcessGroupTransport(CheckpointTransport):
         group = transfer.group
         with aborting_on_failure(group):
             parent, children = _parse_route(_receive(group, transfer.source_rank, _ROUTE_BYTES), group)
-            outbox = _Outbox(group, children)
+            leaving = _Window(group, lambda _: None)
+
+            def relay(slot: Slot) -> None:
+                if children:
+                    leaving.add(slot, [group.send(slot.buffer, child, _TAG) for child in children])
 
             def read(size: int) -> bytes:
                 data = _receive(group, parent, size)
-                outbox.post(as_tensor(data, group.device))
+                relay(Slot(as_tensor(data, group.device)))
                 return data
 
-            def accept_oldest() -> None:
-                slot, pending = arriving.popleft()
-                pending.wait()
-                outbox.post(slot.buffer)
+            def accept(slot: Slot) -> None:
+                relay(slot)
                 incoming.accept(slot)
-                outbox.drain(leave=1)
 
             incoming = Incoming(transfer, read, into, in_place)
-            arriving: deque[tuple[Slot, Pending]] = deque()
-            # One more buffer than are arriving: the children may still be reading the chunk before them.
-            for slot in incoming.slots(group.device, _IN_FLIGHT + bool(children)):
-                arriving.append((slot, group.recv(slot.buffer, parent, _TAG)))
-                if len(arriving) == _IN_FLIGHT:
-                    accept_oldest()
-            while arriving:
-                accept_oldest()
+            arriving = _Window(group, accept)
+            # A relay needs more buffers: its children are still reading some when the next chunks arrive.
+            for slot in incoming.slots(group.device, 2 * _BUFFERS - 1 if children else _BUFFERS):
+                arriving.add(slot, [group.recv(slot.buffer, parent, _TAG)])
+            arriving.drain()
             state = incoming.finish()
-            outbox.drain()
+            leaving.drain()
             return state
 
 
@@ -88,26 +85,29 @@ def relay_tree(source: int, healers: Sequence[int], chunks: int) -> dict[int, li
     return {rank: ranks[width * place + 1 : width * (place + 1) + 1] for place, rank in enumerate(ranks)}
 
 
-class _Outbox:
-    """Messages on their way to this rank's children."""
+class _Window:
+    """Messages in flight, in order. After `add`, fewer than `_BUFFERS` of them hold a staging buffer."""
 
-    def __init__(self, group: Group, children: list[int]) -> None:
-        self._group = group
-        self._children = children
-        self._posted: deque[tuple[int, list[Pending]]] = deque()
+    def __init__(self, group: Group, on_done: Callable[[Slot], None]) -> None:
+        # Starting a gloo message contends with the thread that moves the bytes, so many are started at a time.
+        # NCCL runs a rank's messages in order, so there each waiting receive would hold up a relay's sends.
+        self._limit = 128 if group.device.type == "cpu" else 2
+        self._on_done = on_done
+        self._messages: deque[tuple[Slot, list[Pending]]] = deque()
+        self._staged = 0
 
-    def post(self, message: torch.Tensor) -> None:
-        self._posted.append((len(message), [self._group.send(message, child, _TAG) for child in self._children]))
+    def add(self, slot: Slot, operations: list[Pending]) -> None:
+        self._messages.append((slot, operations))
+        self._staged += slot.staged is not None
+        self.drain(leave=self._limit // 2 if len(self._messages) >= self._limit else self._limit)
 
-    def drain(self, leave: int = 0) -> int:
-        """Wait for all but the latest `leave` messages, and return the bytes that were delivered."""
-        delivered = 0
-        while len(self._posted) > leave:
-            size, sends = self._posted.popleft()
-            for send in sends:
-                send.wait()
-                delivered += size
-        return delivered
+    def drain(self, leave: int = 0) -> None:
+        while len(self._messages) > leave or self._staged >= _BUFFERS:
+            slot, operations = self._messages.popleft()
+            for operation in operations:
+                operation.wait()
+            self._staged -= slot.staged is not None
+            self._on_done(slot)
 
 
 def _receive(group: Group, source: int, size: int) -> bytes:

@@ -92,7 +92,7 @@ class Chunk:
 
 def chunk_bytes_for(total_bytes: int) -> int:
     """Small enough that the few chunks in flight are a small part of the state. Ends fall between elements."""
-    return min(max(total_bytes // 64 // 4096 * 4096, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+    return min(max(total_bytes // 48 // 4096 * 4096, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
 
 
 def plan_chunks(tensors: list[torch.Tensor]) -> Iterator[Chunk]:
@@ -117,8 +117,17 @@ def plan_chunks(tensors: list[torch.Tensor]) -> Iterator[Chunk]:
         yield Chunk(small, small_bytes)
 
 
+@dataclass(frozen=True)
+class Slot:
+    """The memory that one message is sent from or received into."""
+
+    buffer: torch.Tensor
+    staged: Chunk | None = None
+    """Set if `buffer` is one of the few staging buffers, which a later slot will use again."""
+
+
 class _Staging:
-    """Hands out `count` buffers in turn, each made when it is first needed."""
+    """Hands `count` buffers out in turn to the chunks that need one, and makes each when it is first needed."""
 
     def __init__(self, tensors: list[torch.Tensor], device: torch.device, count: int) -> None:
         self._size = chunk_bytes_for(sum(tensor.nbytes for tensor in tensors))
@@ -127,12 +136,14 @@ class _Staging:
         self._count = count
         self._buffers: list[torch.Tensor] = []
 
-    def take(self, size: int) -> torch.Tensor:
+    def slot_for(self, chunk: Chunk) -> Slot:
+        if (view := chunk.view(self._device)) is not None:
+            return Slot(view)
         if len(self._buffers) < self._count:
             self._buffers.append(staging_buffer(self._size, self._device, pinned=self._pinned))
         else:
             self._buffers.append(self._buffers.pop(0))
-        return self._buffers[-1][:size]
+        return Slot(self._buffers[-1][: chunk.size], chunk)
 
 
 class Outgoing:
@@ -153,26 +164,19 @@ class Outgoing:
         )
         synchronize(self._tensors)
 
-    def messages(self, device: torch.device, in_flight: int) -> Iterator[torch.Tensor]:
-        """Yield the stream as byte tensors on `device`. The last `in_flight` of them are valid at any time."""
-        yield as_tensor(self._preamble.pack(), device)
-        yield as_tensor(self._skeleton, device)
-        staging = _Staging(self._tensors, device, in_flight)
+    def messages(self, device: torch.device, buffers: int) -> Iterator[Slot]:
+        """Yield the stream's messages on `device`. Of the staged ones, only the last `buffers` are valid."""
+        yield Slot(as_tensor(self._preamble.pack(), device))
+        yield Slot(as_tensor(self._skeleton, device))
+        staging = _Staging(self._tensors, device, buffers)
         value = 0
         for chunk in plan_chunks(self._tensors):
-            if (data := chunk.view(device)) is None:
-                chunk.gather(data := staging.take(chunk.size))
-            value = digest([data], value)
-            yield data
-        yield as_tensor(_CRC.pack(value), device)
-
-
-@dataclass(frozen=True)
-class Slot:
-    """Where the next chunk is to be received."""
-
-    buffer: torch.Tensor
-    staged: Chunk | None
+            slot = staging.slot_for(chunk)
+            if slot.staged is not None:
+                chunk.gather(slot.buffer)
+            value = digest([slot.buffer], value)
+            yield slot
+        yield Slot(as_tensor(_CRC.pack(value), device))
 
 
 class Incoming:
@@ -196,16 +200,14 @@ class Incoming:
         self._read = read
         self._digest = 0
 
-    def slots(self, device: torch.device, in_flight: int) -> Iterator[Slot]:
-        """Yield a slot for each chunk. At most `in_flight` may be in use at a time."""
+    def slots(self, device: torch.device, buffers: int) -> Iterator[Slot]:
+        """Yield a slot for each chunk. At most `buffers` staged ones may be in use at a time."""
         tensors = self._landing.tensors
         synchronize(tensors)
         if self._landing.overwrites:
             self._transfer.on_overwrite()
-        staging = _Staging(tensors, device, in_flight)
-        for chunk in plan_chunks(tensors):
-            view = chunk.view(device)
-            yield Slot(staging.take(chunk.size), chunk) if view is None else Slot(view, None)
+        staging = _Staging(tensors, device, buffers)
+        yield from map(staging.slot_for, plan_chunks(tensors))
 
     def accept(self, slot: Slot) -> None:
         """Take in a filled slot. Slots must come in order."""

@@ -1,0 +1,384 @@
+"""Groups of real processes over gloo. This process is rank 0."""
+
+import contextlib
+import gc
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from lighthouse_client.training import group as group_module
+from lighthouse_client.training.errors import PeerError
+from lighthouse_client.training.group import Group
+from lighthouse_client.training.rendezvous import RendezvousClient, RendezvousServer
+from tests.training.members import HOST, Cluster, Member, join, running_cluster, wait_until
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def cluster() -> Iterator[Cluster]:
+    with running_cluster() as running:
+        yield running
+
+
+def reduce(own: Any, size: int = 4) -> float:
+    tensor = torch.full((size,), own.group.rank + 1.0)
+    own.group.all_reduce(tensor).wait()
+    return tensor[-1].item()
+
+
+def abort(own: Any) -> None:
+    own.group.abort("told to")
+
+
+def group_threads() -> int:
+    return sum(thread.name in ("lighthouse-group", "lighthouse-p2p") for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize("host", [HOST, "::1"])
+def test_members_sum_without_a_default_group(host):
+    with running_cluster(host) as cluster:
+        others = [cluster.member(), cluster.member()]
+        group = cluster.form(*others)
+        tensor = torch.ones(4)
+        pending = group.all_reduce(tensor)
+        assert not pending.done()
+        for member in others:
+            member.begin(reduce)
+        wait_until(pending.done)
+        pending.wait()
+        assert [tensor[0].item(), *(member.result() for member in others)] == [6, 6, 6]
+        assert group.failure is None
+        assert not dist.is_initialized()
+
+
+def exchange(own: Any) -> list[float]:
+    received = [torch.zeros(3), torch.zeros(3), torch.zeros(0)]
+    pendings = [own.group.recv(tensor, 0, tag) for tensor, tag in zip(received, (2, 1, 1), strict=True)]
+    own.group.send(torch.tensor([9.0]), 0, 1).wait()
+    for pending in pendings:
+        pending.wait()
+    return [received[0][0].item(), received[1][0].item()]
+
+
+def test_messages_are_matched_by_tag_and_cross_without_deadlock(cluster):
+    group = cluster.form(other := cluster.member())
+    other.begin(exchange)
+    reply = group.recv(answer := torch.zeros(1), 1, 1)
+    for tensor, tag in ((torch.full((3,), 1.0), 1), (torch.zeros(0), 1), (torch.full((3,), 2.0), 2)):
+        group.send(tensor, 1, tag).wait()
+    reply.wait()
+    assert (answer.item(), other.result()) == (9, [2, 1])
+
+
+def test_a_group_of_one_needs_no_network():
+    group = Group("not an address", "alone", 0, 1, host="nor a host", device=CPU)
+    group.connect()
+    group.all_reduce(tensor := torch.ones(2)).wait()
+    assert tensor.tolist() == [1, 1]
+    group.close()
+    with pytest.raises(PeerError, match="closed"):
+        group.all_reduce(tensor).wait()
+
+
+def test_the_first_abort_is_final_even_before_connecting(cluster):
+    group = cluster.invite(absent=1)
+    group.abort("first")
+    group.abort("second")
+    assert group.failure == "first"
+    pending = group.all_reduce(torch.ones(1))
+    for call in (group.connect, pending.wait, pending.wait):
+        with pytest.raises(PeerError, match="first"):
+            call()
+
+
+def test_a_tensor_that_gloo_refuses_fails_at_the_wait(cluster):
+    pending = cluster.form(cluster.member()).send(torch.ones(3, 3).T, 1, 0)
+    with pytest.raises(PeerError, match="contiguous"):
+        pending.wait()
+
+
+def test_an_absent_member_is_waited_for_until_the_abort(cluster):
+    group = Group(cluster.server.address, "waiting", 0, 2, host=HOST, device=CPU)
+    with ThreadPoolExecutor() as pool:
+        connecting = pool.submit(group.connect)
+        wait_until(lambda: cluster.server.get("waiting/0/0"))
+        group.abort("rank 1 is dead")
+        with pytest.raises(PeerError, match="rank 1 is dead"):
+            connecting.result()
+
+
+def test_a_dead_rendezvous_fails_the_connect(cluster):
+    cluster.server.close()
+    with pytest.raises(PeerError, match="rendezvous"):
+        cluster.invite(absent=1).connect()
+
+
+def announced_only(cluster: Cluster, name: str) -> Member:
+    """A rank 1 that has published its address and is waiting for rank 0's."""
+    member = cluster.member()
+    member.begin(join, cluster.server.address, name, 1, 2, HOST, "cpu")
+    wait_until(lambda: cluster.server.get(f"{name}/0/1"))
+    return member
+
+
+@pytest.mark.parametrize("fault", [Member.freeze, Member.kill])
+def test_a_member_lost_after_the_addresses_were_exchanged(cluster, monkeypatch, fault):
+    monkeypatch.setattr(group_module, "CONNECT_TIMEOUT_S", 0.05)
+    # Which side dials depends on the ports, so try until both cases are all but certain.
+    for attempt in range(6):
+        fault(announced_only(cluster, f"half-{attempt}"))
+        group = Group(cluster.server.address, f"half-{attempt}", 0, 2, host=HOST, device=CPU)
+        with contextlib.suppress(PeerError):
+            group.connect()
+            assert fault is Member.freeze, "only a frozen member's kernel still accepts connections"
+        group.close()
+    wait_until(lambda: group_threads() == 0)
+
+
+def test_a_killed_member_fails_everyone(cluster):
+    survivor, victim = cluster.member(), cluster.member()
+    group = cluster.form(survivor, victim)
+    survivor.begin(reduce)
+    pending = group.all_reduce(torch.ones(4))
+    victim.kill()
+    # Nobody is waiting here, and the group fails all the same.
+    wait_until(lambda: group.failure)
+    for call in (survivor.result, pending.wait):
+        with pytest.raises(PeerError):
+            call()
+
+
+def test_an_abort_releases_the_other_members(cluster):
+    group = cluster.form(other := cluster.member())
+    pendings = [group.all_reduce(torch.ones(4)), group.recv(torch.ones(4), 1, 0), group.send(torch.ones(4), 1, 0)]
+    other.call(abort)
+    for pending in pendings:
+        with pytest.raises(PeerError):
+            pending.wait()
+
+
+def reduce_and_close(own: Any) -> float:
+    total = reduce(own, 100_000)
+    own.group.close()
+    return total
+
+
+def test_a_member_that_closes_after_a_collective_does_not_fail_it_for_the_others(cluster):
+    others = [cluster.member(), cluster.member()]
+    for _ in range(10):
+        group = cluster.form(*others)
+        for member in others:
+            member.begin(reduce_and_close)
+        group.all_reduce(torch.ones(100_000)).wait()
+        group.close()
+        assert [member.result() for member in others] == [6, 6]
+
+
+def test_a_signal_handler_runs_during_a_wait_for_a_frozen_member(cluster):
+    group = cluster.form(other := cluster.member())
+    other.freeze()
+    before = signal.signal(signal.SIGUSR1, lambda *_: group.abort("the handler ran"))
+    try:
+        pending = group.all_reduce(torch.ones(4))
+        threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        with pytest.raises(PeerError, match="the handler ran"):
+            pending.wait()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def join_in_background(own: Any, address: str, name: str) -> None:
+    """As rank 0."""
+    own.group = Group(address, name, 0, 2, host=HOST, device=CPU)
+    own.connecting = own.pool.submit(own.group.connect)
+
+
+def suffer(own: Any, stage: str) -> None:
+    if stage != "connect":
+        own.connecting.result()
+        tensor = torch.ones(1 << 18)
+        own.pendings = [own.group.all_reduce(tensor), own.group.send(tensor, 1, 0), own.group.recv(tensor + 1, 1, 0)]
+
+
+def recover(own: Any, stage: str) -> None:
+    if stage != "kill":
+        own.group.abort("the quorum is broken")
+    for call in [own.connecting.result] if stage == "connect" else [pending.wait for pending in own.pendings]:
+        with pytest.raises(PeerError):
+            call()
+    own.group.close()
+    # A caller may well hold on to these.
+    own.kept.append((own.group, own.pendings))
+
+
+def footprint(own: Any) -> tuple[int, int, int]:
+    if not hasattr(own, "pool"):
+        own.pool, own.kept, own.pendings = ThreadPoolExecutor(1), [], []
+    wait_until(lambda: group_threads() == 0)
+    gc.collect()
+    process = psutil.Process()
+    return process.num_threads(), process.num_fds(), process.memory_info().rss
+
+
+def join_many(own: Any, address: str, name: str) -> None:
+    """Connect as rank 1, and leave the earlier groups open."""
+    own.groups = [*getattr(own, "groups", []), Group(address, name, 1, 2, host=HOST, device=CPU)]
+    own.groups[-1].connect()
+
+
+def test_200_failures_leak_nothing_and_print_nothing(cluster, tmp_path):
+    survivor = cluster.member(log=tmp_path / "log")
+    survivor.call(footprint)
+    idle = cluster.member()
+    baseline = None
+    for number in range(210):
+        if number == 10:
+            baseline = survivor.call(footprint)
+        # A member that never answers looks just like a frozen one, and costs no new process.
+        stage = {3: "kill", 7: "freeze"}.get(number % 10, "connect" if number % 2 else "silence")
+        peer = cluster.member() if stage in ("kill", "freeze") else idle
+        survivor.call(join_in_background, cluster.server.address, f"leak-{number}")
+        if stage == "connect":
+            wait_until(lambda number=number: cluster.server.get(f"leak-{number}/0/0"))
+        else:
+            peer.call(join_many, cluster.server.address, f"leak-{number}")
+        survivor.call(suffer, stage)
+        if peer is not idle:
+            peer.kill() if stage == "kill" else peer.freeze()
+        survivor.call(recover, stage)
+
+    # The kernel lists a thread for a moment after Python has seen it end.
+    wait_until(lambda: survivor.call(footprint)[0] <= baseline[0])
+    _, descriptors, memory = survivor.call(footprint)
+    assert descriptors <= baseline[1]
+    assert memory - baseline[2] < 40 << 20, "the tensors of these operations came to 280 MB"
+    assert (tmp_path / "log").read_text() == ""
+
+
+def throttle() -> None:
+    """Give gloo's connections small buffers, so that a payload is long under way, as on a real network."""
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.status == psutil.CONN_ESTABLISHED:
+            with socket.socket(fileno=os.dup(connection.fd)) as duplicate:
+                duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 16)
+                duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+
+
+def keep_busy(own: Any, kind: str) -> None:
+    tensor = torch.ones(16 << 20)
+    move = own.group.send if own.group.rank else own.group.recv
+    for count in range(10**6):
+        (own.group.all_reduce(tensor) if kind == "all_reduce" else move(tensor, 1 - own.group.rank, 0)).wait()
+        if count == 0:
+            throttle()
+            own.report("under way")
+
+
+def cut_in_mid_payload(cluster: Cluster, kind: str, survivor: Member, rank: int, name: str) -> None:
+    victim = cluster.member()
+    pair = (survivor, victim) if rank == 0 else (victim, survivor)
+    for place, member in enumerate(pair):
+        member.begin(join, cluster.server.address, name, place, 2, HOST, "cpu")
+        member.begin(keep_busy_until_signalled, kind)
+    assert [member.result() for member in (*pair, *pair)] == [None, None, "under way", "under way"]
+    victim.freeze()
+    os.kill(survivor.process.pid, signal.SIGUSR1)
+    with pytest.raises(PeerError, match="silent"):
+        survivor.result()
+
+
+def keep_busy_until_signalled(own: Any, kind: str) -> None:
+    signal.signal(signal.SIGUSR1, lambda *_: own.group.abort("the peer is silent"))
+    keep_busy(own, kind)
+
+
+def test_a_message_cut_in_mid_payload_leaves_no_thread(cluster):
+    survivor = cluster.member()
+    for rank in (0, 1):
+        cut_in_mid_payload(cluster, "message", survivor, rank, f"cut-{rank}")
+    survivor.call(footprint)
+
+
+def resident_bytes(own: Any) -> int:
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+def test_an_all_reduce_cut_in_mid_payload_gives_its_memory_back(cluster):
+    survivor = cluster.member()
+    baseline = survivor.call(resident_bytes)
+    for attempt in range(4):
+        cut_in_mid_payload(cluster, "all_reduce", survivor, 0, f"cut-{attempt}")
+    wait_until(lambda: survivor.call(resident_bytes) - baseline < 60 << 20)
+
+
+def fork_a_worker(own: Any) -> tuple[int, str]:
+    own.server = RendezvousServer(HOST)
+    ready, announce = os.pipe()
+    if (worker := os.fork()) == 0:
+        os.write(announce, b"x")
+        while True:
+            signal.pause()
+    os.read(ready, 1)
+    return worker, own.server.address
+
+
+def test_a_forked_worker_does_not_keep_a_killed_members_sockets_open(cluster):
+    group = cluster.form(trainer := cluster.member())
+    worker, address = trainer.call(fork_a_worker)
+    try:
+        trainer.begin(reduce)
+        group.all_reduce(torch.ones(4)).wait()
+        assert trainer.result() == 3, "the fork must not disturb the parent"
+        pending = group.all_reduce(torch.ones(4))
+        trainer.kill()
+        with pytest.raises(PeerError):
+            pending.wait()
+        with pytest.raises(PeerError, match="refused"):
+            RendezvousClient(address).set("key", b"")
+    finally:
+        os.kill(worker, signal.SIGKILL)
+
+
+LEAVES_EVERYTHING_OPEN = """
+import os, sys, threading, torch
+from lighthouse_client.training.errors import PeerError
+from lighthouse_client.training.group import Group
+
+def member(name):
+    return Group(sys.argv[1], name, 0, 2, host="127.0.0.1", device=torch.device("cpu"))
+
+def wait_for_nobody():
+    try:
+        member("nobody").connect()
+    except PeerError:
+        pass
+
+threading.Thread(target=wait_for_nobody, daemon=True).start()
+group = member("exit")
+group.connect()
+group.all_reduce(torch.ones(1000))
+group.recv(torch.ones(1000), 1, 0)
+if os.fork() == 0:
+    sys.exit(0)
+assert os.wait()[1] == 0
+"""
+
+
+def test_a_process_with_blocked_groups_exits_cleanly_and_so_does_its_fork(cluster):
+    cluster.member().begin(join, cluster.server.address, "exit", 1, 2, HOST, "cpu")
+    command = [sys.executable, "-W", "ignore", "-c", LEAVES_EVERYTHING_OPEN, cluster.server.address]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    assert (result.returncode, result.stderr) == (0, "")
