@@ -5,12 +5,15 @@ from collections.abc import Awaitable
 from typing import TypeVar
 
 import msgspec
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Send
 
-from lighthouse.api.errors import STATUS
+from lighthouse.api.errors import status_of
 from lighthouse.core.errors import Refusal
 
 T = TypeVar("T")
+
+MAX_BODY_BYTES = 1 << 20
+_CLOSE = (b"connection", b"close")
 
 encode_json = msgspec.json.Encoder().encode
 
@@ -19,15 +22,8 @@ class HungUp(Exception):
     """The caller closed its connection."""
 
 
-def header(scope: Scope, name: bytes) -> bytes | None:
-    for key, value in scope["headers"]:
-        if key == name:
-            return bytes(value)
-    return None
-
-
-async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
-    length = header(scope, b"content-length")
+async def read_body(headers: dict[bytes, bytes], receive: Receive, limit: int) -> bytes:
+    length = headers.get(b"content-length")
     chunks, size = [], 0
     while size <= limit and int(length or 0) <= limit:
         message = await receive()
@@ -47,12 +43,30 @@ async def send_json(send: Send, status: int, content: object, *headers: tuple[by
     await send({"type": "http.response.body", "body": body})
 
 
-async def send_refusal(send: Send, refusal: Refusal) -> None:
-    status = STATUS[refusal.code]
+def refusal_headers(refusal: Refusal) -> list[tuple[bytes, bytes]]:
+    status = status_of(refusal)
     headers = [(b"retry-after", b"1")] if status in (429, 503) else []
-    if refusal.code in ("draining", "body_too_large"):
-        headers.append((b"connection", b"close"))
-    await send_json(send, status, {"code": refusal.code, "detail": refusal.detail}, *headers)
+    if status == 401:
+        headers.append((b"www-authenticate", b"Bearer"))
+    if status == 503:  # The caller's next connection may reach another instance.
+        headers.append(_CLOSE)
+    return headers
+
+
+async def send_refusal(send: Send, refusal: Refusal, *headers: tuple[bytes, bytes]) -> None:
+    problem = {"code": refusal.code, "detail": refusal.detail}
+    await send_json(send, status_of(refusal), problem, *refusal_headers(refusal), *headers)
+
+
+def closing(send: Send) -> Send:
+    """A `send` whose response is the connection's last."""
+
+    async def send_last(message: Message) -> None:
+        if message["type"] == "http.response.start" and _CLOSE not in message["headers"]:
+            message = {**message, "headers": [*message["headers"], _CLOSE]}
+        await send(message)
+
+    return send_last
 
 
 async def while_connected(receive: Receive, work: Awaitable[T]) -> T:

@@ -13,6 +13,8 @@ STATUS = {
     "forbidden": 403,
     "unknown_job": 404,
     "unknown_replica": 404,
+    "unknown_route": 404,
+    "wrong_method": 405,
     "superseded": 409,
     "stale_request": 409,
     "finished": 410,
@@ -21,6 +23,7 @@ STATUS = {
     "overloaded": 429,
     "too_many_jobs": 429,
     "too_many_replicas": 429,
+    "internal_error": 500,
     "unavailable": 503,
     "draining": 503,
 }
@@ -34,6 +37,10 @@ class Problem(BaseModel):
 
 
 PROBLEM_CONTENT = {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}}
+
+
+def status_of(refusal: Refusal) -> int:
+    return STATUS.get(refusal.code, 409)
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:

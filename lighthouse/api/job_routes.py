@@ -1,15 +1,20 @@
 """The routes with which operators and launchers read and steer jobs."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query
+from fastapi import APIRouter, Path, Query, Request
 
 from lighthouse.api.errors import documented
+from lighthouse.api.tokens import Jobs
 from lighthouse.core import status
 from lighthouse.core.calls import MAX_INTEGER, MAX_REPLICAS, JobName, Preempt, SettingsUpdate, Target
+from lighthouse.core.errors import invalid
 from lighthouse.core.job import EVENTS_KEPT
 from lighthouse.service.service import Service
+
+VISIBLE = "lighthouse.visible"  # The key in a call's scope of the jobs that its caller may see.
 
 JobPath = Annotated[JobName, Path(description="The job's name")]
 
@@ -36,13 +41,28 @@ class StepList:
     steps: list[status.StepPoint]
 
 
+@dataclass(frozen=True)
+class TorchftJob:
+    """The job behind the gRPC port. Its replicas hold no stream, so an order does not reach them."""
+
+    name: str
+    kill: Callable[[str], Awaitable[object]]
+
+
+async def summaries(service: Service, visible: Jobs) -> list[status.JobSummary]:
+    views = await service.read_all(
+        lambda job, now_ms: status.summary(job, now_ms) if visible is None or job.name in visible else None
+    )
+    return [view for view in views if view is not None]
+
+
 def reading(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1/jobs", tags=["status"], responses=documented())
 
     @router.get("")
-    async def list_jobs() -> JobList:
-        """Every job, with the reason why its quorum is not forming."""
-        return JobList(await service.read_all(status.summary))
+    async def list_jobs(request: Request) -> JobList:
+        """Every job that the token may see, with the reason why its quorum is not forming."""
+        return JobList(await summaries(service, request.scope[VISIBLE]))
 
     @router.get("/{job}")
     async def get_job(
@@ -69,7 +89,7 @@ def reading(service: Service) -> APIRouter:
     return router
 
 
-def steering(service: Service) -> APIRouter:
+def steering(service: Service, torchft: TorchftJob | None) -> APIRouter:
     router = APIRouter(prefix="/v1/jobs", tags=["control"], responses=documented())
 
     @router.put("/{job}")
@@ -92,6 +112,8 @@ def steering(service: Service) -> APIRouter:
     @router.post("/{job}/drain")
     async def drain(job: JobPath, call: Target) -> Done:
         """Have a replica finish its step and leave."""
+        if torchft and job == torchft.name:
+            raise invalid("job", "torchft's replicas cannot be told to drain; kill the replica instead")
         await service.order(job, call.replica_id, "drain")
         return Done(f"{call.replica_id} was told to finish its step and leave")
 
@@ -99,6 +121,8 @@ def steering(service: Service) -> APIRouter:
     async def kill(job: JobPath, call: Target) -> Done:
         """Have a replica's process exit at once."""
         await service.order(job, call.replica_id, "kill")
+        if torchft and job == torchft.name:
+            await torchft.kill(call.replica_id)
         return Done(f"{call.replica_id} was told to exit")
 
     @router.delete("/{job}")

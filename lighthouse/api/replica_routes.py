@@ -106,7 +106,7 @@ def documentation() -> APIRouter:
             raise AssertionError("served ahead of FastAPI")
 
         signature.__annotations__["call"] = route.call_type
-        router.post(f"/v1/jobs/{{job}}/{action}", operation_id=action, **route.openapi)(signature)
+        router.post(f"/v1/jobs/{{job}}/{action}", name=action, **route.openapi)(signature)
     return router
 
 

@@ -1,0 +1,155 @@
+"""The HTTP server: listening sockets, TLS, and the bounds on slow callers that uvicorn lacks."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+logger = logging.getLogger("lighthouse")
+
+BACKLOG = 65_535  # When an instance goes, all of its callers arrive at once. The kernel caps this at somaxconn.
+KEEP_ALIVE_S = 620  # Above heartbeat intervals, and above the time for which load balancers keep idle connections.
+MAX_HEAD_BYTES = 64 << 10
+_UNREAD_TIMEOUT_MS = 120_000
+_SWEEPS_PER_TIMEOUT = 4
+
+
+def listen(host: str, port: int) -> list[socket.socket]:
+    """A socket for each of the host's addresses. `::` takes IPv4 too. Raises OSError."""
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    listeners: list[socket.socket] = []
+    for family, address in sorted({(entry[0], entry[4]) for entry in found}):
+        try:
+            listener = socket.create_server(
+                (address[0], port, *address[2:]),
+                family=family,
+                backlog=BACKLOG,
+                dualstack_ipv6=address[0] == "::" and socket.has_dualstack_ipv6(),
+            )
+        except OSError:
+            if listeners and family == socket.AF_INET6:  # Hosts files list ::1 even where IPv6 is off.
+                continue
+            raise
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Drops callers that never read their answer.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_TIMEOUT_MS)
+        port = listener.getsockname()[1]
+        listeners.append(listener)
+    return listeners
+
+
+class Certificate:
+    """A certificate and its key, which are loaded again when their files change. Raises ValueError."""
+
+    def __init__(self, cert_path: str, key_path: str) -> None:
+        self._paths = (cert_path, key_path)
+        self._content = self._read()
+        self.context = self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+
+    def refresh(self) -> None:
+        try:
+            before, self._content = self._content, self._read()
+        except ValueError:
+            return  # The files are being swapped.
+        if self._content != before:
+            try:
+                self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))  # A failure would leave ours half changed.
+                self._load(self.context)
+            except ValueError as error:
+                logger.error("%s; the earlier certificate stays in use", error)
+            else:
+                logger.info("the TLS certificate was read again")
+
+    def _read(self) -> list[bytes]:
+        try:
+            return [Path(path).read_bytes() for path in self._paths]
+        except OSError as error:
+            raise ValueError(f"the TLS file {error.filename} cannot be read: {error.strerror}") from None
+
+    def _load(self, context: ssl.SSLContext) -> ssl.SSLContext:
+        cert_path, key_path = self._paths
+        try:
+            context.load_cert_chain(cert_path, key_path, password="")  # With none, OpenSSL would prompt for one.
+        except OSError as error:
+            if "MISMATCH" in str(error):
+                raise ValueError(f"the TLS key {key_path} does not belong to the certificate {cert_path}") from None
+            raise ValueError(
+                f"the TLS files {cert_path} and {key_path} must be a PEM certificate and its unencrypted PEM key"
+            ) from None
+        return context
+
+
+class _Connection(HttpToolsProtocol):
+    # Sweeps are counted instead of seconds, so that a pause of this process is not held against its callers.
+    sweeps_waited: int | None = 0  # None: no request is on its way in.
+    _head_bytes: int | None = 0  # None: the head is complete.
+
+    def data_received(self, data: bytes) -> None:
+        if self.sweeps_waited is None:
+            self.sweeps_waited = 0
+        super().data_received(data)
+        if self._head_bytes is not None and self.sweeps_waited is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        # After an early refusal, the body's arrival has cancelled uvicorn's idle timer. Ours stands in for it.
+        self.sweeps_waited = 0 if self.cycle.response_complete else None
+        self._head_bytes = 0
+        super().on_message_complete()
+
+
+class HttpServer(uvicorn.Server):
+    """Serves until `should_exit` is set."""
+
+    def __init__(self, app: ASGIApp, certificate: Certificate | None, request_timeout_s: float) -> None:
+        config = uvicorn.Config(
+            app,
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=3,
+        )
+        config.load()
+        config.ssl = certificate.context if certificate else None
+        super().__init__(config)
+        self._request_timeout_s = request_timeout_s
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are left to the caller, which drains first."""
+        yield
+
+    async def main_loop(self) -> None:
+        sweeper = asyncio.create_task(self._drop_slow_callers())
+        try:
+            await super().main_loop()
+        finally:
+            sweeper.cancel()
+
+    async def _drop_slow_callers(self) -> None:
+        while True:
+            await asyncio.sleep(self._request_timeout_s / _SWEEPS_PER_TIMEOUT)
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, _Connection) and connection.sweeps_waited is not None:
+                    connection.sweeps_waited += 1
+                    if connection.sweeps_waited > _SWEEPS_PER_TIMEOUT:
+                        connection.transport.abort()
