@@ -171,9 +171,10 @@ class Job:
         self.sitting_asks.discard(name)
         if replica is not None and replica.status == "live" and not replica.observer:
             self.live.add(name)
-            if seat is not None and seat.incarnation == replica.incarnation:
+            ask = self.asks.get(name)
+            if seat is not None and seat.incarnation == replica.incarnation and not (ask and ask.restarted):
                 self.sitting.add(name)
-                if name in self.asks:
+                if ask is not None:
                     self.sitting_asks.add(name)
 
     def _index_quorum(self, slot: str) -> None:
@@ -182,16 +183,13 @@ class Job:
             self.plans[slot] = Plan(self.tables["quorum"][slot])
         self.quorum = max(self.tables["quorum"].values(), key=lambda quorum: quorum.round, default=None)
         self.seats = {member.replica_id: member for member in self.quorum.members} if self.quorum else {}
-        self.sitting = {
-            name
-            for name, seat in self.seats.items()
-            if name in self.live and seat.incarnation == self.replicas[name].incarnation
-        }
-        self.sitting_asks = self.sitting & self.asks.keys()
+        self.sitting, self.sitting_asks = set(), set()
+        for name in self.seats:
+            self._index_replica(name)
         self.undecided = True
 
     def _index_meta(self, meta: Meta) -> None:
-        if meta.memo != self.meta.memo:
+        if meta.memo is not self.meta.memo and meta.memo != self.meta.memo:
             self.settings = msgspec.convert(meta.memo.settings, Settings)
             self.memo = msgspec.json.encode(meta.memo).decode() if meta.memo.revision else ""
             self.sweep_due_ms = 0

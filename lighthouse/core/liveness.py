@@ -73,8 +73,10 @@ def sweep(job: Job, now_ms: int) -> None:
             due_ms = min(due_ms, silent_ms)
             if replica.stream_closed_ms is not None and beat.seen_ms >= resumed_ms:
                 closed.append(name)
-            if name in job.asks and now_ms >= max(beat.waited_ms, resumed_ms) + timeout_ms:
-                job.put("ask", name, None)  # It was told to ask again, and did not.
+            ask = job.asks.get(name)
+            # Nobody holds this request any more. A parked one stands while its caller lives, however rarely it polls.
+            if ask is not None and not ask.parked and now_ms >= max(beat.waited_ms, resumed_ms) + timeout_ms:
+                job.put("ask", name, None)
     job.sweep_by(max(due_ms, now_ms + len(job.replicas) // 50))
     _judge_streams(job, now_ms, closed)
     _judge_blocked(job, now_ms)
@@ -118,7 +120,7 @@ def _judge_blocked(job: Job, now_ms: int) -> None:
     if any(beat.healing and name not in still for name, beat in beats.items()):
         return
     awaited = [name for name, beat in beats.items() if not beat.blocked_ms]
-    for name in still.intersection(awaited):
+    for name in sorted(still.intersection(awaited)):
         fail(job, now_ms, name, "hung")
     if not awaited and len(waiting) == len(beats):
         break_quorum(job, now_ms)

@@ -51,8 +51,14 @@ def heartbeat(job: Job, now_ms: int, call: Heartbeat) -> None:
 
 def answer(job: Job, replica_id: str, request_id: str) -> Plan | None:
     """The quorum that answered this very request, if one of the last few did."""
+    if (replica := job.replicas.get(replica_id)) is None:
+        return None
+    beat = job.beats[replica_id]
+    if beat.collected_id and beat.request_id == request_id:
+        request_id = beat.collected_id
     for plan in job.plans.values():
-        if (member := plan.member(replica_id)) and member.request_id == request_id:
+        member = plan.member(replica_id)
+        if member and member.request_id == request_id and member.incarnation == replica.incarnation:
             return plan
     return None
 
@@ -64,11 +70,7 @@ def ask(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: i
     """
     name = call.replica_id
     _check_incarnation(job, now_ms, call)
-    filed = job.asks.get(name)
-    if filed is not None and filed.request_id == request_id:
-        job.put("beat", name, replace(job.beats[name], seen_ms=now_ms, waited_ms=now_ms))
-        return
-    if answer(job, name, request_id):
+    if _repeats(job, now_ms, call, request_id, first_ms):
         return
     _check_current(job, call, request_id, first_ms)
     _check_group_size(job, call)
@@ -95,18 +97,29 @@ def ask(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: i
         request_sequence=call.sequence,
         asked_ms=asked_ms,
         waited_ms=now_ms,
+        collected_id="",
     )
     restarted = _restarted(job, call, state)
     # A caller that polls keeps its place in the queue, and the join timeout keeps running.
     queued_ms = job.asks[name].asked_ms if name in job.asks else asked_ms
     job.put("ask", name, _ask_row(job, call, request_id, state, queued_ms, restarted))
     job.sweep_by(now_ms + max(job.settings.join_timeout_ms, len(job.replicas) // 100))
-    if job.quorum and name in job.sitting:
+    if restarted and name in job.seats and job.seats[name].incarnation is None:
+        liveness.break_quorum(job, now_ms)  # With an incarnation, the takeover has seen to that.
+    elif job.quorum and name in job.sitting:
         missed_it = call.sequence > 0 and (call.last_quorum_id or 0) < job.quorum.quorum_id
-        if restarted:
-            liveness.break_quorum(job, now_ms)
-        elif call.commit_failures or missed_it:
+        if call.commit_failures or missed_it:
             _report_collective(job, now_ms, name)
+
+
+def park(job: Job, call: QuorumRequest, request_id: str) -> None:
+    """The caller is being told to ask again. Its next poll gets the quorum that forms meanwhile, whatever its id.
+
+    Callers that number their calls resend the request id, and need none of this.
+    """
+    filed = job.asks.get(call.replica_id)
+    if not call.sequence and filed is not None and filed.request_id == request_id and not filed.parked:
+        job.put("ask", call.replica_id, replace(filed, parked=True))
 
 
 def withdraw(job: Job, replica_id: str, request_id: str) -> None:
@@ -164,6 +177,30 @@ def close_stream(job: Job, now_ms: int, call: Heartbeat, number: int) -> None:
 
 def superseded(replica_id: str) -> Refusal:
     return Refusal("superseded", f"a newer process has taken over replica_id {replica_id}; each needs an id of its own")
+
+
+def _repeats(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: int | None) -> bool:
+    """Deal with a request that the job has already, as a waiting one or as a seat."""
+    name = call.replica_id
+    replica = job.replicas.get(name)
+    if replica is None or call.incarnation not in (None, replica.incarnation):
+        return False
+    beat, filed, seat = job.beats[name], job.asks.get(name), job.seats.get(name)
+    if filed is not None and filed.request_id == request_id:
+        _check_finished(job, call)
+        if filed.parked and first_ms is None:
+            job.put("ask", name, replace(filed, parked=False))
+        job.put("beat", name, replace(beat, seen_ms=now_ms, waited_ms=now_ms))
+        return True
+    uncollected = seat is not None and seat.parked and seat.request_id == beat.request_id and not beat.collected_id
+    if seat and uncollected and name in job.sitting and not job.broken and _same_request(seat, call):
+        job.put("beat", name, replace(beat, seen_ms=now_ms, request_id=request_id, collected_id=seat.request_id))
+    return answer(job, name, request_id) is not None
+
+
+def _same_request(seat: Ask, call: QuorumRequest) -> bool:
+    then = (seat.state.step, seat.has_state, seat.commit_failures, seat.store_address, seat.group_size)
+    return then == (call.step, call.has_state, call.commit_failures, call.store_address, call.group_size)
 
 
 def _admit(job: Job, now_ms: int, call: StateCall, *, observer: bool) -> None:
@@ -248,7 +285,9 @@ def _restarted(job: Job, call: QuorumRequest, state: StateId) -> bool:
     incarnation = job.replicas[call.replica_id].incarnation
     if incarnation is not None or seat.incarnation is not None:
         return incarnation != seat.incarnation
-    went_back = state.step < min(seat.state.step, job.quorum.state.step)
+    peak = job.beats[call.replica_id].peak
+    reached = peak.step if peak.quorum_id == job.quorum.quorum_id else min(seat.state.step, job.quorum.state.step)
+    went_back = state.step < reached
     return went_back or call.store_address != seat.store_address
 
 
@@ -272,6 +311,8 @@ def _write_beat(job: Job, name: str, state: StateId, **fields: object) -> None:
     old = job.beats[name]
     if state < old.state or (state.quorum_id != old.state.quorum_id and history.newer(job, old.state, state)):
         history.retire(job, old.state)
+    if state > old.peak and job.replicas[name].incarnation is None:
+        fields["peak"] = state
     job.put("beat", name, replace(old, state=state, **fields))
 
 

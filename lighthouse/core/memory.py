@@ -75,8 +75,11 @@ def recall_quorum(job: Job, now_ms: int, call: StateCall) -> None:
     highest = max(last_id, call.committed_quorum_id or 0)
     if highest > meta.highest_quorum_id:
         job.update(highest_quorum_id=highest)
-        if call.last_world_size and last_id == highest:
-            job.update(claim=Claim(last_id, call.last_world_size, now_ms))
+    # The id alone may be known already, from a memo or a checkpoint, without the quorum.
+    known_id = max(job.quorum.quorum_id if job.quorum else 0, meta.broken_quorum_id)
+    claimed = meta.claim is not None and meta.claim.quorum_id == last_id
+    if call.last_world_size and last_id == job.meta.highest_quorum_id > known_id and not claimed:
+        job.update(claim=Claim(last_id, call.last_world_size, now_ms))
     claim = job.meta.claim
     if claim and claim.quorum_id == last_id and job.replicas[call.replica_id].claimed_quorum_id != last_id:
         job.update_replica(call.replica_id, claimed_quorum_id=last_id)

@@ -14,10 +14,10 @@ from lighthouse.core.records import Notice
 
 
 def give_notice(job: Job, now_ms: int, call: Preempt) -> Notice:
-    alive = [name for name, replica in job.replicas.items() if replica.status in ("live", "hung")]
-    if call.replica_id is not None and call.replica_id not in alive:
+    named = job.replicas if call.replica_id is None else [call.replica_id]
+    targets = [name for name in named if name in job.replicas and job.replicas[name].status in ("live", "hung")]
+    if call.replica_id is not None and not targets:
         raise Refusal("unknown_replica", f"job {job.name} has no live replica {call.replica_id}")
-    targets = alive if call.replica_id is None else [call.replica_id]
     for name in targets:
         if job.replicas[name].order not in ("kill", "preempt_job"):
             job.update_replica(name, order="preempt_job" if call.replica_id is None else "preempt")
@@ -34,7 +34,7 @@ def give_notice(job: Job, now_ms: int, call: Preempt) -> Notice:
     job.count("preemptions")
     within = "" if call.deadline_s is None else f" within {call.deadline_s:g} s"
     job.record(now_ms, "preemption", f"{call.replica_id or 'the whole job'} will be preempted{within}", call.replica_id)
-    job.sweep_by(now_ms)
+    job.sweep_by(now_ms + len(job.replicas) // 100)
     return notices[-1]
 
 

@@ -9,7 +9,7 @@
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from heapq import nsmallest
 
 from lighthouse.core import history
@@ -41,6 +41,7 @@ class Wait:
     until_ms: int = NEVER  # When the passing of time alone may change the answer.
     hung: Collection[str] = ()
     unseated: Collection[str] = ()
+    shrink_only: bool = False  # Why they are unseated, if not for want of a seat.
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,8 @@ def decide(job: Job, now_ms: int) -> Form | Wait:
     outcome = wait or _guard(job, now_ms, members, mark)
     if isinstance(outcome, Wait):
         unseated = job.asks.keys() - {ask.replica_id for ask in queue[: job.settings.max_replicas]}
-        return replace(outcome, hung=absent.hung, unseated=unseated, until_ms=min(outcome.until_ms, absent.recheck_ms))
+        until_ms = min(outcome.until_ms, absent.recheck_ms)
+        return Wait(outcome.code, outcome.detail, until_ms, absent.hung, unseated, shrink_only)
     state, carriers = outcome
     members.sort(key=lambda ask: ask.replica_id)
     return Form(members, state, mark, carriers, closing, shrink_only, started_ms, absent.hung)
@@ -111,9 +113,8 @@ def _between_rounds(job: Job) -> Wait:
     if not job.asks and not job.broken:
         return Wait("training", f"{len(job.sitting)} replicas are training in quorum {job.quorum.quorum_id}")
     if not job.broken and not has_room(job):
-        return Wait(
-            "training", f"{len(job.sitting)} replicas are training; {len(job.asks)} wait", unseated=set(job.asks)
-        )
+        detail = f"{len(job.sitting)} replicas are training; {len(job.asks)} wait"
+        return Wait("training", detail, unseated=set(job.asks), shrink_only=job.quorum.shrink_only)
     return Wait("waiting_for_replicas", f"waiting for the members to end their step: {name_some(job.sitting)}")
 
 
@@ -155,7 +156,7 @@ def _fast(job: Job, members: list[Ask], closing: bool) -> bool:
 
 def _absent(job: Job, now_ms: int, started_ms: int, callers: int, shrink_only: bool) -> _Absent:
     settings = job.settings
-    names = job.live - job.asks.keys()
+    names = sorted(job.live - job.asks.keys())
     members = [name for name in names if name in job.seats]
     room = 0 if shrink_only else (settings.max_replicas or NEVER) - callers - len(members)
     awaited = members + ([name for name in names if name not in job.seats] if room > 0 else [])

@@ -147,6 +147,8 @@ class Beat(Record, frozen=True):
     request_sequence: int = 0
     asked_ms: int = 0
     waited_ms: int = 0
+    collected_id: str = ""  # The earlier request whose result answers `request_id`.
+    peak: StateId = INITIAL  # Kept only for callers with no incarnation, whose restarts show by falling below it.
 
 
 class Ask(Record, frozen=True):
@@ -169,6 +171,7 @@ class Ask(Record, frozen=True):
     heal_failures: int = 0
     target_step: int | None = None
     data: str = ""
+    parked: bool = False  # Its caller was told to ask again, so nobody is there to take the result.
 
 
 class Quorum(Record, frozen=True):

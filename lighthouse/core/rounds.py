@@ -4,10 +4,12 @@ Invariant: a quorum id names one set of processes. A new id is the greatest of t
 reported + 1 and the store's time, so none is used twice even if the store forgets.
 """
 
+from msgspec.structs import replace
+
 from lighthouse.core import history, liveness, memory, preemption
 from lighthouse.core.job import Job
 from lighthouse.core.quorum import Form, Wait, decide, name_some
-from lighthouse.core.records import Quorum
+from lighthouse.core.records import Ask, Quorum
 
 CAUSES = ("first", "failure", "restart", "leave", "join", "commit_failure", "recovered")
 
@@ -61,7 +63,7 @@ def explain(job: Job, now_ms: int, replica_id: str | None = None) -> Wait:
     reason: Wait = job.reason[1]
     if replica_id not in reason.unseated:
         return reason
-    if (job.quorum and job.quorum.shrink_only) or any(job.asks[name].shrink_only for name in job.sitting_asks):
+    if reason.shrink_only:
         return Wait("shrink_only", "the members admit no newcomer for now")
     return Wait("spare", "no seat is free; waiting as a spare")
 
@@ -98,7 +100,7 @@ def _form(job: Job, now_ms: int, form: Form) -> None:
     behind = (each for each in form.members if each.state != form.state and each.state.step >= form.state.step - 1)
     quorum = Quorum(
         quorum_id=last.quorum_id if last and not cause else max(job.meta.highest_quorum_id + 1, now_ms),
-        members=tuple(form.members),
+        members=tuple(_seated(job, each) if each.parked else each for each in form.members),
         state=form.state,
         formed_ms=now_ms,
         cause=cause or (last.cause if last else ""),
@@ -115,11 +117,16 @@ def _form(job: Job, now_ms: int, form: Form) -> None:
             unseat(job, name)
     if job.meta.finished and not form.closing:
         job.update(finished=None)
-    for name in names:
-        job.put("ask", name, None)
+    for member in form.members:
+        job.put("ask", member.replica_id, None)
     job.add_quorum(quorum)
     if cause:
         _announce(job, now_ms, quorum)
+
+
+def _seated(job: Job, parked: Ask) -> Ask:
+    """A caller that was parked in this very transaction has not been answered yet, and gets the result instead."""
+    return replace(parked, parked=False) if ("ask", parked.replica_id) in job.undo else parked
 
 
 def unseat(job: Job, name: str) -> None:
