@@ -15,11 +15,13 @@ from lighthouse.core.errors import Refusal
 from lighthouse.core.job import Job, Key, Policy
 from lighthouse.core.records import UNGUARDED_KINDS, Event, Record
 from lighthouse.store import rows
-from lighthouse.store.base import Store, StoreUnavailable, Synced, Write
+from lighthouse.store.base import Store, Synced, Turn, Write
 
 Command = Callable[[Job, int], Any]  # Takes the job and the time. May be applied more than once.
 
 _MAX_ATTEMPTS = 200
+_RACES_BEFORE_TURN = 2
+_TURN_MS = (50, 500)  # The shortest and the longest. An instance that dies in its turn holds the job up that long.
 _FRESH_MS = 1000  # The store's time is carried forward on our own clock for at most this long.
 _TOMBSTONE_MS = 60_000  # A deleted job's log stays this long, so that other instances see a deletion, not a loss.
 _TTL_MARGIN_MS = 3_600_000  # The rules expire jobs. The keys' own expiry is for when no instance runs.
@@ -40,6 +42,7 @@ class Mirror:
         self._store = store
         self._observer = observer
         self._cursor = ""
+        self._deferred = False
         self._clock = _loop_clock()
         self._store_ms = 0
         self._store_ms_at = self._clock()
@@ -56,16 +59,23 @@ class Mirror:
             await self._sync({})
             fresh = True
         faults: dict[int, Exception] = {}
-        for _ in range(_MAX_ATTEMPTS):
-            sweep_due_ms, cursor = job.sweep_due_ms, self._cursor
+        started_ms, turn = self.now_ms(), None
+        for attempt in range(1, _MAX_ATTEMPTS + 1):
+            sweep_due_ms, cursor, attempt_at = job.sweep_due_ms, self._cursor, self._clock()
             try:
                 outcomes = self._apply(commands, faults)
                 changes = job.changes()
                 # A batch that writes nothing was still answered from the copy, which must prove to be current.
-                if (fresh and not changes) or await self._sync(changes) or (not changes and cursor == self._cursor):
+                if changes:
+                    done = await self._sync(changes, turn)
+                else:
+                    done = fresh or await self._sync({}) or cursor == self._cursor
+                if done:
                     self.signal = signals.for_job(job)
                     for event in job.commit():
                         self._observer.event(job.name, event)
+                    if not changes and attempt > _RACES_BEFORE_TURN + 1:
+                        await self._call(self._cursor, None)  # Gives up the turn. What it brings comes again.
                     return outcomes
             except BaseException:
                 job.rollback()
@@ -74,7 +84,12 @@ class Mirror:
             job.sweep_by(sweep_due_ms)
             job.reason = None
             fresh = True
-        raise StoreUnavailable(f"job {job.name} is changing faster than this instance can follow")
+            if attempt >= _RACES_BEFORE_TURN:
+                length_ms = round(4000 * (self._clock() - attempt_at))
+                turn = Turn(started_ms, min(max(length_ms, _TURN_MS[0]), _TURN_MS[1]))
+            if self._deferred:
+                await asyncio.sleep(min(attempt, 20) / 1000)
+        raise Refusal("overloaded", f"job {job.name} is changing faster than this instance can follow")
 
     def _apply(self, commands: Sequence[Command], faults: dict[int, Exception]) -> list[Any]:
         job, now_ms = self.job, self.now_ms()
@@ -92,22 +107,24 @@ class Mirror:
         rounds.advance(job, now_ms)
         return outcomes
 
-    async def _sync(self, changes: dict[Key, Record | None]) -> bool:
+    async def _sync(self, changes: dict[Key, Record | None], turn: Turn | None = None) -> bool:
         """Offer the changes and take in what was missed. If they are not written, they are rolled back."""
         job = self.job
-        synced = await self._call(self._cursor, self._write(changes) if changes else None)
+        synced = await self._call(self._cursor, self._write(changes, turn) if changes else None)
+        self._deferred = synced.deferred
         if not synced.written:
             job.rollback()
         if synced.whole:
             # Before any row is taken in: if this fails, the copy and its cursor still agree.
             job.store_born_ms = await self._store.born_ms()
-            if not synced.cursor and job.exists:
+            if not synced.cursor and job.exists and not self._outlived_tombstone(synced.now_ms):
                 synced = await self._restore()
                 changes = {}
         missed = rows.decode(synced.missed) if synced.missed else {}
         if synced.whole:
             missed = {**dict.fromkeys(job.rows()), **missed}
-            job.sweep_due_ms = 0
+        if synced.whole or synced.now_ms < job.synced_ms:  # After a failover, the store's clock may be behind.
+            job.sweep_due_ms, job.decide_after_ms, job.reason = 0, 0, None
         for key, record in missed.items():
             if not (synced.written and key in changes):  # Ours came later.
                 job.load(*key, record)
@@ -115,6 +132,10 @@ class Mirror:
             job.sweep_by(synced.now_ms + round(job.policy.stream_grace_s * 1000))
         self._cursor, job.synced_ms, job.resumed_ms = synced.cursor, synced.now_ms, synced.resumed_ms
         return synced.written and bool(changes)
+
+    def _outlived_tombstone(self, now_ms: int) -> bool:
+        """Whether a store that was never emptied may have deleted the job while this instance was away."""
+        return self.job.store_born_ms <= self.job.synced_ms < now_ms - _TOMBSTONE_MS
 
     async def _restore(self) -> Synced:
         """The store has lost the job, so give it our copy. If another instance was quicker, we get theirs."""
@@ -138,12 +159,12 @@ class Mirror:
         self._store_ms, self._store_ms_at = synced.now_ms, self._clock()
         return synced
 
-    def _write(self, changes: dict[Key, Record | None]) -> Write:
+    def _write(self, changes: dict[Key, Record | None], turn: Turn | None) -> Write:
         guarded = [(kind, record) for (kind, _), record in changes.items() if kind not in UNGUARDED_KINDS]
         # A new request alone wakes nobody: the instance that takes the last one finds the others in the store.
         hint = any(kind != "ask" or record is None for kind, record in guarded)
         hint = hint or (bool(guarded) and signals.for_job(self.job) != self.signal)
-        return Write(rows.encode(changes), self._ttl_ms(), guarded=bool(guarded), hint=hint)
+        return Write(rows.encode(changes), self._ttl_ms(), guarded=bool(guarded), hint=hint, turn=turn)
 
     def _ttl_ms(self) -> int:
         return round(self.job.policy.job_ttl_s * 1000) + _TTL_MARGIN_MS if self.job.exists else _TOMBSTONE_MS

@@ -18,8 +18,9 @@ from lighthouse.core.job import Job
 from lighthouse.core.quorum import Wait
 from lighthouse.core.recovery import Plan
 from lighthouse.core.signals import Signal
+from lighthouse.service.health import Health
 from lighthouse.service.mirror import Command, Mirror
-from lighthouse.store.base import StoreUnavailable
+from lighthouse.store.base import StoreRefused, StoreUnavailable
 
 logger = logging.getLogger("lighthouse")
 
@@ -34,12 +35,16 @@ class Waiter:
     call: QuorumRequest
     request_id: str
     outcome: "asyncio.Future[Plan | Wait]"
+    before: Command | None = None
+    outlasts_drain: bool = False
     first_ms: int | None = None
     expired: bool = False
 
     def ask(self, job: Job, now_ms: int) -> int | Wait:
         """The command that files the request, and later keeps it alive."""
         if not self.outcome.done():
+            if self.before is not None:
+                self.before(job, now_ms)
             membership.ask(job, now_ms, self.call, self.request_id, self.first_ms)
         return rounds.explain(job, now_ms, self.call.replica_id) if self.expired else now_ms
 
@@ -62,14 +67,20 @@ class Stream:
 _Reply = Callable[[Any], None]  # Takes a command's outcome, once it is committed.
 
 
+def _no_reply(outcome: Any) -> None:
+    pass
+
+
 class Runner:
-    def __init__(self, mirror: Mirror, on_outage: Callable[[StoreUnavailable], None]) -> None:
+    def __init__(self, mirror: Mirror, health: Health) -> None:
         self.mirror = mirror
         self.job = mirror.job
         self.queue: deque[tuple[Command, _Reply]] = deque()
         self.waiters: dict[str, list[Waiter]] = {}
         self.streams: dict[str, list[Stream]] = {}
-        self._on_outage = on_outage
+        self._health = health
+        self._failures = 0  # Batches in a row.
+        self._hung_up: list[Waiter] = []  # Kept through an outage, until the store has heard of them.
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
         self._pushed = mirror.signal
@@ -78,7 +89,7 @@ class Runner:
     def wake(self) -> None:
         self._woken.set()
 
-    def post(self, command: Command, reply: _Reply = lambda outcome: None) -> None:
+    def post(self, command: Command, reply: _Reply = _no_reply) -> None:
         self.queue.append((command, reply))
         self._woken.set()
 
@@ -120,37 +131,71 @@ class Runner:
         if not self.waiters[name]:
             del self.waiters[name]
         if waiter.outcome.cancelled():
-            self.post(lambda job, now_ms: membership.withdraw(job, name, waiter.request_id))
+            self._withdraw(waiter)
+        elif not self.job.exists:
+            self.wake()  # It may have been the last caller.
 
-    def dismiss_waiters(self, error: Exception) -> None:
+    def dismiss_waiters(self, error: Exception, *, draining: bool = False) -> None:
         """Answer every held call with the error. Their requests stand, so that a retry finds its result."""
         for waiters in self.waiters.values():
             for waiter in waiters:
-                if not waiter.outcome.done():
+                if not waiter.outcome.done() and not (draining and waiter.outlasts_drain):
                     waiter.outcome.set_exception(error)
 
+    def end_streams(self, why: Refusal) -> None:
+        for streams in self.streams.values():
+            for stream in streams:
+                stream.end(why)
+
     async def run(self) -> None:
-        """Returns once the job does not exist and nobody is calling."""
-        while True:
-            self._woken.clear()
-            self._refresh_waiters()
-            batch = [self.queue.popleft() for _ in range(min(len(self.queue), BATCH_SIZE))]
-            try:
-                outcomes = await self.mirror.transact([command for command, _ in batch])
-            except Exception as error:
-                await self._fail(batch, error)
+        """Returns once the job does not exist and nobody is calling. However it ends, no caller is left waiting."""
+        batch: list[tuple[Command, _Reply]] = []
+        try:
+            while True:
+                self._woken.clear()
+                if self._health.outage is not None:
+                    # Heartbeats are being turned away, and a sync would tell the store that all is well.
+                    self._fail([], StoreUnavailable(self._health.outage))
+                else:
+                    self._resume()
+                    batch = [self.queue.popleft() for _ in range(min(len(self.queue), BATCH_SIZE))]
+                    await self._serve(batch)
+                    batch = []
                 if not self.job.exists and not (self.queue or self.waiters or self.streams):
                     return
-                continue
-            for (_, reply), outcome in zip(batch, outcomes, strict=True):
-                reply(outcome)
-            self._answer_waiters()
-            self._push_signals()
-            if not self.job.exists and not (self.queue or self.waiters or self.streams):
-                return
-            await self._pause()
+                await self._pause()
+        finally:
+            stopped = Refusal("unavailable", f"this instance has stopped serving job {self.job.name}; call again")
+            self._fail(batch, stopped)
+            self.end_streams(stopped)
+
+    async def _serve(self, batch: list[tuple[Command, _Reply]]) -> None:
+        try:
+            outcomes = await self.mirror.transact([command for command, _ in batch])
+        except Exception as error:
+            self._failures += 1
+            self._report(error)
+            self._fail(batch, error)
+            return
+        self._failures = 0
+        for (_, reply), outcome in zip(batch, outcomes, strict=True):
+            reply(outcome)
+        self._answer_waiters()
+        self._push_signals()
+
+    def _resume(self) -> None:
+        hung_up, self._hung_up = self._hung_up, []
+        for waiter in hung_up:
+            self._withdraw(waiter)
+        self._refresh_waiters()
 
     async def _pause(self) -> None:
+        if self._health.outage is not None:
+            await self._woken.wait()  # The service wakes every job when the outage ends.
+            return
+        if self._failures:
+            await asyncio.sleep(_RETRY_S)
+            return
         delay_ms = self.job.sweep_due_ms - self.mirror.now_ms()
         if self.queue or self._woken.is_set():
             await asyncio.sleep(0)  # Lets answers go out, and calls that have arrived join the next batch.
@@ -161,17 +206,30 @@ class Runner:
         finally:
             timer.cancel()
 
-    async def _fail(self, batch: list[tuple[Command, _Reply]], error: Exception) -> None:
-        if isinstance(error, StoreUnavailable):
-            self._on_outage(error)
-        else:
-            logger.exception("job %s: a batch of calls failed", self.job.name)
-        batch.extend(self.queue)
+    def _report(self, error: Exception) -> None:
+        """One line for a run of failures. An error that only this job meets is no outage for the others."""
+        if isinstance(error, StoreRefused):
+            self._health.doubt()
+            if self._failures == 2:  # If it were an outage, that would have been found by now.
+                logger.error("job %s: %s", self.job.name, error)
+        elif isinstance(error, StoreUnavailable):
+            self._health.fail(error)
+        elif self._failures == 1:
+            logger.error("job %s: a batch of calls failed", self.job.name, exc_info=error)
+
+    def _fail(self, batch: list[tuple[Command, _Reply]], error: Exception) -> None:
+        batch = [*batch, *self.queue]
         self.queue.clear()
+        self.dismiss_waiters(error)
         for _, reply in batch:
             reply(error)
-        self.dismiss_waiters(error)
-        await asyncio.sleep(_RETRY_S)
+
+    def _withdraw(self, waiter: Waiter) -> None:
+        def reply(outcome: Exception | None) -> None:
+            if isinstance(outcome, StoreUnavailable):
+                self._hung_up.append(waiter)
+
+        self.post(lambda job, now_ms: membership.withdraw(job, waiter.call.replica_id, waiter.request_id), reply)
 
     def _ask(self, waiter: Waiter) -> None:
         def reply(outcome: int | Wait | Exception) -> None:

@@ -17,15 +17,16 @@ from lighthouse.core.quorum import Wait
 from lighthouse.core.records import Event, Notice, Order
 from lighthouse.core.recovery import Plan
 from lighthouse.core.signals import Signal
+from lighthouse.service.health import Health
 from lighthouse.service.mirror import Command, Mirror, Observer
 from lighthouse.service.runner import Runner, Stream, Waiter
-from lighthouse.store.base import Store, StoreUnavailable
+from lighthouse.store.base import Store, StoreRefused, StoreUnavailable
 
 logger = logging.getLogger("lighthouse")
 T = TypeVar("T")
 
-_CHECK_S = 1.0
-_RECHECK_S = 0.1
+_RESUBSCRIBE_S = 0.2
+_REFUSED_SUBSCRIPTION_S = 60.0
 _CHECKS_PER_DISCOVERY = 5
 
 
@@ -65,13 +66,19 @@ class Service:
         self.limits = limits or Limits()
         self.observer = observer or LogObserver()
         self.runners: dict[str, Runner] = {}
-        self.outage: str | None = None  # Why the store is out of reach.
         self.draining = False
         self.held_calls = 0
+        self._counted: set[str] = set()  # Toward `max_jobs`. Looking up a name that does not exist takes no place.
         self._held: dict[str, int] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._request_ids = (f"~{prefix}{number}" for prefix in [secrets.token_hex(4)] for number in itertools.count())
-        self._suspect = asyncio.Event()
+        self._health = Health(self._wake_jobs)
+        self._closed = False
+
+    @property
+    def outage(self) -> str | None:
+        """Why the store is out of reach, if it is."""
+        return self._health.outage
 
     async def __aenter__(self) -> "Service":
         await self._check_store(discover=True)
@@ -81,6 +88,7 @@ class Service:
 
     async def __aexit__(self, *exception: object) -> None:
         self.drain()
+        self._closed = True
         while self._tasks:
             for task in self._tasks:
                 task.cancel()
@@ -91,9 +99,8 @@ class Service:
         """Turn unready and send held callers elsewhere. Their requests stand, and nobody is suspected."""
         self.draining = True
         for runner in self.runners.values():
-            runner.dismiss_waiters(_draining())
-            for stream in itertools.chain.from_iterable(runner.streams.values()):
-                stream.end(_draining())
+            runner.dismiss_waiters(_draining(), draining=True)
+            runner.end_streams(_draining())
 
     def check_ready(self) -> None:
         if self.draining:
@@ -109,11 +116,18 @@ class Service:
             lambda _: runner.signal_for(call.replica_id),
         )
 
-    async def quorum(self, job: str, call: QuorumRequest) -> Plan | Wait:
-        """Wait for a quorum. Cancel the call if its caller hangs up, so that no quorum counts on it."""
-        self.check_ready()
+    async def quorum(
+        self, job: str, call: QuorumRequest, *, before: Command | None = None, outlasts_drain: bool = False
+    ) -> Plan | Wait:
+        """Wait for a quorum. Cancel the call if its caller hangs up, so that no quorum counts on it.
+
+        `before` runs in the same transaction, each time that the request is filed or kept alive. `outlasts_drain`
+        is for callers that cannot retry: `drain` neither refuses nor dismisses their call.
+        """
+        if not outlasts_drain:
+            self.check_ready()
         runner, loop = self._runner(job), asyncio.get_running_loop()
-        waiter = Waiter(call, call.request_id or next(self._request_ids), loop.create_future())
+        waiter = Waiter(call, call.request_id or next(self._request_ids), loop.create_future(), before, outlasts_drain)
         self._hold(job)
         runner.hold(waiter)
         timer = loop.call_later(call.timeout_s, runner.expire, waiter)
@@ -134,23 +148,36 @@ class Service:
         self._hold(job)
         runner.streams.setdefault(name, []).append(stream)
 
-        def opened(number: int) -> None:
-            stream.number, stream.signal = number, runner.signal_for(name)
+        def open_it(job: Job, now_ms: int) -> None:
+            stream.number = membership.open_stream(job, now_ms, call)
+
+        def opened(_: None) -> None:
+            stream.signal = runner.signal_for(name)
             stream.changed.set()
 
+        def close_it(job: Job, now_ms: int) -> None:
+            # The number is read late, because the caller may hang up while the opening is still in the queue.
+            if stream.number:
+                membership.close_stream(job, now_ms, call, stream.number)
+
         try:
-            await self._submit(runner, lambda job, now_ms: membership.open_stream(job, now_ms, call), opened)
+            try:
+                await self._submit(runner, open_it, opened)
+            except Refusal as refusal:
+                stream.end(refusal)
+                raise
             yield stream
         finally:
             self._let_go(job)
             runner.streams[name].remove(stream)
             if not runner.streams[name]:
                 del runner.streams[name]
-            if stream.number and not stream.ended:
-                runner.post(lambda job, now_ms: membership.close_stream(job, now_ms, call, stream.number))
+            if not stream.ended:
+                runner.post(close_it)
 
     async def leave(self, job: str, call: Leave) -> None:
-        await self._submit(self._runner(job), lambda job, now_ms: membership.leave(job, now_ms, call), lambda _: None)
+        runner = self._runner(job, creates=False)
+        await self._submit(runner, lambda job, now_ms: membership.leave(job, now_ms, call), lambda _: None)
 
     async def configure(self, job: str, call: SettingsUpdate) -> status.JobSettings:
         runner = self._runner(job)
@@ -170,6 +197,11 @@ class Service:
     async def delete(self, job: str) -> None:
         await self._change(job, lambda job, now_ms: control.delete(job))
 
+    async def apply(self, job: str, command: Callable[[Job, int], T]) -> T:
+        """Run a front's own command, which may create the job. It may be applied more than once."""
+        result: T = await self._submit(self._runner(job), command, lambda result: result)
+        return result
+
     async def read(self, job: str, view: Callable[[Job, int], T]) -> T:
         """Look at a job's committed, current rows. `view` must not change them."""
         runner = self._runner(job, creates=False)
@@ -187,7 +219,7 @@ class Service:
         try:
             names = sorted({*await self.store.jobs(), *self.runners})
         except StoreUnavailable as error:
-            self._note_outage(error)
+            self._health.fail(error)
             raise Refusal("unavailable", str(error)) from None
         views = []
         for outcome in await asyncio.gather(*(self.read(name, view) for name in names), return_exceptions=True):
@@ -233,60 +265,81 @@ class Service:
     def _runner(self, job: str, *, creates: bool = True) -> Runner:
         if self.outage:
             raise Refusal("unavailable", self.outage)
-        if (runner := self.runners.get(job)) is None:
-            if creates and len(self.runners) >= self.limits.max_jobs:
-                raise Refusal("too_many_jobs", f"this service has {len(self.runners)} jobs, which is the limit")
-            runner = Runner(Mirror(job, self.store, self.policy, self.observer), self._note_outage)
-            self.runners[job] = runner
+        if self._closed:
+            raise _draining()
+        runner = self.runners.get(job)
+        if creates and job not in self._counted:
+            if len(self._counted) >= self.limits.max_jobs and not (runner and runner.job.exists):
+                raise Refusal("too_many_jobs", f"this service has {len(self._counted)} jobs, which is the limit")
+            self._counted.add(job)
+        if runner is None:
+            runner = self.runners[job] = Runner(Mirror(job, self.store, self.policy, self.observer), self._health)
             self._spawn(self._serve(runner))
+        return runner
+
+    def _follow(self, job: str) -> Runner:
+        """A job that the store has is served whatever the limit, and counts toward it."""
+        runner = self._runner(job, creates=False)
+        self._counted.add(job)
         return runner
 
     async def _serve(self, runner: Runner) -> None:
         try:
             await runner.run()
+        except Exception:  # The next call or discovery starts again from the store's rows.
+            logger.exception("job %s: serving it failed", runner.job.name)
         finally:
             del self.runners[runner.job.name]
+            self._counted.discard(runner.job.name)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _note_outage(self, error: StoreUnavailable) -> None:
-        if self.outage is None:
-            logger.warning("the store is unavailable, so calls get 503: %s", error)
-            self._suspect.set()
-        self.outage = str(error)
+    def _wake_jobs(self) -> None:
+        for runner in self.runners.values():
+            runner.wake()
 
     async def _check_store(self, *, discover: bool) -> None:
+        was_out = self.outage is not None
         try:
             await self.store.born_ms()
-            if self.outage is not None:
-                logger.info("%s is available", self.store.description)
-                self.outage, discover = None, True
-            # Every instance follows every job, so deadlines pass whichever instance a job's callers were using.
-            for name in await self.store.jobs() if discover else ():
-                self._runner(name, creates=False)
+            names = await self.store.jobs() if discover or was_out else []
         except StoreUnavailable as error:
-            self._note_outage(error)
-        except Refusal:  # Another task has just met an outage.
+            self._health.fail(error)
             return
+        if was_out:
+            self._health.recover(self.store.description)
+        # Every instance follows every job, so deadlines pass whichever instance a job's callers were using.
+        with contextlib.suppress(Refusal):  # Another task has just met an outage.
+            for name in names:
+                self._follow(name)
 
     async def _watch_store(self) -> None:
         for check in itertools.count(1):
-            self._suspect.clear()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_RECHECK_S if self.outage else _CHECK_S):
-                    await self._suspect.wait()
-            await self._check_store(discover=check % _CHECKS_PER_DISCOVERY == 0)
+            await self._health.until_check()
+            try:
+                await self._check_store(discover=check % _CHECKS_PER_DISCOVERY == 0)
+            except Exception as error:  # Nothing else ends an outage, so this task must never end.
+                self._health.fail(StoreUnavailable(f"{self.store.description} cannot be checked: {error!r}"))
 
     async def _follow_hints(self) -> None:
         while True:
-            with contextlib.suppress(StoreUnavailable):
+            pause_s = _RESUBSCRIBE_S
+            try:
                 async for job in self.store.hints():
                     with contextlib.suppress(Refusal):
-                        self._runner(job).wake()
-            await asyncio.sleep(_RECHECK_S)
+                        self._follow(job).wake()
+            except StoreRefused as error:
+                logger.warning("without pub/sub, other instances' changes arrive later: %s", error)
+                pause_s = _REFUSED_SUBSCRIPTION_S
+            except StoreUnavailable:
+                pass
+            except Exception:
+                logger.exception("following other instances' changes failed")
+                pause_s = _REFUSED_SUBSCRIPTION_S
+            await asyncio.sleep(pause_s)
 
 
 def _draining() -> Refusal:

@@ -3,6 +3,10 @@
 An instance keeps a copy of a job's rows, and a cursor that says which writes the copy holds. `sync` is the one
 atomic step: it takes a write unless a guarded write has come in since the cursor, and returns whatever the
 caller has missed.
+
+A writer that keeps losing that race may claim a turn, during which others' guarded writes are deferred. The turn
+goes to whoever has waited longest, and ends with its holder's next sync or by itself. Turns only make things fair:
+the cursor alone keeps them right.
 """
 
 from abc import ABC, abstractmethod
@@ -17,6 +21,16 @@ class StoreUnavailable(Exception):
     """The store did not answer. A write may or may not have happened."""
 
 
+class StoreRefused(StoreUnavailable):
+    """The store answered with an error, which may concern only this job."""
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    waiting_since_ms: int
+    length_ms: int
+
+
 @dataclass(frozen=True, slots=True)
 class Write:
     rows: bytes  # Lines of "key<TAB>value". An empty value deletes the row.
@@ -24,6 +38,7 @@ class Write:
     guarded: bool = True  # False: it cannot make another instance's decision stale.
     hint: bool = False  # Wake the other instances.
     restores: bool = False  # The rows come from a copy, so the time before counts as an outage.
+    turn: Turn | None = None  # Claimed if the write is refused.
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +49,7 @@ class Synced:
     cursor: str  # Empty if the store does not have the job.
     whole: bool  # `missed` is the whole job, and replaces the caller's copy.
     missed: bytes  # In the form of `Write.rows`, oldest first.
+    deferred: bool = False  # It is another writer's turn, so trying again at once is no use.
 
 
 class Store(ABC):

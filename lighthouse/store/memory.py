@@ -27,6 +27,9 @@ class StoredJob:
     promised_ms: int = 0
     resumed_ms: int = 0
     expires_ms: int = 0
+    turn_holder: int | None = None
+    turn_since_ms: int = 0
+    turn_until_ms: int = 0
 
 
 class Memory:
@@ -60,13 +63,21 @@ class MemoryStore(Store):
             missed = _since(stored, cursor)
         stored.promised_ms = now_ms + promise_ms
 
+        if stored.turn_holder == id(self) or now_ms >= stored.turn_until_ms:
+            stored.turn_holder = None
+        written = deferred = False
+        if write is not None:
+            deferred = write.guarded and stored.turn_holder is not None
+            written = missed is not None and stored.guarded_version <= _version(cursor) and not deferred
+            if written:
+                self._write(job, stored, write, now_ms)
+            elif write.turn and (stored.turn_holder is None or write.turn.waiting_since_ms < stored.turn_since_ms):
+                stored.turn_holder, stored.turn_since_ms = id(self), write.turn.waiting_since_ms
+                stored.turn_until_ms, deferred = now_ms + write.turn.length_ms, False
+        whole = missed is None
         if missed is None:
-            whole = b"".join(b"%b\t%b\n" % row for row in stored.rows.items())
-            return Synced(False, now_ms, stored.resumed_ms, stored.log[-1][0], True, whole)
-        written = write is not None and stored.guarded_version <= _version(cursor)
-        if write is not None and written:
-            self._write(job, stored, write, now_ms)
-        return Synced(written, now_ms, stored.resumed_ms, stored.log[-1][0], False, missed)
+            missed = b"".join(b"%b\t%b\n" % row for row in stored.rows.items())
+        return Synced(written, now_ms, stored.resumed_ms, stored.log[-1][0], whole, missed, deferred)
 
     def _write(self, job: str, stored: StoredJob, write: Write, now_ms: int) -> None:
         for key, value in rows.split(write.rows):

@@ -9,12 +9,12 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import quote, unquote
 
-from redis.asyncio.sentinel import SentinelConnectionPool
-from redis.exceptions import NoScriptError, RedisError
+from redis.asyncio.sentinel import MasterNotFoundError, SentinelConnectionPool
+from redis.exceptions import NoScriptError, RedisError, ResponseError
 
 from lighthouse.core.records import FORMAT_VERSION
 from lighthouse.store import redis_url
-from lighthouse.store.base import LOG_BYTES, LOG_ENTRIES, Store, StoreUnavailable, Synced, Write
+from lighthouse.store.base import LOG_BYTES, LOG_ENTRIES, Store, StoreRefused, StoreUnavailable, Synced, Write
 
 PREFIX = f"lighthouse:v{FORMAT_VERSION}"
 _CHANNEL = f"{PREFIX}:hints"
@@ -43,13 +43,15 @@ class RedisStore(Store):
 
     async def sync(self, job: str, cursor: str, write: Write | None, promise_ms: int) -> Synced:
         base = f"{PREFIX}:{{{quote(job, safe='')}}}"
-        arguments: list[Any] = [3, f"{base}:head", f"{base}:rows", f"{base}:log", cursor, promise_ms]
+        arguments: list[Any] = [3, f"{base}:head", f"{base}:rows", f"{base}:log", cursor, promise_ms, self._sender]
         if write is not None:
             flags = "g" * write.guarded + "h" * write.hint + "r" * write.restores
-            arguments += [write.rows, flags, write.ttl_ms, LOG_ENTRIES, LOG_BYTES, _CHANNEL, f"{self._sender} {job}"]
+            arguments += [write.rows, flags, write.ttl_ms, LOG_ENTRIES, LOG_BYTES, _CHANNEL, job]
+            if write.turn:
+                arguments += [write.turn.waiting_since_ms, write.turn.length_ms]
         header, _, missed = (await self._run(_SYNC, arguments)).partition(b"\n")
-        written, now_ms, resumed_ms, latest, whole = header.decode().split(" ")
-        return Synced(written == "1", int(now_ms), int(resumed_ms), latest, whole == "1", missed)
+        outcome, now_ms, resumed_ms, latest, whole = header.decode().split(" ")
+        return Synced(outcome == "1", int(now_ms), int(resumed_ms), latest, whole == "1", missed, outcome == "2")
 
     async def born_ms(self) -> int:
         pool = self._redis.connection_pool
@@ -77,17 +79,19 @@ class RedisStore(Store):
                 await subscription.subscribe(_CHANNEL)
             pinged = False
             while True:
-                message = await subscription.get_message(timeout=_QUIET_S)
-                if message is None and pinged:
-                    raise StoreUnavailable(f"{self.description} stopped answering on the subscription")
-                if pinged := message is None:
-                    await subscription.ping()
-                elif message["type"] == "message":
+                # The library reconnects inside these calls, and would wait for ever on a peer that has vanished.
+                async with asyncio.timeout(_QUIET_S + self._timeout_s):
+                    message = await subscription.get_message(timeout=_QUIET_S)
+                    if message is None and pinged:
+                        raise TimeoutError
+                    if pinged := message is None:
+                        await subscription.ping()
+                if message is not None and message["type"] == "message":
                     sender, _, job = message["data"].decode(errors="replace").partition(" ")
                     if sender != self._sender:
                         yield job
         except (RedisError, OSError) as error:
-            raise StoreUnavailable(f"{self.description}: {error}") from error
+            raise self._failure(error) from None
         finally:
             with contextlib.suppress(RedisError, OSError):
                 await subscription.aclose()
@@ -97,7 +101,10 @@ class RedisStore(Store):
         if isinstance(pool, SentinelConnectionPool):
             for sentinel in pool.sentinel_manager.sentinels:
                 await sentinel.aclose()
-        await self._redis.aclose()
+        # Closing a TLS connection waits for the peer, which may be frozen.
+        with contextlib.suppress(RedisError, OSError):
+            async with asyncio.timeout(self._timeout_s):
+                await self._redis.aclose()
 
     async def _run(self, script: _Script, arguments: list[Any]) -> bytes:
         async with self._bounded():
@@ -112,7 +119,14 @@ class RedisStore(Store):
         try:
             async with asyncio.timeout(self._timeout_s), self._slots:
                 yield
-        except TimeoutError:
-            raise StoreUnavailable(f"{self.description} did not answer within {self._timeout_s:g} s") from None
         except (RedisError, OSError) as error:
-            raise StoreUnavailable(f"{self.description}: {error}") from error
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> StoreUnavailable:
+        if isinstance(error, TimeoutError):
+            return StoreUnavailable(f"{self.description} did not answer within {self._timeout_s:g} s")
+        if isinstance(error, MasterNotFoundError):  # Its own text can quote the Sentinels' settings.
+            advice = "check the master's name, and sentinel_password if the Sentinels need one"
+            return StoreUnavailable(f"{self.description}: no Sentinel names a working master; if this lasts, {advice}")
+        kind = StoreRefused if isinstance(error, ResponseError) else StoreUnavailable
+        return kind(f"{self.description}: {error}")

@@ -1,6 +1,7 @@
 """From `--redis-url` to a client: plain, TLS, a Unix socket, or a master found through Sentinel."""
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis.asyncio import ConnectionPool, Redis
@@ -12,24 +13,42 @@ from redis.exceptions import ConnectionError as RedisConnectionError
 SENTINEL_FORM = "redis+sentinel://[:PASSWORD@]HOST[:PORT][,HOST[:PORT]...]/MASTER[/DB]"
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
 _SENTINEL_TIMEOUT_S = 0.5  # Short, so that a frozen Sentinel leaves time to ask the next.
+_SCHEME = re.compile(r"([A-Za-z+]+)://")
+_OPTIONS_WITH_AT_SIGNS = re.compile(r"[?&](username|password|client_name|sentinel_\w+|ssl_\w+)=")
+
+
+class _Parts(NamedTuple):
+    scheme: str
+    credentials: str
+    place: str
+    query: str
 
 
 def normalize(url: str) -> str:
     url = url.strip()
-    return url if "://" in url else f"redis://{url}"
+    return url if _SCHEME.match(url) else f"redis://{url}"
+
+
+def _split(url: str) -> _Parts:
+    """Credentials end at the last @, so a password that was pasted without percent-encoding is still kept whole."""
+    scheme, _, rest = normalize(url).partition("://")
+    option = _OPTIONS_WITH_AT_SIGNS.search(rest)
+    at = -1 if rest.startswith("/") else rest.rfind("@", 0, option.start() if option else len(rest))
+    place, _, query = rest[at + 1 :].partition("?")
+    return _Parts(scheme.lower(), rest[: max(at, 0)], place, query)
 
 
 def redact(url: str) -> str:
     """The URL without its credentials and options, for logs."""
-    scheme, _, rest = normalize(url).partition("://")
-    if "@" in rest.partition("?")[2]:  # It is not clear where a password ends.
-        return f"{scheme}://..."
-    return f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+    parts = _split(url)
+    if "@" in parts.query and ":" in parts.place and not parts.place.partition("/")[0].rpartition(":")[2].isdigit():
+        return f"{parts.scheme}://..."  # What looks like the host may be the start of a password.
+    return f"{parts.scheme}://{parts.place}"
 
 
 def connect(url: str, password: str | None, max_connections: int) -> Redis:
     """A client that has not connected yet. Raises ValueError, which never quotes a password."""
-    url = normalize(url)
+    parts = _split(url)
     options: dict[str, Any] = {
         # One retry replaces a connection that went stale while idle. A write that is sent twice is refused as stale.
         "retry": Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError,)),
@@ -37,30 +56,34 @@ def connect(url: str, password: str | None, max_connections: int) -> Redis:
         "socket_timeout": None,  # The store bounds each call as a whole.
         "protocol": 2,
     }
-    if password:
-        options["password"] = password
-    scheme = url.partition("://")[0]
-    if scheme not in ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel"):
+    username, colon, own_password = parts.credentials.partition(":")
+    if username and not colon and not password and "password=" not in parts.query:
+        username, own_password = "", username  # As redis-cli reads redis://PASSWORD@HOST.
+    if username:
+        options["username"] = unquote(username)
+    if own_password or password:
+        options["password"] = unquote(own_password) or password
+    if "ssl_" in parts.query and not parts.scheme.startswith("rediss"):
+        raise ValueError("has TLS options, so it must start with rediss:// or rediss+sentinel://")
+    if parts.scheme not in ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel"):
         raise ValueError("must start with redis://, rediss://, unix://, redis+sentinel:// or rediss+sentinel://")
-    if scheme.endswith("+sentinel"):
-        return _through_sentinel(url, options)
+    if parts.scheme.endswith("+sentinel"):
+        return _through_sentinel(parts, options)
     try:
-        pool = ConnectionPool.from_url(url, **options)
+        # The library would take a missing host for localhost, and a database that is no number for 0.
+        if parts.scheme != "unix" and not re.fullmatch(r"[^/:][^/]*(/\d*/?)?", parts.place):
+            raise ValueError
+        pool = ConnectionPool.from_url(f"{parts.scheme}://{parts.place}?{parts.query}", **options)
         pool.make_connection()  # Fails now, not at every call, if the URL has an unknown option.
     except (ValueError, TypeError):
-        raise ValueError(
-            "must look like redis://[:PASSWORD@]HOST[:PORT][/DB], with special characters percent-encoded"
-        ) from None
+        raise ValueError("must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], with known options") from None
     return Redis.from_pool(pool)
 
 
-def _through_sentinel(url: str, options: dict[str, Any]) -> Redis:
-    scheme, _, rest = url.partition("://")
-    rest, _, query_text = rest.partition("?")
-    credentials, _, rest = rest.rpartition("@")
-    hosts, _, path = rest.partition("/")
+def _through_sentinel(url: _Parts, options: dict[str, Any]) -> Redis:
+    hosts, _, path = url.place.partition("/")
     master, _, database = path.strip("/").partition("/")
-    query = dict(parse_qsl(query_text))
+    query = dict(parse_qsl(url.query.replace("+", "%2B")))  # A plus in a password is not a space.
     try:
         parts = [urlsplit(f"//{host.strip()}") for host in hosts.split(",")]
         addresses = [(part.hostname or "", part.port or 26379) for part in parts]
@@ -72,13 +95,8 @@ def _through_sentinel(url: str, options: dict[str, Any]) -> Redis:
     if unknown := query.keys() - {*_TLS_OPTIONS, "sentinel_username", "sentinel_password"}:
         raise ValueError(f"has an unknown option: {min(unknown)}")
 
-    username, _, password = credentials.partition(":")
-    if username:
-        options["username"] = unquote(username)
-    if password:
-        options["password"] = unquote(password)
     tls: dict[str, Any] = {}
-    if scheme.startswith("rediss"):
+    if url.scheme.startswith("rediss"):
         tls = {"ssl": True, **{name: query[name] for name in _TLS_OPTIONS if name in query}}
     sentinel = Sentinel(
         addresses,

@@ -1,9 +1,10 @@
 -- One atomic step on one job: see Store.sync. It guards the write, and holds no policy.
 -- KEYS: head (a hash of versions and times), rows (a hash), log (a list of "cursor\nrows")
--- ARGV: cursor, promise_ms, and for a write: rows, flags, ttl_ms, log entries, log bytes, channel, hint
--- Returns "written now_ms resumed_ms cursor whole\n", followed by the rows that the caller has missed.
+-- Returns "outcome now_ms resumed_ms cursor whole\n", followed by the rows that the caller has missed.
 local head, rows, log = KEYS[1], KEYS[2], KEYS[3]
-local cursor, lines, flags = ARGV[1], ARGV[3], ARGV[4]
+local cursor, promise_ms, sender = unpack(ARGV, 1, 3)
+local lines, flags, ttl_ms, log_entries, log_bytes, channel, hint, waiting_since_ms, turn_ms = unpack(ARGV, 4)
+local REFUSED, WRITTEN, DEFERRED = 0, 1, 2
 
 local function integer(number)
   return string.format('%.0f', number)
@@ -11,11 +12,16 @@ end
 
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local state = redis.call('HMGET', head, 'cursor', 'guarded', 'promised', 'resumed', 'log_bytes')
+local state = redis.call('HMGET', head, 'cursor', 'guarded', 'promised', 'resumed', 'log_bytes', 'has_rows', 'turn')
 local latest, guarded, resumed = state[1], tonumber(state[2]) or 0, state[4] or '0'
+local turn_since, turn_until, turn_holder = string.match(state[7] or '', '^(%d+) (%d+) (.+)$')
 
-local function answer(written, whole, missed)
-  return written .. ' ' .. integer(now) .. ' ' .. resumed .. ' ' .. (latest or '') .. ' ' .. whole .. '\n' .. missed
+local function flagged(flag)
+  return lines and string.find(flags, flag, 1, true)
+end
+
+local function answer(outcome, whole, missed)
+  return outcome .. ' ' .. integer(now) .. ' ' .. resumed .. ' ' .. (latest or '') .. ' ' .. whole .. '\n' .. missed
 end
 
 local function version_of(text)
@@ -70,39 +76,51 @@ end
 
 local function write_log()
   local entry = latest .. '\n' .. lines
-  local length, bytes = redis.call('RPUSH', log, entry), (tonumber(state[5]) or 0) + #entry
-  while length > tonumber(ARGV[6]) or (bytes > tonumber(ARGV[7]) and length > 1) do
+  local length = redis.call('RPUSH', log, entry)
+  local bytes = (length > 1 and tonumber(state[5]) or 0) + #entry
+  while length > tonumber(log_entries) or (bytes > tonumber(log_bytes) and length > 1) do
     length, bytes = length - 1, bytes - #redis.call('LPOP', log)
   end
   return bytes
 end
 
+-- Eviction takes one key at a time. A job without its rows is lost as a whole, so that an instance restores it.
+if state[6] == '1' and redis.call('EXISTS', rows) == 0 then
+  latest, guarded, turn_holder = nil, 0, nil
+end
+
 local missed = ''
 if not latest then
-  if cursor ~= '' or not lines then return answer(0, 1, '') end
-  redis.call('DEL', rows, log)
-  if string.find(flags, 'r', 1, true) then resumed = integer(now) end
+  if cursor ~= '' or not lines then return answer(REFUSED, 1, '') end
+  redis.call('DEL', head, rows, log)
+  if flagged('r') then resumed = integer(now) end
 else
   if now > tonumber(state[3]) then resumed = integer(now) end
   if cursor ~= latest then missed = since_cursor() end
 end
 
-local promised = integer(now + ARGV[2])
-if not missed or not lines or guarded > version_of(cursor) then
-  redis.call('HSET', head, 'promised', promised, 'resumed', resumed)
-  if missed then return answer(0, 0, missed) end
-  return answer(0, 1, whole_job())
+local promised = integer(now + promise_ms)
+local others_turn = turn_holder and turn_holder ~= sender and now < tonumber(turn_until)
+local turn = others_turn and state[7] or ''
+local deferred = others_turn and flagged('g')
+if not missed or not lines or guarded > version_of(cursor) or deferred then
+  if turn_ms and (not others_turn or tonumber(waiting_since_ms) < tonumber(turn_since)) then
+    turn, deferred = waiting_since_ms .. ' ' .. integer(now + turn_ms) .. ' ' .. sender, false
+  end
+  redis.call('HSET', head, 'promised', promised, 'resumed', resumed, 'turn', turn)
+  return answer(deferred and DEFERRED or REFUSED, missed and 0 or 1, missed or whole_job())
 end
 
 -- The time in a cursor tells this write from another that got the same version after a failover.
 local version = version_of(latest) + 1
 latest = integer(version) .. ':' .. time[1] .. '.' .. time[2]
-if string.find(flags, 'g', 1, true) then guarded = version end
+if flagged('g') then guarded = version end
 write_rows()
 redis.call('HSET', head, 'cursor', latest, 'guarded', integer(guarded), 'promised', promised, 'resumed', resumed,
-  'log_bytes', integer(write_log()))
+  'log_bytes', integer(write_log()), 'has_rows', redis.call('EXISTS', rows), 'turn', turn)
 for _, key in ipairs(KEYS) do
-  redis.call('PEXPIRE', key, ARGV[5])
+  redis.call('PEXPIRE', key, ttl_ms)
 end
-if string.find(flags, 'h', 1, true) then redis.call('PUBLISH', ARGV[8], ARGV[9]) end
-return answer(1, 0, missed)
+-- The write stands even if an ACL forbids the channel.
+if flagged('h') then redis.pcall('PUBLISH', channel, sender .. ' ' .. hint) end
+return answer(WRITTEN, 0, missed)

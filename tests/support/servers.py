@@ -111,6 +111,20 @@ class RedisServer(Server):
             client.flushall()
 
 
+class SentinelServer(RedisServer):
+    """A Sentinel that watches `master` under the name "main", and fails over on its own vote."""
+
+    def __init__(self, directory, master, *lines):
+        super().__init__(directory)
+        self.config_path = self.directory / f"sentinel-{self.port}.conf"
+        watch = [f"sentinel monitor main 127.0.0.1 {master.port} 1", "sentinel down-after-milliseconds main 1000"]
+        watch.append("sentinel failover-timeout main 3000")
+        self.config_path.write_text("\n".join([f"port {self.port}", "bind 127.0.0.1", *watch, *lines, ""]))
+
+    def command(self):
+        return [super().command()[0], str(self.config_path), "--sentinel"]
+
+
 class LighthouseServer(Server):
     """`lighthouse serve`. Jobs may be founded at once, unless `founding_delay_s` says otherwise (None: the default)."""
 
