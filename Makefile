@@ -1,0 +1,58 @@
+# Each target installs what it needs into .venv. `make help` lists them; ARGS="..." goes to the command that one runs.
+
+SYSTEM_PYTHON ?= python3
+PYTHON := .venv/bin/python
+
+.PHONY: help run demo test test-partitions lint simulate soak bench install redis
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+run: .venv/service ## Serve on http://127.0.0.1:29510
+	.venv/bin/lighthouse serve $(ARGS)
+
+demo: install ## Train with three processes, kill one, and watch it heal
+	@$(PYTHON) examples/demo.py $(ARGS)
+
+test: install redis ## Run the tests
+	@scripts/ensure-program promtool prometheus
+	@scripts/ensure-program chromium chromium
+	$(PYTHON) -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+test-partitions: install redis ## Cut real networks between namespaces (Linux, as root)
+	@scripts/ensure-program ip iproute2 iproute
+	@scripts/ensure-program nft nftables
+	$(PYTHON) -m pytest -m netns $(ARGS)
+
+lint: install ## Run ruff on all code, and mypy on the source
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+simulate: install ## Run 100,000 seeds of the simulation
+	$(PYTHON) -m tests.simulation $(ARGS)
+
+soak: install redis ## Train the example through 1,000 random faults
+	$(PYTHON) -m benchmarks.soak $(ARGS)
+
+bench: install redis ## Measure beside torchft and torch's c10d rendezvous, and draw the plots
+	$(PYTHON) -m benchmarks $(ARGS)
+
+install: .venv/development ## Install both distributions, torch and the test tools
+
+redis:
+	@scripts/ensure-program redis-server redis-server redis
+
+$(PYTHON):
+	@$(SYSTEM_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: set SYSTEM_PYTHON")'
+	$(SYSTEM_PYTHON) -m venv .venv
+
+.venv/service: pyproject.toml | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --editable .
+	@touch $@
+
+.venv/development: pyproject.toml client/pyproject.toml requirements-dev.txt | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --requirement requirements-dev.txt
+	@touch .venv/service $@
+
+include deploy/deploy.mk
