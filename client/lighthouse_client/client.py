@@ -1,12 +1,10 @@
 """A thin, typed client for the REST routes."""
 
-import itertools
 import math
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
-from urllib.parse import quote
 
 import httpx
 
@@ -14,6 +12,7 @@ from lighthouse_client import settings
 from lighthouse_client.connection import Connection, logger, parse, pause_s
 from lighthouse_client.errors import QuorumTimeoutError, UnavailableError
 from lighthouse_client.messages import HeartbeatFields, JobSettings, LeaveFields, Quorum, QuorumFields, Signal
+from lighthouse_client.session import Session
 
 _CALL_TIMEOUT_S = 5.0
 _POLL_S = 2.0  # Short, so that a frozen instance is soon given up on.
@@ -33,7 +32,7 @@ class LighthouseClient:
         self,
         url: str | Sequence[str] | None = None,
         job: str | None = None,
-        replica_id: str | None = None,
+        replica_id: str | int | None = None,
         *,
         token: str | None = None,
         ca_bundle: str | None = None,
@@ -42,12 +41,10 @@ class LighthouseClient:
     ) -> None:
         self.job = settings.job_name(job)
         self.replica_id = settings.replica_name(replica_id)
-        self.incarnation = uuid.uuid4().hex
+        settings.check_seconds("retry_s", retry_s)
         self._connection = Connection(settings.parse_urls(url), token, ca_bundle, transport)
-        self._path = f"/v1/jobs/{quote(self.job, safe='')}"
+        self._session = Session(self._connection, self.job, self.replica_id)
         self._retry_s = retry_s
-        self._sequence = itertools.count(1)
-        self._memory: dict[str, Any] = {}  # What lets a lighthouse that has lost this job rebuild it.
 
     def __enter__(self) -> Self:
         return self
@@ -61,6 +58,11 @@ class LighthouseClient:
         return self._connection.url
 
     @property
+    def incarnation(self) -> str:
+        """Names this process to the lighthouse."""
+        return self._session.incarnation
+
+    @property
     def closed(self) -> bool:
         return self._connection.closed.is_set()
 
@@ -69,14 +71,14 @@ class LighthouseClient:
 
     def configure(self, **values: Unpack[JobSettings]) -> dict[str, Any]:
         """Set the settings that are given, and return all of them."""
-        return self._call("PUT", "", values)
+        return self._call("PUT", "", values, expected="min_replicas")
 
     def status(self) -> dict[str, Any]:
-        return self._call("GET", "")
+        return self._call("GET", "", expected="reason")
 
     def events(self, after: int = 0) -> list[dict[str, Any]]:
         """The job's latest events with a number above `after`, oldest first."""
-        return list(self._call("GET", f"/events?after={after}&limit=500")["events"])
+        return list(self._call("GET", f"/events?after={after}&limit=500", expected="events")["events"])
 
     def reset(self) -> None:
         """Void all of the job's progress."""
@@ -88,11 +90,12 @@ class LighthouseClient:
 
     def heartbeat(self, step: int, **fields: Unpack[HeartbeatFields]) -> Signal:
         """Send one heartbeat. `Heartbeats` sends them in the background."""
-        return self._signal(self._call("POST", "/heartbeat", self._with_memory({"step": step, **fields})))
+        body = self._session.with_memory({"step": step, **fields})
+        return self._session.take_signal(self._call("POST", "/heartbeat", body, expected="as_of_ms"))
 
     def leave(self, *, retry_s: float | None = None, **fields: Unpack[LeaveFields]) -> None:
-        self._memory = {name: value for name, value in self._memory.items() if name != "last_world_size"}
-        self._call("POST", "/leave", self._signed(fields), retry_s=retry_s)
+        self._session.give_up_seat()
+        self._call("POST", "/leave", self._session.signed(fields), retry_s=retry_s)
 
     def quorum(
         self,
@@ -107,7 +110,11 @@ class LighthouseClient:
         Every resend carries the same request id, so all instances give the same result. `on_wait` is called
         every few seconds with the code and the sentence that say what is missing; it may raise to stop waiting.
         """
-        body = self._with_memory({"step": step, "request_id": uuid.uuid4().hex, **fields})
+        if timeout_s is not None:
+            settings.check_seconds("timeout_s", timeout_s)
+        request_id = fields.get("request_id") or uuid.uuid4().hex
+        body = self._session.with_memory({"step": step, **fields, "request_id": request_id})
+        path = f"{self._session.path}/quorum"
         started = time.monotonic()
         deadline = math.inf if timeout_s is None else started + timeout_s
         report_at, failures = started + _FIRST_REPORT_S, 0
@@ -115,16 +122,16 @@ class LighthouseClient:
             poll_s = min(max(deadline - time.monotonic(), 0.0), _POLL_S)
             try:
                 response = self._connection.call(
-                    "POST", f"{self._path}/quorum", {**body, "timeout_s": poll_s}, timeout_s=poll_s + 3.0, retry_s=0
+                    "POST", path, {**body, "timeout_s": poll_s}, timeout_s=poll_s + 3.0, retry_s=0
                 )
             except UnavailableError as error:
                 if time.monotonic() >= deadline or self._connection.closed.wait(pause_s(failures, 0.5)):
                     raise
                 code, detail, failures = "unavailable", str(error), failures + 1
             else:
-                values = parse(response)
                 if response.status_code == 200:
-                    return self._seated(Quorum.from_json(values))
+                    return self._session.take_quorum(parse(response, "quorum_id", "ranks"))
+                values = parse(response, "code", "detail")
                 code, detail, failures = values["code"], values["detail"], 0
             now = time.monotonic()
             if now >= deadline:
@@ -137,28 +144,10 @@ class LighthouseClient:
             if on_wait is not None:
                 on_wait(code, detail)
 
-    def _call(self, method: str, route: str, body: Any = None, *, retry_s: float | None = None) -> dict[str, Any]:
+    def _call(
+        self, method: str, route: str, body: Any = None, *, retry_s: float | None = None, expected: str = "detail"
+    ) -> dict[str, Any]:
         retry_s = self._retry_s if retry_s is None else retry_s
         timeout_s = min(_CALL_TIMEOUT_S, max(retry_s, 1.0)) if retry_s else _CALL_TIMEOUT_S
-        return parse(self._connection.call(method, self._path + route, body, timeout_s=timeout_s, retry_s=retry_s))
-
-    def _signed(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        given = {name: value for name, value in fields.items() if value is not None}
-        return {
-            "replica_id": self.replica_id,
-            "incarnation": self.incarnation,
-            "sequence": next(self._sequence),
-            **given,
-        }
-
-    def _with_memory(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        return self._signed({**self._memory, **fields})
-
-    def _seated(self, quorum: Quorum) -> Quorum:
-        self._memory.update(last_quorum_id=quorum.quorum_id, last_world_size=quorum.replica_world_size)
-        return quorum
-
-    def _signal(self, values: dict[str, Any]) -> Signal:
-        if memo := values["job"]["memo"]:
-            self._memory["memo"] = memo
-        return Signal.from_json(values)
+        response = self._connection.call(method, self._session.path + route, body, timeout_s=timeout_s, retry_s=retry_s)
+        return parse(response, expected)

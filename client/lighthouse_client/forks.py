@@ -1,21 +1,27 @@
-"""Keeps forked children, such as a DataLoader's workers, from holding the event stream open.
+"""Keeps forked children, such as a DataLoader's workers, from holding our connections open.
 
-The stream's closing is how the lighthouse learns at once that a trainer was killed.
+Their closing is how the lighthouse learns at once that a trainer was killed. Every connection is covered from its
+start, because any of them may later carry the event stream or a waiting quorum call.
 """
 
 import contextlib
 import os
 import socket
 import weakref
+from typing import Any
 
 _sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-def keep_from_children(connection: socket.socket) -> None:
-    _sockets.add(connection)
+def trace(event: str, details: dict[str, Any]) -> None:
+    """For httpx's `trace` extension, which is told of each new connection."""
+    if event in ("connection.connect_tcp.complete", "connection.start_tls.complete"):
+        _sockets.add(details["return_value"].get_extra_info("socket"))
 
 
 def _let_go() -> None:
+    if not _sockets:
+        return
     # The descriptor is replaced, not closed, so that the child's copy of the object cannot close a stranger's.
     with open(os.devnull) as nothing:
         for connection in list(_sockets):

@@ -8,17 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-import httpx
-
-from lighthouse_client import forks
 from lighthouse_client.client import LighthouseClient
-from lighthouse_client.connection import logger, parse, pause_s, refusal
+from lighthouse_client.connection import INSTANCE, logger, parse, pause_s, refusal
 from lighthouse_client.errors import ConfigurationError, LighthouseError, SupersededError, UnavailableError
 from lighthouse_client.messages import Report, Signal
 
 _STREAM_SILENCE_S = 25.0  # The service writes something every ten seconds.
 _REORDER_MS = 5000  # A signal that is older than ours by more than this means that the store's clock was set back.
 _SHORT_OUTAGE_S = 2.0
+_LASTING_STREAM_S = 1.0
 
 
 class Heartbeats:
@@ -45,7 +43,8 @@ class Heartbeats:
         self.signal: Signal | None = None
         self.error: LighthouseError | None = None
         self._client = client
-        self._connection = client._connection
+        self._session = client._session  # Private to this package, whose two halves share it.
+        self._connection = self._session.connection
         self._report = report
         self._on_signal = on_signal
         self._on_error = on_error
@@ -54,6 +53,7 @@ class Heartbeats:
         self._poked = threading.Event()
         self._stopped = threading.Event()
         self._silenced = False
+        self._pushed = False  # The signal came on the stream.
         self._stream: tuple[str, socket.socket] | None = None
         self._threads = [
             threading.Thread(target=self._beat, name="lighthouse-heartbeats", daemon=True),
@@ -75,7 +75,6 @@ class Heartbeats:
                     f"interval_s is {self._interval_s:g}, but the job's heartbeat_timeout_s is {timeout_s:g}: "
                     "two heartbeats must fit in one timeout"
                 )
-        self._connection.on_failover.append(self._follow_failover)
         for thread in self._threads:
             thread.start()
 
@@ -85,9 +84,10 @@ class Heartbeats:
 
     def beat_now(self) -> Signal:
         """Send a heartbeat from this thread, with one try at each instance."""
-        timeout_s = min(max(1.5 * self._pace_s(), 0.5), 10.0)  # Leaves time to reach another instance.
-        path = f"{self._client._path}/heartbeat"
-        return self._take(parse(self._connection.call("POST", path, self._body(), timeout_s=timeout_s, retry_s=0)))
+        path = f"{self._session.path}/heartbeat"
+        response = self._connection.call("POST", path, self._body(), timeout_s=self._patience_s(), retry_s=0)
+        self._follow_failover(response.extensions[INSTANCE])
+        return self._take(parse(response, "as_of_ms", "job"), pushed=False)
 
     def silence(self) -> None:
         """Send nothing more, but keep the stream open. Call it before `leave`, which a later heartbeat would undo."""
@@ -99,14 +99,16 @@ class Heartbeats:
         self._stopped.set()
         self._poked.set()
         self._cut_stream()
-        with contextlib.suppress(ValueError):
-            self._connection.on_failover.remove(self._follow_failover)
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(0.5)  # A call to a frozen instance ends by itself, later.
 
     def _pace_s(self) -> float:
         return self._interval_s or (self.signal.heartbeat_interval_s if self.signal else 1.0)
+
+    def _patience_s(self) -> float:
+        """How long an instance has to answer. It leaves time to reach another within the heartbeat timeout."""
+        return min(max(0.3 * self.signal.heartbeat_timeout_s, 0.5), 10.0) if self.signal else 1.5
 
     def _running(self) -> bool:
         return not (self._silenced or self._client.closed)
@@ -116,7 +118,7 @@ class Heartbeats:
         with self._lock:
             if self._silenced:
                 raise UnavailableError("the heartbeats have stopped")
-            return {**self._client._with_memory({}), "step": 0, **self._report()}
+            return {**self._session.with_memory({}), "step": 0, **self._report()}
 
     def _beat(self) -> None:
         failures, failing_since, warned = 0, 0.0, False
@@ -128,10 +130,11 @@ class Heartbeats:
             except SupersededError as error:
                 self._fail(error)
                 return
-            except LighthouseError as error:
+            except Exception as error:  # The user's `report` may raise anything, and one miss must not end the beats.
                 failing_since = failing_since if failures else started
                 if not warned and self._running() and time.monotonic() - failing_since >= _SHORT_OUTAGE_S:
-                    logger.warning("%s; heartbeats are being retried", error)
+                    trace = not isinstance(error, LighthouseError)
+                    logger.warning("%s; heartbeats are being retried", error, exc_info=trace)
                     warned = True
                 self._stopped.wait(pause_s(failures, min(self._pace_s(), 1.0)))
                 failures += 1
@@ -145,27 +148,30 @@ class Heartbeats:
     def _listen(self) -> None:
         failures = 0
         while self._running():
+            heard_at = None
             try:
                 for values in self._signals():
-                    self._take(values)
-                    failures = 0
+                    self._take(values, pushed=True)
+                    heard_at = heard_at or time.monotonic()
             except SupersededError as error:
                 self._fail(error)
                 return
-            except (LighthouseError, httpx.HTTPError, OSError, ValueError) as error:
+            except Exception as error:  # Whatever lasts also meets the heartbeats, which report it.
                 logger.debug("the event stream ended: %s", error)
+            # One that closes as soon as it opens is a failure too, or a proxy that does so would make us spin.
+            if heard_at and time.monotonic() - heard_at >= _LASTING_STREAM_S:
+                failures = 0
             # The first tries come at once: the lighthouse gives a closed stream only a short grace.
             if failures >= len(self._connection.urls):
                 self._stopped.wait(pause_s(failures - len(self._connection.urls), min(self._pace_s(), 1.0)))
             failures += 1
 
     def _signals(self) -> Iterator[dict[str, Any]]:
-        url, path = self._connection.url, f"{self._client._path}/stream"
-        response = self._connection.send("POST", path, self._body(), timeout_s=5.0, stream_s=_STREAM_SILENCE_S)
+        path, timeout_s = f"{self._session.path}/stream", 2 * self._patience_s()
+        response = self._connection.send("POST", path, self._body(), timeout_s=timeout_s, stream_s=_STREAM_SILENCE_S)
         try:
             if network := response.extensions.get("network_stream"):
-                self._stream = (url, network.get_extra_info("socket"))
-                forks.keep_from_children(self._stream[1])
+                self._stream = (response.extensions[INSTANCE], network.get_extra_info("socket"))
             event = ""
             for line in () if self._stopped.is_set() else response.iter_lines():
                 if line.startswith("event: "):
@@ -178,18 +184,25 @@ class Heartbeats:
             self._stream = None
             response.close()
 
-    def _take(self, values: dict[str, Any]) -> Signal:
+    def _take(self, values: dict[str, Any], *, pushed: bool) -> Signal:
         with self._lock:
             old = self.signal
-            if old is not None and 0 < old.as_of_ms - values["as_of_ms"] < _REORDER_MS:
-                return old
-            signal = self.signal = self._client._signal(values)
+            if old is not None:
+                age_ms = old.as_of_ms - values["as_of_ms"]
+                # Within one millisecond the stream has the last word, because it also brings whatever comes after.
+                if 0 < age_ms < _REORDER_MS or (age_ms == 0 and self._pushed and not pushed and self._stream):
+                    return old
+            signal = self.signal = self._session.take_signal(values)
+            self._pushed = pushed
             if signal.contested and not (old and old.contested):
                 logger.warning("another live process has replica id %s, and is being refused", self._client.replica_id)
             if old is not None and signal.heartbeat_interval_s < old.heartbeat_interval_s:
                 self.poke()
             if self._on_signal is not None:
-                self._on_signal(signal)
+                try:
+                    self._on_signal(signal)
+                except Exception:  # It would close the stream, which says that the replica is dead.
+                    logger.exception("on_signal failed")
         return signal
 
     def _fail(self, error: LighthouseError) -> None:
@@ -200,9 +213,12 @@ class Heartbeats:
         elif first:
             logger.error("%s", error)
 
-    def _follow_failover(self) -> None:
-        """A stream from an instance that has stopped answering would stay open, and bring nothing."""
-        if (stream := self._stream) and stream[0] != self._connection.url:
+    def _follow_failover(self, answered_url: str) -> None:
+        """A stream from an instance that has stopped answering would stay open, and bring nothing.
+
+        It is cut only once another has answered: the first may be alive, and take a closed stream for a death.
+        """
+        if (stream := self._stream) and stream[0] != answered_url == self._connection.url:
             self._cut_stream()
 
     def _cut_stream(self) -> None:

@@ -6,23 +6,29 @@ import re
 import socket
 import ssl
 from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from lighthouse_client.errors import ConfigurationError
 
 DEFAULT_PORT = 29510
+_LONGEST_NAME = 256
 
 
-def setting(value: str | None, variable: str) -> str | None:
+def setting(value: object, variable: str) -> str | None:
     """The argument, or else the environment variable. A blank one counts as not set."""
-    return (value or "").strip() or os.environ.get(variable, "").strip() or None
+    return ("" if value is None else str(value)).strip() or os.environ.get(variable, "").strip() or None
 
 
 def parse_urls(urls: str | Sequence[str] | None) -> list[str]:
     """One or more addresses, apart by commas or spaces."""
-    text = setting(urls if urls is None or isinstance(urls, str) else ",".join(urls), "LIGHTHOUSE_URL")
-    return [_parse_url(url) for url in re.split(r"[,\s]+", text or "") if url] or [f"http://127.0.0.1:{DEFAULT_PORT}"]
+    several = isinstance(urls, Sequence) and not isinstance(urls, str)
+    text = setting(",".join(map(str, urls or ())) if several else urls, "LIGHTHOUSE_URL")
+    if "@" in (text or ""):  # Before any message can quote it.
+        raise ConfigurationError("the lighthouse URL must hold no credentials; set LIGHTHOUSE_TOKEN instead")
+    parsed = dict.fromkeys(_parse_url(url) for url in re.split(r"[,\s]+", text or "") if url)
+    return list(parsed) or [f"http://127.0.0.1:{DEFAULT_PORT}"]
 
 
 def _parse_url(text: str) -> str:
@@ -35,12 +41,10 @@ def _parse_url(text: str) -> str:
         port = parts.port
     except ValueError as error:
         raise ConfigurationError(f"the lighthouse URL {text!r} is not valid: {error}") from None
-    if parts.username is not None:
-        raise ConfigurationError("the lighthouse URL must hold no credentials; set LIGHTHOUSE_TOKEN instead")
     if parts.scheme not in ("http", "https") or not parts.hostname or "?" in rest or "#" in rest:
         raise ConfigurationError(f"the lighthouse URL {text!r} must look like [http[s]://]HOST[:PORT][/PREFIX]")
     if port is None and not has_scheme:
-        host = f"{host}:{DEFAULT_PORT}"
+        host = f"{host.removesuffix(':')}:{DEFAULT_PORT}"
     return f"{parts.scheme}://{host}{slash}{prefix}".rstrip("/")
 
 
@@ -57,11 +61,21 @@ def job_name(job: str | None) -> str:
         raise ConfigurationError("no job is named: set LIGHTHOUSE_JOB, or pass job=")
     if "/" in name or name in (".", "..") or not name.isprintable():
         raise ConfigurationError(f"the job name {name!r} must be printable, hold no slash, and not be . or ..")
+    if len(name) > _LONGEST_NAME:
+        raise ConfigurationError(f"the job name has {len(name)} characters, and the limit is {_LONGEST_NAME}")
     return name
 
 
-def replica_name(replica_id: str | None) -> str:
-    return setting(replica_id, "LIGHTHOUSE_REPLICA_ID") or f"{socket.gethostname()}-{os.getpid()}"
+def replica_name(replica_id: str | int | None) -> str:
+    name = setting(replica_id, "LIGHTHOUSE_REPLICA_ID") or f"{socket.gethostname()}-{os.getpid()}"
+    if not name.isprintable() or len(name) > _LONGEST_NAME:
+        raise ConfigurationError(f"the replica_id {name!r:.300} must be printable, and {_LONGEST_NAME} long at most")
+    return name
+
+
+def check_seconds(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
+        raise ConfigurationError(f"{name} must be a number of seconds, 0 or more, not {value!r}")
 
 
 class Token:
@@ -71,7 +85,7 @@ class Token:
         self.value = setting(token, "LIGHTHOUSE_TOKEN")
         self._file = None if self.value else setting(None, "LIGHTHOUSE_TOKEN_FILE")
         self.reload()
-        if self.value and not (self.value.isascii() and self.value.isprintable()):
+        if self.value and not _fits_header(self.value):
             raise ConfigurationError("the token must be one line of ASCII")
 
     def reload(self) -> bool:
@@ -87,8 +101,14 @@ class Token:
         tokens = [line.split()[0] for line in lines if line.strip() and not line.lstrip().startswith("#")]
         if not tokens and self.value is None:
             raise ConfigurationError(f"LIGHTHOUSE_TOKEN_FILE, {self._file}, holds no token")
-        old, self.value = self.value, tokens[0] if tokens else self.value
+        old = self.value
+        if tokens and (old is None or _fits_header(tokens[0])):
+            self.value = tokens[0]
         return self.value != old
+
+
+def _fits_header(token: str) -> bool:
+    return token.isascii() and token.isprintable()
 
 
 def tls_context(ca_bundle: str | None, urls: Sequence[str]) -> ssl.SSLContext:

@@ -57,7 +57,7 @@ class Instance:
             listeners = listen(self.host, self.port)
         except OSError as error:
             advice = "; stop what is using it, or choose another --port" if error.errno == errno.EADDRINUSE else ""
-            why = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+            why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise click.ClickException(f"cannot listen on {_address(self.host, self.port)}: {why}{advice}") from None
         uvloop.run(self._serve(listeners))
 

@@ -18,7 +18,8 @@ class Setting(click.Option):
     """A flag with the variable LIGHTHOUSE_<FLAG>. Space around a value is dropped, and a blank value is no value."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, show_envvar=True, **keywords)
+        super().__init__(*arguments, **keywords)
+        self.show_envvar = True
         self.envvar = "LIGHTHOUSE_" + self.opts[0].lstrip("-").replace("-", "_").upper()
 
     def resolve_envvar_value(self, ctx: click.Context) -> str | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 
 import pytest
@@ -314,10 +313,11 @@ async def test_quick_instances_do_not_starve_a_slow_one(start, connect, job, cap
     await configure(slow, job)
 
     async def churn(service):
-        for writes in itertools.count():
-            if finished:
-                return writes
+        writes = 0
+        while not finished:
             await service.apply(job, lambda job, now_ms: job.count("writes"))
+            writes += 1
+        return writes
 
     finished, churning = False, asyncio.gather(*map(churn, quick))
     try:

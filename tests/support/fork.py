@@ -14,7 +14,9 @@ context = multiprocessing.get_context("forkserver")
 """Make the queues, pipes and events that a child receives from this context."""
 
 # The first optimizer that a process builds imports torch._dynamo, which costs as much as torch itself.
-context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed", "torch.distributed.tensor", "pytest"])
+context.set_forkserver_preload(
+    ["torch", "torch._dynamo", "torch.distributed.tensor", "lighthouse_client.training", "psutil", "pytest"]
+)
 
 
 def start(

@@ -112,12 +112,12 @@ class RedisServer(Server):
 
 
 class SentinelServer(RedisServer):
-    """A Sentinel that watches `master` under the name "main", and fails over on its own vote."""
+    """A Sentinel that watches a master under the name "main", and fails over on its own vote."""
 
-    def __init__(self, directory, master, *lines):
+    def __init__(self, directory, master_port, *lines):
         super().__init__(directory)
         self.config_path = self.directory / f"sentinel-{self.port}.conf"
-        watch = [f"sentinel monitor main 127.0.0.1 {master.port} 1", "sentinel down-after-milliseconds main 1000"]
+        watch = [f"sentinel monitor main 127.0.0.1 {master_port} 1", "sentinel down-after-milliseconds main 1000"]
         watch.append("sentinel failover-timeout main 3000")
         self.config_path.write_text("\n".join([f"port {self.port}", "bind 127.0.0.1", *watch, *lines, ""]))
 
