@@ -1,0 +1,23 @@
+"""Fault-tolerant PyTorch training. It needs the `torch` extra."""
+
+from lighthouse_client.training.diloco import DiLoCo, LocalSGD
+from lighthouse_client.training.errors import PeerError, ReplicaError, StateError
+from lighthouse_client.training.options import Options
+from lighthouse_client.training.replica import Replica
+from lighthouse_client.training.sampler import ElasticSampler
+from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
+
+__all__ = [
+    "CheckpointTransport",
+    "DiLoCo",
+    "ElasticSampler",
+    "HTTPTransport",
+    "LocalSGD",
+    "Options",
+    "PeerError",
+    "ProcessGroupTransport",
+    "Replica",
+    "ReplicaError",
+    "StateError",
+    "Transfer",
+]

@@ -1,4 +1,4 @@
-"""The two ways in which training with peers goes wrong."""
+"""The ways in which training with peers goes wrong."""
 
 from lighthouse_client.errors import LighthouseError
 
@@ -9,3 +9,7 @@ class PeerError(LighthouseError):
 
 class StateError(LighthouseError):
     """The user's state cannot be sent, or does not fit the receiver. No retry cures it."""
+
+
+class ReplicaError(LighthouseError):
+    """This replica cannot go on, though the job may: one of its ranks died, or it keeps discarding steps."""

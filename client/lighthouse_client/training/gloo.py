@@ -47,6 +47,7 @@ class GlooBackend(Backend):
         self._lock = threading.Lock()
         self._lanes: dict[tuple[int, int], deque[_Message]] = {}
         self._lane_threads: list[threading.Thread] = []
+        self._stand_ins: list[socket.socket] = []
         # gloo drops a send whose handle is gone, and waiting for one could block for ever. A receipt is
         # written at once unless the socket is full, so keeping the latest ones is enough.
         self._receipts: deque[dist.Work] = deque(maxlen=4096)
@@ -71,9 +72,11 @@ class GlooBackend(Backend):
     def interrupt_connect(self) -> None:
         if (card := self._store.stop()) is None:
             return
-        for number in card.pair_numbers:
-            with contextlib.suppress(OSError), socket.create_connection(card.listener, timeout=0.1) as stand_in:
-                stand_in.sendall(struct.pack("n", number))
+        with self._lock, contextlib.suppress(OSError):
+            for number in card.pair_numbers if self._store.own_card else ():
+                # Left open for now: gloo logs an error about a connection that closes while it is connecting.
+                self._stand_ins.append(socket.create_connection(card.listener, timeout=0.1))
+                self._stand_ins[-1].sendall(struct.pack("n", number))
 
     def all_reduce(self, tensor: torch.Tensor) -> Operation:
         # An alias of its own, by which the operation can tell when it is the memory's last user.
@@ -106,6 +109,9 @@ class GlooBackend(Backend):
             thread.join()
         self._receipts.clear()
         self._group = None
+        with self._lock:
+            for stand_in in self._stand_ins:
+                stand_in.close()
         self._store.on_all_present = None
         sockets.stop_hiding(self)
 

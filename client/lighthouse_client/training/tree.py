@@ -80,13 +80,12 @@ def rebuild_state(skeleton: Skeleton, tensors: Sequence[torch.Tensor], like: obj
     specs = tensor_specs(skeleton)
     if [(spec.dtype, spec.shape) for spec in specs] != [(tensor.dtype, tensor.shape) for tensor in tensors]:
         raise StateError("The tensors are not those that the state's skeleton describes.")
-    own = dict(tensors_by_path(like))
     built: dict[int, torch.Tensor] = {}
     with _reading():
         meshes: dict[int, Any] = {}
         if skeleton["meshes"]:
             uses = {path: leaf.sharding.mesh for path, leaf in tensor_leaves(skeleton).items() if leaf.sharding}
-            meshes = dtensors.match_meshes(skeleton["meshes"], uses, own)
+            meshes = dtensors.match_meshes(skeleton["meshes"], uses, dict(tensors_by_path(like)))
 
         def tensor_at(path: Path, leaf: Leaf) -> torch.Tensor:
             if leaf.sharding is None:
@@ -100,10 +99,12 @@ def rebuild_state(skeleton: Skeleton, tensors: Sequence[torch.Tensor], like: obj
                 built[leaf.index] = leaf.sharding.wrap(tensors[leaf.index], meshes[leaf.sharding.mesh])
             return built[leaf.index]
 
-        def array_at(index: int, dtype: np.dtype[Any], shape: list[int]) -> object:
+        def array_at(index: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> object:
+            if (specs[index].dtype, specs[index].shape) != (torch.uint8, (math.prod(shape) * dtype.itemsize,)):
+                raise ValueError("an array does not fit its bytes")
             return np.ndarray(shape, dtype, buffer=tensors[index].cpu().numpy())
 
-        return _Builder(specs, tensor_at, array_at).decode(skeleton["tree"], ())
+        return _Builder(len(specs), tensor_at, array_at).decode(skeleton["tree"], ())
 
 
 def tensor_specs(skeleton: Skeleton) -> list[TensorSpec]:
@@ -121,7 +122,7 @@ def tensor_leaves(skeleton: Skeleton) -> dict[Path, Leaf]:
     """Find every tensor of the tree. Tied ones have several paths, and numpy arrays have none."""
     leaves: dict[Path, Leaf] = {}
     with _reading():
-        _Builder(tensor_specs(skeleton), leaves.__setitem__, lambda *_: None).decode(skeleton["tree"], ())
+        _Builder(len(skeleton["tensors"]), leaves.__setitem__, lambda *_: None).decode(skeleton["tree"], ())
     return leaves
 
 
@@ -231,9 +232,9 @@ class _Splitter:
 
 @dataclass(frozen=True)
 class _Builder:
-    specs: list[TensorSpec]
+    tensor_count: int
     tensor_at: Callable[[Path, Leaf], object]
-    array_at: Callable[[int, np.dtype[Any], list[int]], object]
+    array_at: Callable[[int, np.dtype[Any], tuple[int, ...]], object]
 
     def decode(self, node: Any, path: Path) -> Any:
         if node is None or type(node) in (bool, int, float, str):
@@ -241,7 +242,7 @@ class _Builder:
         if len(path) > MAX_DEPTH + 1:
             raise ValueError("it is nested too deep")
         match node:
-            case ["tensor", int(index), sharding] if 0 <= index < len(self.specs):
+            case ["tensor", int(index), sharding] if 0 <= index < self.tensor_count:
                 return self.tensor_at(
                     path, Leaf(index, None if sharding is None else dtensors.Sharding.parse(sharding))
                 )
@@ -251,11 +252,8 @@ class _Builder:
                 return _SEQUENCES[name]([self.decode(item, (*path, index)) for index, item in enumerate(items)])
             case ["deque", list(items), maxlen]:
                 return deque([self.decode(item, (*path, index)) for index, item in enumerate(items)], maxlen)
-            case ["numpy_array", int(index), str(code), list(shape)] if 0 <= index < len(self.specs):
-                dtype, spec = _numpy_dtype(code), self.specs[index]
-                if (spec.dtype, spec.shape) != (torch.uint8, (math.prod(_parse_shape(shape)) * dtype.itemsize,)):
-                    raise ValueError("an array does not fit its bytes")
-                return self.array_at(index, dtype, shape)
+            case ["numpy_array", int(index), str(code), list(shape)] if 0 <= index < self.tensor_count:
+                return self.array_at(index, _numpy_dtype(code), _parse_shape(shape))
         return _decode_scalar(node)
 
     def _decode_mapping(self, name: str, pairs: list[Any], extra: Any, path: Path) -> Any:
@@ -303,9 +301,9 @@ def _describe_tensor(tensor: torch.Tensor) -> list[Any]:
 
 
 def _parse_spec(dtype: str, shape: list[int], on_cpu: bool, order: list[int]) -> TensorSpec:
-    if sorted(_parse_shape(order)) != list(range(len(shape))) or dtype.startswith(("qint", "quint")):
+    if sorted(order) != list(range(len(shape))) or dtype.startswith(("qint", "quint")):
         raise ValueError("a tensor's layout is impossible")
-    return TensorSpec(_DTYPES[dtype], _parse_shape(shape), bool(on_cpu), tuple(order))
+    return TensorSpec(_DTYPES[dtype], _parse_shape(shape), bool(on_cpu), tuple(map(int, order)))
 
 
 def _parse_shape(shape: list[int]) -> tuple[int, ...]:

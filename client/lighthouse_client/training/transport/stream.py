@@ -18,7 +18,7 @@ from lighthouse_client.training.errors import PeerError, StateError
 from lighthouse_client.training.landing import prepare_landing
 from lighthouse_client.training.tensor_bytes import digest, is_flat, read_bytes, write_bytes
 from lighthouse_client.training.transport.base import Transfer
-from lighthouse_client.training.tree import split_state, tensor_specs
+from lighthouse_client.training.tree import split_state
 
 MAX_SKELETON_BYTES = 128 << 20
 MIN_CHUNK_BYTES = 256 << 10
@@ -191,9 +191,9 @@ class Incoming:
             skeleton = json.loads(text)
         except (ValueError, RecursionError):
             raise PeerError("the state's skeleton is not JSON") from None
-        if sum(spec.nbytes for spec in tensor_specs(skeleton)) != preamble.tensor_bytes:
-            raise PeerError("the state's skeleton and preamble disagree on its size")
         self._landing = prepare_landing(skeleton, into, in_place=in_place, device=transfer.group.device)
+        if sum(tensor.nbytes for tensor in self._landing.tensors) != preamble.tensor_bytes:
+            raise PeerError("the state's skeleton and preamble disagree on its size")
         if not isinstance(self._landing.state, dict):
             raise PeerError("the source sent something other than a dict")
         self._transfer = transfer

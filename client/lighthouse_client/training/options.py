@@ -1,0 +1,53 @@
+"""The settings of a `Replica` that few scripts need to change."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.training.transport import CheckpointTransport
+
+
+def require_integer(name: str, value: object, minimum: int) -> None:
+    if not hasattr(value, "__index__") or isinstance(value, bool) or value.__index__() < minimum:
+        raise ConfigurationError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """All replicas of a job need the same `transport`, `bucket_mb`, `digest_every` and `ask_every_step`."""
+
+    transport: CheckpointTransport | None = None
+    """How state travels in a heal. By default, through the process group."""
+    group: dist.ProcessGroup | None = None
+    """The ranks that make up this replica. By default torch's default group, or this process if there is none."""
+    advertise_address: str | None = None
+    """Where peers reach this process. By default LIGHTHOUSE_ADVERTISE_ADDRESS, or the route to the lighthouse."""
+    bucket_mb: float = 25.0
+    """Gradients are averaged in buckets of about this size."""
+    init_sync: bool = True
+    """At step 0, copy the first member's state, so that replicas need not be seeded alike."""
+    ask_every_step: bool = False
+    """Ask for a quorum before every step, at the cost of a call that the step waits for."""
+    digest_every: int = 50
+    """Compare a digest of the parameters every so many steps, and in every new quorum. 0: never."""
+    heal_mismatch: bool = True
+    """Heal the replicas whose digest differs from most others'. Otherwise only log and count it."""
+    max_discards: int = 10
+    """Raise `ReplicaError` once this replica has discarded so many steps in a row, so that the others can go on."""
+    handle_sigterm: bool = True
+    """On SIGTERM, finish the step, leave, and end `steps()`."""
+    keep_checkpoints: int = 3
+    """How many of this history's disk checkpoints to keep."""
+    connect_timeout_s: float = 120.0
+    """How long to try to reach the lighthouse for the first time."""
+    quorum_timeout_s: float | None = None
+    """How long to wait for a quorum. By default there is no limit, since a spare may rightly wait for days."""
+
+    def __post_init__(self) -> None:
+        for name, minimum in (("digest_every", 0), ("max_discards", 1), ("keep_checkpoints", 1)):
+            require_integer(name, getattr(self, name), minimum)
+        for name in ("bucket_mb", "connect_timeout_s", "quorum_timeout_s"):
+            value = getattr(self, name)
+            if not (isinstance(value, int | float) and value > 0) and (name, value) != ("quorum_timeout_s", None):
+                raise ConfigurationError(f"{name} must be a number above 0, not {value!r}")

@@ -1,0 +1,79 @@
+"""The ranks of one replica, and the few things that they must agree on.
+
+They talk over a small gloo group of their own, so that nothing here is ordered among the script's collectives.
+"""
+
+import json
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lighthouse_client.training.device import CPU
+from lighthouse_client.training.errors import PeerError, ReplicaError
+from lighthouse_client.training.group import Group
+
+_ADDRESS_BYTES = 256
+
+
+class Ranks:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._torch_group = group
+        several = group is not None or (dist.is_available() and dist.is_initialized())
+        self.rank = dist.get_rank(group) if several else 0
+        self.size = dist.get_world_size(group) if several else 1
+        self.leader_address = ""
+        self._group: Group | None = None
+
+    def connect(self, address: str, host: str, device: torch.device) -> None:
+        """Meet at rank 0's `address`. Sending that is the one use made of the script's process group."""
+        self.leader_address = address
+        if self.size == 1:
+            return
+        on_gpu = "gloo" not in dist.get_backend(self._torch_group) and device.type == "cuda"
+        padded = list(address.encode().ljust(_ADDRESS_BYTES))
+        message = torch.tensor(padded, dtype=torch.uint8, device=device if on_gpu else CPU)
+        dist.broadcast(message, group=self._torch_group, group_src=0)
+        self.leader_address = bytes(message.tolist()).decode().strip()
+        self._group = Group(self.leader_address, "ranks", self.rank, self.size, host=host, device=CPU)
+        try:
+            self._group.connect()
+        except PeerError as error:
+            raise ReplicaError(f"the ranks of this replica could not connect to each other: {error}") from None
+
+    def sum(self, values: Sequence[int]) -> list[int]:
+        if self._group is None:
+            return list(values)
+        return self._reduce(torch.tensor(values, dtype=torch.int64))
+
+    def any(self, *flags: bool) -> list[bool]:
+        return [total > 0 for total in self.sum(flags)]
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which must be JSON, on every rank."""
+        if self._group is None:
+            return [value]
+        data = json.dumps(value).encode()
+        ends = [0, *accumulate(self.sum([len(data) if rank == self.rank else 0 for rank in range(self.size)]))]
+        joined = torch.zeros(ends[-1], dtype=torch.uint8)
+        joined[ends[self.rank] : ends[self.rank + 1]] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        everything = bytes(self._reduce(joined))
+        return [json.loads(everything[ends[rank] : ends[rank + 1]]) for rank in range(self.size)]
+
+    def broadcast(self, value: Any) -> Any:
+        """Rank 0's value."""
+        return self.gather(value if self.rank == 0 else None)[0]
+
+    def close(self) -> None:
+        if self._group is not None:
+            self._group.close()
+
+    def _reduce(self, tensor: torch.Tensor) -> list[int]:
+        assert self._group is not None
+        try:
+            self._group.all_reduce(tensor).wait()
+        except PeerError as error:
+            raise ReplicaError(f"another rank of this replica has gone, so the replica must restart: {error}") from None
+        return tensor.tolist()

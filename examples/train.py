@@ -1,0 +1,57 @@
+"""Trains a small character-level transformer on any text, with replicas that may come and go.
+
+Start `lighthouse serve`, then run this in as many terminals as you like:
+
+    LIGHTHOUSE_JOB=demo python examples/train.py --step-delay-s 0.05
+
+Kill one, and the others go on. Start it again, and it copies a peer's state and rejoins.
+"""
+
+import sys
+import time
+
+import torch
+from char_model import Text, Transformer, digest, parser
+
+from lighthouse_client.training import ElasticSampler, Replica
+
+
+def main() -> int:
+    flags = parser(__doc__)
+    flags.add_argument("--device", default="cpu")
+    flags.add_argument("--preempted-exit-code", type=int, default=0, help="for schedulers that take 0 for finished")
+    arguments = flags.parse_args()
+
+    text, model = Text(arguments.text), Transformer().to(arguments.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=10)
+
+    with Replica(
+        model,
+        optimizer,
+        state={"scheduler": scheduler},
+        min_replicas=arguments.min_replicas,
+        checkpoint_dir=arguments.checkpoint_dir,
+        checkpoint_every=arguments.checkpoint_every,
+    ) as replica:
+        sampler = ElasticSampler(replica, len(text), arguments.batch_size)
+        for step in replica.steps(arguments.steps):
+            optimizer.zero_grad()
+            loss = None
+            if indices := sampler.indices():  # An epoch's last step may have too few samples for everyone.
+                loss = model(text[indices].to(arguments.device))
+                loss.backward()
+            time.sleep(arguments.step_delay_s)
+            if replica.commit():
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                scheduler.step()
+                if step % 20 == 0 and loss is not None:
+                    print(f"step {step}: loss {loss.item():.3f}, {replica.world_size} replicas", flush=True)
+
+    print(f"{replica.stop_reason} at step {replica.step}, digest {digest(model, optimizer)}", flush=True)
+    return arguments.preempted_exit_code if replica.stop_reason == "preempted" else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
