@@ -13,6 +13,7 @@ from lighthouse_client.errors import (
 )
 from lighthouse_client.heartbeats import Heartbeats
 from lighthouse_client.messages import Quorum, RankPlan, Signal
+from lighthouse_client.preemption import PreemptionSync
 
 __all__ = [
     "AuthenticationError",
@@ -21,6 +22,7 @@ __all__ = [
     "JobFinishedError",
     "LighthouseClient",
     "LighthouseError",
+    "PreemptionSync",
     "Quorum",
     "QuorumTimeoutError",
     "RankPlan",
