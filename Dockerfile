@@ -1,0 +1,39 @@
+# The service:          docker build --tag lighthouse .
+# The example trainer:  docker build --tag lighthouse-trainer --target trainer .
+
+FROM python:3.11-slim AS base
+ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/venv/bin:$PATH
+# torch looks the user's name up, so a bare number would not do.
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp lighthouse
+
+FROM base AS build
+RUN python -m venv /opt/venv
+WORKDIR /src
+
+FROM build AS build-trainer
+# uv knows where each of torch's builds is kept. The default one brings several gigabytes of CUDA with it.
+ARG TORCH_BACKEND=cpu
+RUN pip install uv \
+    && uv pip install --no-cache --compile-bytecode --python /opt/venv --torch-backend "$TORCH_BACKEND" "torch>=2.13,<3" \
+    && pip uninstall --yes uv
+COPY client client
+RUN pip install "./client[torch]"
+
+FROM base AS trainer
+COPY --from=build-trainer /opt/venv /opt/venv
+COPY examples /opt/examples
+USER 10001:10001
+ENTRYPOINT ["python", "/opt/examples/train.py"]
+
+FROM build AS build-lighthouse
+COPY pyproject.toml README.md ./
+COPY lighthouse lighthouse
+RUN pip install ".[torchft]" && pip uninstall --yes pip setuptools
+
+FROM base AS lighthouse
+COPY --from=build-lighthouse /opt/venv /opt/venv
+ENV LIGHTHOUSE_HOST=0.0.0.0
+USER 10001:10001
+EXPOSE 29510
+ENTRYPOINT ["lighthouse"]
+CMD ["serve"]
