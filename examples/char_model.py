@@ -7,6 +7,7 @@ import logging
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from torch import nn
@@ -65,6 +66,11 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags.add_argument("--checkpoint-every", type=int, default=100)
     flags.add_argument("--step-delay-s", type=float, default=0.0, help="a pause in each step, to leave time to watch")
     return flags
+
+
+def job_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags that go straight to `Replica`."""
+    return {name: getattr(arguments, name) for name in ("min_replicas", "checkpoint_dir", "checkpoint_every")}
 
 
 def digest(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> str:

@@ -11,7 +11,7 @@ import sys
 import time
 
 import torch
-from char_model import Text, Transformer, digest, parser
+from char_model import Text, Transformer, digest, job_arguments, parser
 
 from lighthouse_client.training import ElasticSampler, Replica
 
@@ -22,18 +22,12 @@ def main() -> int:
     flags.add_argument("--preempted-exit-code", type=int, default=0, help="for schedulers that take 0 for finished")
     arguments = flags.parse_args()
 
+    torch.manual_seed(0)
     text, model = Text(arguments.text), Transformer().to(arguments.device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=10)
 
-    with Replica(
-        model,
-        optimizer,
-        state={"scheduler": scheduler},
-        min_replicas=arguments.min_replicas,
-        checkpoint_dir=arguments.checkpoint_dir,
-        checkpoint_every=arguments.checkpoint_every,
-    ) as replica:
+    with Replica(model, optimizer, state={"scheduler": scheduler}, **job_arguments(arguments)) as replica:
         sampler = ElasticSampler(replica, len(text), arguments.batch_size)
         for step in replica.steps(arguments.steps):
             optimizer.zero_grad()

@@ -2,12 +2,15 @@
 
 import click
 
+from lighthouse.cli import reading, steering
 from lighthouse.cli.serve import serve
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="quorum-lighthouse")
 def main() -> None:
     """A coordination service for fault-tolerant distributed training."""
 
 
-main.add_command(serve)
+for command in (serve, *reading.COMMANDS, *steering.COMMANDS):
+    main.add_command(command)

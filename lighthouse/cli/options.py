@@ -10,6 +10,8 @@ import click
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+DEFAULT_PORT = 29510
+
 # Kubernetes sets NAME_PORT=tcp://... for each Service: `lighthouse` and `lighthouse-torchft` hit our names.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 

@@ -14,15 +14,13 @@ from lighthouse.api.asgi import MAX_BODY_BYTES
 from lighthouse.api.browsers import host_name
 from lighthouse.api.tokens import Tokens
 from lighthouse.cli import logs, torchft_flags
-from lighthouse.cli.options import F, Seconds, given, setting
+from lighthouse.cli.options import DEFAULT_PORT, F, Seconds, given, setting
 from lighthouse.core.job import Policy
 from lighthouse.core.records import Settings
 from lighthouse.service.service import Limits
 from lighthouse.store.base import Store
 
 logger = logging.getLogger("lighthouse")
-
-DEFAULT_PORT = 29510
 
 _FIELD_HELP = {
     "founding_delay_s": "How long after the store turns up empty no job may be founded, so running ones can call in.",

@@ -188,6 +188,6 @@ class Preempt(Call):
     """A preemption notice."""
 
     replica_id: Name | None = None
-    """The replica that will be preempted. Without it, the whole job."""
+    """The replica that will be preempted, or else all whose ids start with this and a slash. Null: the whole job."""
     deadline_s: Seconds | None = None
     """Seconds until the machine goes. A deadline that is missed gives an event."""

@@ -14,8 +14,7 @@ from lighthouse.core.records import Notice
 
 
 def give_notice(job: Job, now_ms: int, call: Preempt) -> Notice:
-    named = job.replicas if call.replica_id is None else [call.replica_id]
-    targets = [name for name in named if name in job.replicas and job.replicas[name].status in ("live", "hung")]
+    targets = [name for name in _named(job, call.replica_id) if job.replicas[name].status in ("live", "hung")]
     if call.replica_id is not None and not targets:
         raise Refusal("unknown_replica", f"job {job.name} has no live replica {call.replica_id}")
     for name in targets:
@@ -36,6 +35,13 @@ def give_notice(job: Job, now_ms: int, call: Preempt) -> Notice:
     job.record(now_ms, "preemption", f"{call.replica_id or 'the whole job'} will be preempted{within}", call.replica_id)
     job.sweep_by(now_ms + len(job.replicas) // 100)
     return notices[-1]
+
+
+def _named(job: Job, replica_id: str | None) -> list[str]:
+    """A scheduler knows a machine's name, and its processes call themselves MACHINE/PROCESS."""
+    if replica_id in job.replicas:
+        return [replica_id]
+    return [name for name in job.replicas if replica_id is None or name.startswith(f"{replica_id}/")]
 
 
 def report(job: Job, now_ms: int, name: str, call: SyncReport | None) -> None:

@@ -30,7 +30,11 @@ def test_every_variable_and_flag_of_a_trainer_is_read():
     assert variables <= variables_in(*(ROOT / "client/lighthouse_client").rglob("*.py"))
     flags = set(re.findall(r"--[a-z][a-z-]+", job.read_text() + " ".join(SERVICES["trainer"]["command"])))
     assert flags
-    assert flags <= set(re.findall(r'"(--[a-z-]+)"', (ROOT / "examples/train.py").read_text()))
+    assert flags <= set(
+        re.findall(
+            r'"(--[a-z-]+)"', "".join((ROOT / "examples" / name).read_text() for name in ("train.py", "char_model.py"))
+        )
+    )
 
 
 def test_every_mounted_file_exists():

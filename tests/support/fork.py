@@ -15,7 +15,7 @@ context = multiprocessing.get_context("forkserver")
 
 # The first optimizer that a process builds imports torch._dynamo, which costs as much as torch itself.
 context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.tensor", "lighthouse_client.training", "psutil", "pytest"]
+    ["torch", "torch._dynamo", "torch.distributed.fsdp", "lighthouse_client.training", "psutil", "pytest"]
 )
 
 
@@ -47,5 +47,6 @@ def _run(function: Callable[..., object], args: tuple[Any, ...], environment: di
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
         os.close(descriptor)
+    multiprocessing.set_start_method("fork", force=True)  # As in a script of its own, for a DataLoader's workers.
     torch.set_num_threads(1)
     function(*args)

@@ -5,6 +5,7 @@
 A rank's folder gets its name only once it is complete, and a checkpoint is whole once every rank's is there.
 """
 
+import contextlib
 import errno
 import json
 import os
@@ -117,7 +118,8 @@ def read(folder: Path, rank: int, like: dict[str, Any], device: torch.device) ->
 def remove(directory: Path, checkpoints: list[Checkpoint]) -> None:
     """Renamed first, so that a kill never leaves something that looks whole and is not."""
     for checkpoint in checkpoints:
-        (directory / checkpoint.name).rename(directory / f"{_TRASH}{checkpoint.name}")
+        with contextlib.suppress(FileNotFoundError):  # Another replica is pruning too.
+            (directory / checkpoint.name).rename(directory / f"{_TRASH}{checkpoint.name}")
     for name in os.listdir(directory):
         if name.startswith(_TRASH) and _NAME.fullmatch(name.removeprefix(_TRASH)):
             shutil.rmtree(directory / name, ignore_errors=True)

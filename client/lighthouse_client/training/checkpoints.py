@@ -124,20 +124,30 @@ class Checkpoints:
         try:
             files.write(folder, self._ranks.rank, skeleton, tensors)
         except Exception as error:  # A full disk must not stop the training.
-            self._error = error
-            logger.error("could not save %s: %s", folder, error)
+            if not self._overtaken(checkpoint):
+                self._error = error
+                logger.error("could not save %s: %s", folder, error)
             shutil.rmtree(folder / f".rank-{self._ranks.rank}.partial", ignore_errors=True)
             return
         if self._ranks.rank == 0:
             logger.info("saved %s in %.2f s", folder, time.monotonic() - started)
             self._prune(last_steps)
 
+    def _overtaken(self, checkpoint: Checkpoint) -> bool:
+        """Whether another replica has saved as much meanwhile, and so may have pruned this save under its writer."""
+        try:
+            newest = self.newest()
+        except (OSError, StateError):
+            return False
+        return newest is not None and newest != checkpoint and newest.state_id >= checkpoint.state_id
+
     def _prune(self, last_steps: dict[int, int]) -> None:
         try:
             ours = [each for each in files.find(self.directory) if each.commit <= last_steps.get(each.quorum_id, -1)]
             whole = [each for each in ours if each not in self._damaged and each.is_whole(self.directory)]
             kept = whole[: self._keep]
-            # A partial one that is newer than every whole one may still be being written.
-            files.remove(self.directory, [each for each in ours if kept and each < kept[0] and each not in kept])
+            # A partial one that is as new as any whole one may still be being written.
+            stale = [each for each in ours if each in whole or (kept and each.state_id < kept[0].state_id)]
+            files.remove(self.directory, [each for each in stale if each not in kept])
         except OSError as error:
             logger.warning("could not prune %s: %s", self.directory, error)

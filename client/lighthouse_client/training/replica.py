@@ -85,7 +85,10 @@ class Replica:
         self._state = TrainingState(model, optimizer, state)
         check_state(self._state.capture())
         self._owns_client = client is None
-        self._membership = Membership(client or LighthouseClient(), self._state, self._options, checkpoint_dir)
+        client = client or LighthouseClient()
+        if client.job == os.environ.get("LIGHTHOUSE_TORCHRUN_JOB"):
+            raise ConfigurationError(f"job {client.job} holds torchrun's nodes: LIGHTHOUSE_JOB must not be --rdzv-id")
+        self._membership = Membership(client, self._state, self._options, checkpoint_dir)
         self._sync: Synchronizer = OuterLoop(self._membership, sync) if sync else GradientAveraging(self._membership)
         self._checkpoint_every = checkpoint_every
         self._save_due = False

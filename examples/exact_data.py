@@ -1,0 +1,52 @@
+"""Every sample once an epoch, through a DataLoader with workers, and the same global batch with any number of replicas.
+
+Start `lighthouse serve`, then run this in as many terminals as you like, and kill or add one at any time:
+
+    LIGHTHOUSE_JOB=exact python examples/exact_data.py --epochs 2 --step-delay-s 0.05
+"""
+
+import time
+
+import torch
+from char_model import Text, Transformer, digest, job_arguments, parser
+
+from lighthouse_client.training import ElasticSampler, Replica
+
+
+def main() -> None:
+    flags = parser(__doc__)
+    flags.add_argument("--epochs", type=int, default=1)
+    flags.add_argument("--global-batch-size", type=int, default=96)
+    flags.set_defaults(steps=None)
+    arguments = flags.parse_args()
+
+    text, model = Text(arguments.text), Transformer()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+
+    with Replica(model, optimizer, **job_arguments(arguments)) as replica:
+        sampler = ElasticSampler(
+            replica,
+            len(text),
+            arguments.batch_size,
+            global_batch_size=arguments.global_batch_size,
+            epochs=arguments.epochs,
+        )
+        loader = sampler.loader(text, num_workers=2)
+        for step in replica.steps(arguments.steps):
+            optimizer.zero_grad()
+            mean_loss = 0.0
+            for batch, share in loader:  # More passes when there are fewer replicas.
+                loss = model(batch) * share
+                loss.backward()
+                mean_loss += loss.item()
+            time.sleep(arguments.step_delay_s)
+            if replica.commit():
+                optimizer.step()
+                if step % 20 == 0:
+                    print(f"epoch {sampler.epoch}, step {step}: loss {mean_loss:.3f}", flush=True)
+
+    print(f"{replica.stop_reason} at step {replica.step}, digest {digest(model, optimizer)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

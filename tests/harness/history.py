@@ -1,0 +1,66 @@
+"""Judging a run by its journals."""
+
+from collections import Counter, defaultdict
+from itertools import pairwise
+from statistics import median
+
+
+def check_no_divergence(records):
+    """Whoever holds a state holds the same bits."""
+    digests = defaultdict(set)
+    for record in records:
+        if "digest" in record and record["state"][1]:
+            digests[(*record["state"], record["shard"])].add(record["digest"])
+    assert digests, "nothing was committed"
+    diverged = sorted(state for state, found in digests.items() if len(found) > 1)
+    assert not diverged, f"replicas differ at (quorum, step, shard) {diverged[:5]}"
+
+
+def winning_history(records):
+    """The commits that the newest state descends from, oldest first."""
+    commits = {tuple(record["state"]): record for record in records if record["kind"] == "commit"}
+    history, state = [], max(commits)
+    while state[1]:
+        history.append(commits[state])
+        state = tuple(commits[state]["parent"])
+    return history[::-1]
+
+
+def samples_by_epoch(records):
+    """What went into the winning history. A member that died before it saw the commit still had its part in it."""
+    shares = defaultdict(dict)
+    for record in records:
+        if record["kind"] == "begin":
+            shares[record["quorum"], *record["state"]][record["rank"]] = record
+    epochs = defaultdict(list)
+    for commit in winning_history(records):
+        members = shares[commit["quorum"], *commit["parent"]]
+        assert len(members) == commit["size"], f"step {commit['step']} was committed without all members"
+        for share in members.values():
+            epochs[share["epoch"]] += share["samples"]
+    return epochs
+
+
+def check_each_sample_once(records, size):
+    """Returns the number of whole epochs."""
+    epochs = samples_by_epoch(records)
+    assert list(epochs) == list(range(len(epochs))), f"the epochs came as {list(epochs)}"
+    for epoch, samples in epochs.items():
+        repeated = [sample for sample, count in Counter(samples).items() if count > 1]
+        assert not repeated, f"epoch {epoch} repeats samples {repeated[:5]}"
+        missed = set(range(size)) - set(samples)
+        assert not missed or epoch == len(epochs) - 1, f"epoch {epoch} misses samples {sorted(missed)[:5]}"
+    return sum(len(samples) == size for samples in epochs.values())
+
+
+def redone_steps(records):
+    """How often one process began a step and did not commit it."""
+    kinds = [record["kind"] for record in records if record["kind"] in ("begin", "commit")]
+    return sum(pair == ("begin", "begin") for pair in pairwise(kinds))
+
+
+def stall_s(records, since):
+    """One process's longest gap between commits that ends after `since`, less its normal step before then."""
+    times = [record["at"] for record in records if record["kind"] == "commit"]
+    normal_s = median(end - start for start, end in pairwise(times) if end <= since)
+    return max(end - start for start, end in pairwise(times) if end > since) - normal_s
