@@ -126,6 +126,7 @@ class Heartbeat(StateCall):
     preemption: SyncReport | None = None
     """Present if the replica takes part in preemption sync points."""
     totals: Totals | None = None
+    """What the process has done so far, for the job's metrics."""
 
 
 class QuorumRequest(StateCall):
@@ -177,6 +178,7 @@ class Leave(ReplicaCall):
     committed_quorum_id: Count | None = None
     """The quorum in which `step` was committed."""
     totals: Totals | None = None
+    """What the process has done so far, for the job's metrics."""
 
 
 class Target(Call):

@@ -46,6 +46,8 @@ class Waiter:
             if self.before is not None:
                 self.before(job, now_ms)
             membership.ask(job, now_ms, self.call, self.request_id, self.first_ms)
+            if self.expired and self.first_ms is not None:
+                membership.park(job, self.call, self.request_id)
         return rounds.explain(job, now_ms, self.call.replica_id) if self.expired else now_ms
 
 

@@ -53,13 +53,13 @@ class Proxy(Server):
 
 
 class Prometheus(Server):
-    def __init__(self, directory, instances):
+    def __init__(self, directory, instances, interval="5s"):
         super().__init__(directory, "prometheus")
         self.url = f"http://127.0.0.1:{self.port}"
         config = (ROOT / "deploy/compose/prometheus.yml").read_text().replace("/secrets/", f"{directory}/secrets/")
         for name, instance in zip(("lighthouse-a", "lighthouse-b"), instances, strict=True):
             config = config.replace(f"{name}:29510", f"127.0.0.1:{instance.port}")
-        (directory / "prometheus.yml").write_text(config)
+        (directory / "prometheus.yml").write_text(config.replace("_interval: 5s", f"_interval: {interval}"))
         (directory / "alerts.yml").symlink_to(CHART / "files/alerts.yml")
 
     def command(self):

@@ -60,7 +60,7 @@ def test_with_redis_down_streams_stay_open_and_callers_hear_why(stack, job):
 
         stack.redis.start()
         wait_until(lambda: all(map(stack.proxy.routes_to, "ab")), "both instances to turn ready")
-        stack.http.post(f"/v1/jobs/{job}/replicas/a/drain").raise_for_status()
+        stack.http.post(f"/v1/jobs/{job}/drain", json={"replica_id": "a"}).raise_for_status()
         assert any('"drain"' in line for line in stream.iter_lines())
 
 

@@ -39,7 +39,7 @@ def test_a_kill_a_heal_and_a_redis_restart_over_two_instances(tmp_path):
         (victim,) = (each["replica_id"] for each in one.status(JOB)["replicas"] if each["replica_id"][0] == "c")
         other.http.post(f"/v1/jobs/{JOB}/kill", json={"replica_id": victim}).raise_for_status()
         c.process.join(60)
-        assert c.process.exitcode == 1
+        assert c.process.exitcode not in (None, 0)  # torchft exits with 1, unless its own threads crash it first.
         before = a.trains_with(2)
 
         d = stack.enter_context(TrainerProcess(tmp_path, "d", ports[1]))

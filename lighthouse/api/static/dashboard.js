@@ -1,0 +1,194 @@
+// The list of jobs, and one job. Rows are updated in place, so that a click or a selection survives a refresh.
+
+const REFRESH_MS = 1000;
+const PAGE_ROWS = 100;
+const STATES = {
+  training: ["Training", "good"],
+  finished: ["Finished", "good"],
+  forming: ["Forming a quorum", "warn"],
+  idle: ["Idle", "muted"],
+  recovering: ["Recovering", "warn"],
+  last_call: ["Last call", "warn"],
+  waiting_for_replicas: ["Waiting for replicas", "warn"],
+  below_min_replicas: ["Too few replicas", "bad"],
+  no_majority: ["No majority", "bad"],
+  no_state: ["Nobody holds a whole state", "bad"],
+  state_void: ["Reset", "bad"],
+  would_lose_progress: ["Progress is at risk", "bad"],
+};
+const ROLE_TONES = { training: "good", healing: "warn", waiting: "warn", hung: "bad", dead: "bad" };
+const EVENT_TONES = { failure: "bad", progress_lost: "bad", deadline_missed: "bad", duplicate_id: "bad", heal: "good" };
+
+let rowLimit = PAGE_ROWS;
+let latestRefresh = 0;
+let timer;
+
+const jobPath = (job) => `/v1/jobs/${encodeURIComponent(job)}`;
+const count = (number) => Math.round(number).toLocaleString();
+const stateOf = (job) => STATES[job.reason.code] ?? [job.reason.code, "warn"];
+
+function chosenJob() {
+  const text = location.hash.slice(1);
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text;
+  }
+}
+
+function put(node, text, className) {
+  if (node.textContent !== text) node.textContent = text;
+  if (className !== undefined) node.className = className;
+}
+
+// Makes `parent` hold one child for each item, in order, and keeps those that it has already.
+function syncRows(parent, items, keyOf, create, update) {
+  const wanted = new Set(items.map(keyOf));
+  const rows = new Map([...parent.children].map((row) => [row.key, row]));
+  for (const [key, row] of rows) if (!wanted.has(key)) row.remove();
+  items.forEach((item, index) => {
+    const row = rows.get(keyOf(item)) ?? Object.assign(create(item), { key: keyOf(item) });
+    update(row.children, item);
+    if (parent.children[index] !== row) parent.insertBefore(row, parent.children[index] ?? null);
+  });
+}
+
+const cells = (...classNames) => classNames.map((className) => element("td", className));
+
+function showJobs(jobs) {
+  byId("no-jobs").hidden = jobs.length > 0;
+  const create = ({ job }) => {
+    const link = Object.assign(element("a", "", job), { href: `#${encodeURIComponent(job)}` });
+    return element("tr", "", element("td", "text", link), ...cells("", "number", "number", "text"));
+  };
+  syncRows(byId("job-rows"), jobs, (job) => job.job, create, ([, state, step, members, why], job) => {
+    put(state, ...stateOf(job));
+    put(step, count(job.max_step));
+    put(members, count(job.quorum_size));
+    put(why, job.reason.detail);
+  });
+}
+
+function showFacts(job) {
+  const { totals } = job;
+  const failures = Object.entries(totals).reduce((sum, [name, n]) => sum + (name.startsWith("failures:") ? n : 0), 0);
+  const facts = [
+    ["Step", count(job.max_step)],
+    ["At this step for", job.stalled_s >= 5 ? `${count(job.stalled_s)} s` : "under 5 s"],
+    ["Members", `${count(job.quorum_size)} (at least ${count(job.settings.min_replicas)})`],
+    ["Failures", count(failures)],
+    ["Heals", count(totals.heals ?? 0)],
+    ["Lost steps", count(totals.lost_steps ?? 0)],
+    ["Goodput", totals.elapsed_s ? `${((100 * (totals.committed_s ?? 0)) / totals.elapsed_s).toFixed(1)}%` : "–"],
+  ];
+  const create = ([name]) => element("div", "", element("dt", "", name), element("dd"));
+  syncRows(byId("facts"), facts, ([name]) => name, create, ([, value], [, text]) => put(value, text));
+}
+
+function orderButton(job, replicaId, order, question) {
+  const button = element("button", "", order[0].toUpperCase() + order.slice(1));
+  button.onclick = async () => {
+    if (!confirm(question)) return;
+    const answer = await call(`${jobPath(job)}/${order}`, { replica_id: replicaId }).catch((error) => error);
+    show("outcome", answer.detail ?? answer.message);
+    refresh();
+  };
+  return button;
+}
+
+function noteOn(replica) {
+  return [
+    replica.healing_from && `healing from ${replica.healing_from}`,
+    replica.cause,
+    replica.blocked_s >= 1 && `waiting ${count(replica.blocked_s)} s for peers`,
+    replica.order && `told to ${replica.order}`,
+  ].filter(Boolean).join(", ");
+}
+
+function showReplicas(job, filter) {
+  const matching = job.replicas.filter((each) => `${each.replica_id} ${each.role}`.toLowerCase().includes(filter));
+  const total = filter ? matching.length : Object.values(job.roles).reduce((sum, each) => sum + each, 0);
+  const listed = matching.slice(0, rowLimit);
+  const roles = Object.entries(job.roles).filter(([, n]) => n).map(([role, n]) => `${count(n)} ${role}`);
+  put(byId("shown"), `Showing ${count(listed.length)} of ${count(total)}. In all: ${roles.join(", ") || "none"}.`);
+  byId("more").hidden = listed.length >= total;
+
+  const create = ({ replica_id: id }) => element(
+    "tr", "", element("td", "text", id), ...cells("", "number", "number", "number", "text"),
+    element(
+      "td", "buttons",
+      orderButton(job.job, id, "drain", `Have ${id} finish its step and leave?`),
+      orderButton(job.job, id, "kill", `Have ${id} exit at once?`),
+    ),
+  );
+  const update = ([, role, step, lag, age, note, buttons], replica) => {
+    put(role, replica.role, ROLE_TONES[replica.role] ?? "muted");
+    put(step, count(replica.step));
+    put(lag, count(replica.lag));
+    put(age, `${replica.heartbeat_age_s.toFixed(1)} s`);
+    put(note, noteOn(replica));
+    for (const button of buttons.children) button.disabled = ["dead", "left"].includes(replica.role);
+  };
+  syncRows(byId("replica-rows"), listed, (each) => `${job.job}/${each.replica_id}`, create, update);
+}
+
+function showEvents(events) {
+  const create = ({ time, kind, detail }) => element(
+    "tr", "", element("td", "number muted", clock(time)), element("td", `text ${EVENT_TONES[kind] ?? ""}`, detail),
+  );
+  syncRows(byId("event-rows"), events.slice(-30).reverse(), (each) => `${each.number} ${each.time}`, create, () => {});
+}
+
+// Fetches the present view's data, and returns the function that draws it.
+async function load(name) {
+  if (!name) return showJobs.bind(null, (await call("/v1/jobs")).jobs);
+  const filter = byId("filter").value.trim().toLowerCase();
+  const paths = [`?limit=${filter ? 1_000_000 : rowLimit}`, "/steps", "/events?limit=500"];
+  const [job, { steps }, { events }] = await Promise.all(paths.map((path) => call(jobPath(name) + path)));
+  return () => {
+    const [title, tone] = stateOf(job);
+    byId("reason").className = `banner ${tone}`;
+    put(byId("reason-title"), `${title}:`);
+    put(byId("reason-detail"), job.reason.detail);
+    showFacts(job);
+    drawPlot(byId("plot"), steps, events);
+    showReplicas(job, filter);
+    showEvents(events);
+  };
+}
+
+async function refresh() {
+  const [number, name] = [++latestRefresh, chosenJob()];
+  const section = byId(name ? "job" : "jobs");
+  clearTimeout(timer);
+  const outcome = await load(name).catch((error) => error);
+  if (number !== latestRefresh) return;
+  const failed = outcome instanceof Error;
+  timer = setTimeout(refresh, document.hidden ? 10 * REFRESH_MS : REFRESH_MS);
+  show("problem", failed ? outcome.message : "");
+  section.classList.toggle("stale", failed);
+  if (failed) return;
+  section.hidden = false;
+  outcome();
+}
+
+function navigate() {
+  const name = chosenJob();
+  byId("job").hidden = byId("jobs").hidden = true;
+  byId("filter").value = "";
+  rowLimit = PAGE_ROWS;
+  put(byId("crumb"), name && `/ ${name}`);
+  document.title = name ? `${name} · Lighthouse` : "Lighthouse";
+  show("outcome", "");
+  refresh();
+}
+
+byId("other-page").href = `${base}/docs`;
+byId("filter").oninput = refresh;
+byId("more").onclick = () => {
+  rowLimit += 10 * PAGE_ROWS;
+  refresh();
+};
+addEventListener("hashchange", navigate);
+document.addEventListener("visibilitychange", refresh);
+navigate();

@@ -1,0 +1,130 @@
+"""`lighthouse status` and `lighthouse events`."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import click
+
+from lighthouse.cli.options import Seconds
+from lighthouse.cli.remote import NotNow, Remote, remote_command
+from lighthouse.cli.text import printable, table
+from lighthouse.core.calls import MAX_REPLICAS
+from lighthouse.core.job import EVENTS_KEPT
+
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
+_interval = click.option(
+    "--interval-s", default=1.0, type=Seconds(positive=True), show_default=True, help="The time between looks."
+)
+
+
+@remote_command
+@click.argument("job", required=False)
+@_as_json
+@click.option("--watch", "-w", is_flag=True, help="Keep the view current until interrupted.")
+@_interval
+@click.option(
+    "--limit",
+    type=click.IntRange(0, MAX_REPLICAS),
+    metavar="N",
+    help="The most replicas to list, those that need attention first.  [default: 40, or all with --json]",
+)
+def status(remote: Remote, job: str | None, as_json: bool, watch: bool, interval_s: float, limit: int | None) -> None:
+    """Show all jobs, or one job's replicas and why it is not advancing."""
+    if limit is None:
+        limit = MAX_REPLICAS if as_json else 40
+
+    def show() -> None:
+        answer = remote.call("GET", job, f"?limit={limit}")
+        if watch and not as_json:
+            click.clear()
+        click.echo(json.dumps(answer) if as_json else _job_list(answer["jobs"]) if job is None else _job_view(answer))
+
+    _repeat(show, interval_s) if watch else show()
+
+
+@remote_command
+@click.argument("job")
+@_as_json
+@click.option("--follow", "-f", is_flag=True, help="Print new events until interrupted.")
+@_interval
+@click.option("--limit", default=50, type=click.IntRange(1, EVENTS_KEPT), show_default=True, help="How many to show.")
+def events(remote: Remote, job: str, as_json: bool, follow: bool, interval_s: float, limit: int) -> None:
+    """Show what has happened to a job, oldest first."""
+    # Not by number alone: the numbers start again when the store loses the job.
+    seen: set[tuple[int, float]] | None = None
+
+    def show() -> None:
+        nonlocal seen
+        found = remote.call("GET", job, f"/events?limit={EVENTS_KEPT}")["events"]
+        fresh = found[-limit:] if seen is None else [each for each in found if _identity(each) not in seen]
+        seen = set(map(_identity, found))
+        for event in fresh:
+            when = datetime.fromtimestamp(event["time"]).strftime("%Y-%m-%d %H:%M:%S")
+            click.echo(json.dumps(event) if as_json else printable(f"{when}  {event['kind']:<15}  {event['detail']}"))
+
+    _repeat(show, interval_s) if follow else show()
+
+
+def _identity(event: dict[str, Any]) -> tuple[int, float]:
+    return event["number"], event["time"]
+
+
+def _repeat(show: Callable[[], None], interval_s: float) -> None:
+    complaint = None
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            try:
+                show()
+                complaint = None
+            except NotNow as error:
+                if error.message != complaint:
+                    click.echo(f"{error.message}; trying again", err=True)
+                complaint = error.message
+            time.sleep(interval_s)
+
+
+def _job_list(jobs: list[dict[str, Any]]) -> str:
+    rows = [
+        (job["job"], job["reason"]["code"], job["max_step"], job["quorum_size"], job["reason"]["detail"])
+        for job in jobs
+    ]
+    return table(("JOB", "STATE", "STEP", "MEMBERS", "WHY"), rows) if jobs else "There are no jobs."
+
+
+def _job_view(job: dict[str, Any]) -> str:
+    roles = ", ".join(f"{count} {role}" for role, count in job["roles"].items() if count) or "none"
+    quorum = f"{job['quorum_id']} with {job['quorum_size']} members{', broken' if job['broken'] else ''}"
+    head = [
+        f"Job       {job['job']}",
+        f"State     {job['reason']['code']}: {job['reason']['detail']}",
+        f"Step      {job['max_step']}" + (f", for {job['stalled_s']:.0f} s now" if job["stalled_s"] >= 5 else ""),
+        f"Quorum    {quorum if job['quorum_id'] else 'none yet'}",
+        f"Replicas  {roles}",
+    ]
+    rows = [
+        (each["replica_id"], each["role"], each["step"], each["lag"], f"{each['heartbeat_age_s']:.1f} s", _note(each))
+        for each in job["replicas"]
+    ]
+    lines = list(map(printable, head))
+    if rows:
+        lines += ["", table(("REPLICA", "ROLE", "STEP", "LAG", "HEARTBEAT", "NOTE"), rows)]
+    if unlisted := sum(job["roles"].values()) - len(rows):
+        lines.append(f"... and {unlisted} more; see --limit")
+    return "\n".join(lines)
+
+
+def _note(replica: dict[str, Any]) -> str:
+    notes = [
+        replica["healing_from"] and f"healing from {replica['healing_from']}",
+        replica["cause"],
+        replica["blocked_s"] >= 1 and f"waiting {replica['blocked_s']:.0f} s for peers",
+        replica["order"] and f"told to {replica['order']}",
+    ]
+    return ", ".join(filter(None, notes))
+
+
+COMMANDS = (status, events)

@@ -1,0 +1,115 @@
+"""Tokens, TLS, and other sites' pages."""
+
+import subprocess
+import sys
+
+import pytest
+
+from lighthouse_client import AuthenticationError, ConfigurationError, LighthouseClient
+from tests.support import certificates
+from tests.support.servers import LighthouseServer, clean_environment, free_port
+from tests.support.waiting import wait_until
+
+TOKEN, ADMIN, SCOPED, NEXT = (f"{kind}-0123456789abcdef" for kind in ("plain", "admin", "scoped", "next"))
+BEAT = {"replica_id": "a", "step": 0}
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("guarded")
+    (directory / "tokens").write_text(f"# the team's\n{SCOPED} ours, also-ours\n")
+    env = {"LIGHTHOUSE_TOKEN": f" {TOKEN}\n", "LIGHTHOUSE_ADMIN_TOKEN": ADMIN, "LIGHTHOUSE_LOG_LEVEL": "debug"}
+    with LighthouseServer(directory, "--token-file", "tokens", env=env) as server:
+        yield server
+        assert "0123456789abcdef" not in server.log()
+
+
+def test_every_route_but_the_probes_needs_a_token(guarded):
+    paths = guarded.http.get("/openapi.json", headers=bearer(TOKEN)).json()["paths"]
+    assert len(paths) > 10
+    for path, methods in {**paths, "/openapi.json": ["get"]}.items():
+        for method in methods:
+            for headers in ({}, bearer("wrong"), {"Authorization": TOKEN}):
+                status = guarded.http.request(method, path.format(job="j"), headers=headers).status_code
+                assert status == (200 if path in ("/healthz", "/readyz") else 401), (method, path)
+
+
+@pytest.mark.parametrize(
+    ("method", "route"), [("POST", "/reset"), ("POST", "/kill"), ("POST", "/drain"), ("DELETE", "")]
+)
+def test_what_destroys_needs_the_admin_token(guarded, job, method, route):
+    def status(token, spelling=""):
+        path = f"/v1/jobs/{job}{route}{spelling}"
+        return guarded.http.request(method, path, json={"replica_id": "a"}, headers=bearer(token)).status_code
+
+    guarded.http.post(f"/v1/jobs/{job}/heartbeat", json=BEAT, headers=bearer(TOKEN)).raise_for_status()
+    assert [status(TOKEN), status(TOKEN, "/"), status(ADMIN)] == [403, 403, 200]
+
+
+def test_a_token_for_some_jobs_sees_no_other(guarded):
+    def beat(job, token):
+        return guarded.http.post(f"/v1/jobs/{job}/heartbeat", json=BEAT, headers=bearer(token)).status_code
+
+    assert [beat("theirs", TOKEN), beat("ours", SCOPED), beat("theirs", SCOPED)] == [200, 200, 403]
+    for path in ("/v1/jobs", "/metrics"):
+        text = guarded.http.get(path, headers=bearer(SCOPED)).text
+        assert "ours" in text and "theirs" not in text
+
+
+def test_tokens_rotate_with_no_restart_on_either_side(serve, tmp_path, monkeypatch):
+    (accepted := tmp_path / "accepted").write_text(TOKEN)
+    (sent := tmp_path / "sent").write_text(f"{TOKEN}\r\n")
+    monkeypatch.setenv("LIGHTHOUSE_TOKEN_FILE", str(sent))
+    server = serve("--token-file", accepted, "--public-metrics")
+    with LighthouseClient(server.url, "j") as client:
+        client.heartbeat(0)
+        accepted.write_text("too-short")
+        wait_until(lambda: "earlier tokens stay in force" in server.log())
+        client.heartbeat(0)
+
+        accepted.write_text(NEXT)
+        wait_until(lambda: server.http.get("/v1/jobs", headers=bearer(NEXT)).is_success)
+        with pytest.raises(AuthenticationError):
+            client.heartbeat(0)
+        sent.write_text(NEXT)
+        client.heartbeat(0)
+    assert server.http.get("/metrics").is_success
+
+
+def test_listening_beyond_loopback_without_a_token_is_refused():
+    command = [sys.executable, "-m", "lighthouse", "serve", "--host", "0.0.0.0", "--port", str(free_port())]
+    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment(), timeout=60)
+    assert result.returncode == 1 and "--allow-no-token" in result.stderr
+
+
+def test_tls_with_a_ca_bundle(tmp_path):
+    files = certificates.issue(tmp_path)
+    server = LighthouseServer(tmp_path, "--tls-cert", files.cert, "--tls-key", files.key)
+    server.http.base_url = url = server.url.replace("http:", "https:")
+    with server:
+        with LighthouseClient(url, "j", ca_bundle=files.ca) as client:
+            assert client.quorum(0).replica_world_size == 1
+        with LighthouseClient(url, "j") as client, pytest.raises(ConfigurationError, match="LIGHTHOUSE_CA_BUNDLE"):
+            client.status()
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "http://elsewhere.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Sec-Fetch-Site": "same-site"}, 403),
+        ({"Host": "rebound.example", "Origin": "http://rebound.example"}, 403),
+        ({"Host": "localhost:1", "Origin": "http://localhost:1"}, 200),
+        ({"Host": "lighthouse.example"}, 200),
+    ],
+)
+def test_another_sites_page_cannot_drive_the_api(lighthouse, job, headers, status):
+    response = lighthouse.http.post(f"/v1/jobs/{job}/heartbeat", json=BEAT, headers=headers)
+    assert response.status_code == status
+    assert "access-control-allow-origin" not in response.headers

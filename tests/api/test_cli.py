@@ -1,0 +1,111 @@
+"""The `lighthouse` command."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from lighthouse.cli import main
+from tests.deploy.shipped import ROOT
+from tests.support.replicas import Member
+from tests.support.servers import clean_environment, free_port
+from tests.support.waiting import wait_until
+
+
+@pytest.fixture
+def cli(lighthouse):
+    def invoke(*words, status=0, url=lighthouse.url):
+        result = CliRunner().invoke(main, words, env={"LIGHTHOUSE_URL": url}, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return invoke
+
+
+def test_status_says_why_a_job_waits(cli, lighthouse, job):
+    lighthouse.http.put(f"/v1/jobs/{job}", json={"min_replicas": 3, "heartbeat_timeout_s": 600})
+    for name in "ab":
+        lighthouse.http.post(f"/v1/jobs/{job}/quorum", json={"replica_id": name, "step": 4, "timeout_s": 0})
+    why = "2 of the 3 replicas that min_replicas requires"
+    assert any(line.startswith(job) and why in line for line in cli("status").splitlines())
+    lines = cli("status", job, "--limit=1").splitlines()
+    assert why in lines[1] and lines[-2].split()[:3] == ["a", "waiting", "4"] and "1 more" in lines[-1]
+    assert json.loads(cli("status", job, "--json"))["reason"]["code"] == "below_min_replicas"
+
+
+def test_orders_reach_the_replica_and_show_as_events(cli, lighthouse, job):
+    with Member(lighthouse.url, job, "pod/0") as member:
+        member.ask()
+        for words in (("drain",), ("preempt", "--deadline-s=60"), ("kill",)):
+            cli(*words, job, "pod/0")
+            wait_until(lambda words=words: member.signals and member.signals[-1].order == words[0])
+    assert "was reset" in cli("reset", job)
+    kinds = [json.loads(line)["kind"] for line in cli("events", job, "--json").splitlines()]
+    assert {"quorum", "drain", "preemption", "kill", "reset"} <= set(kinds)
+    cli("delete", job)
+    assert f"no job named {job}" in cli("status", job, status=1)
+
+
+def test_addresses_as_people_type_them_and_a_dead_first_one(cli, lighthouse):
+    dead = f"127.0.0.1:{free_port()}"
+    for url in (f" 127.0.0.1:{lighthouse.port}/\n", f"{dead}, {lighthouse.url}"):
+        assert "jobs" in json.loads(cli("status", "--json", url=url))
+    assert f"cannot reach http://{dead}" in cli("status", url=dead, status=1)
+    assert "must look like" in cli("status", url="tcp://a:b", status=1)
+
+
+@pytest.mark.parametrize("words", [("status", "--watch"), ("events", "--follow")])
+def test_watching_shows_changes_and_outlasts_an_outage(serve, tmp_path, words):
+    server = serve()
+    server.http.put("/v1/jobs/j")
+    output = tmp_path / "output"
+    command = [sys.executable, "-m", "lighthouse", *words, "j", "--url", server.url, "--interval-s=0.05"]
+    with Member(server.url, "j", "first"), output.open("wb") as file:
+        watcher = subprocess.Popen(command, stdout=file, stderr=file, env=server.env)
+        try:
+            wait_until(lambda: "first" in output.read_text(), output.read_text)
+            server.restart()
+            with Member(server.url, "j", "second"):
+                wait_until(lambda: "second" in output.read_text(), output.read_text)
+        finally:
+            watcher.kill()
+            watcher.wait()
+    assert "trying again" in output.read_text()
+
+
+def test_serve_takes_settings_from_the_environment_beside_kubernetes_service_links(serve):
+    env = {"LIGHTHOUSE_PATH_PREFIX": " team/\n", "LIGHTHOUSE_LOG_FORMAT": "JSON", "LIGHTHOUSE_REDIS_URL": ""}
+    server = serve(host="::1", env={**env, "LIGHTHOUSE_TORCHFT_PORT": "tcp://127.0.0.1:1"})
+    for step in range(5):
+        server.http.post("/team/v1/jobs/j/heartbeat", json={"replica_id": "a", "step": step}).raise_for_status()
+    lines = [json.loads(line) for line in server.log().splitlines()]
+    assert "in-process store" in lines[0]["message"]
+    assert [line["kind"] for line in lines if "job" in line] == ["joined"]
+
+
+def test_a_service_link_is_not_taken_for_the_port(monkeypatch):
+    monkeypatch.setenv("LIGHTHOUSE_PORT", "tcp://127.0.0.1:80")
+    assert main.commands["serve"].make_context("serve", []).params["port"] == 29510
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--job-ttl-s=5", "--finished-job-ttl-s=9"], "--finished-job-ttl-s is 9, but must not be above --job-ttl-s"),
+        (["--redis-url=http://:secret@a"], "--redis-url must start with"),
+        (["--tls-cert=a.pem"], "must be given together"),
+        (["--stream-grace-s=soon"], "not a number of seconds"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_at_start(flags, message):
+    command = [sys.executable, "-m", "lighthouse", "serve", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, env=clean_environment(), timeout=60)
+    assert result.returncode and message in result.stderr
+    assert "secret" not in result.stderr and "Traceback" not in result.stderr
+
+
+def test_every_flag_of_serve_is_documented():
+    page = (ROOT / "docs/settings.md").read_text() + (ROOT / "docs/torchft.md").read_text()
+    assert [option.opts[0] for option in main.commands["serve"].params if f"`{option.opts[0]}" not in page] == []

@@ -1,0 +1,75 @@
+"""The alert rules, through promtool. Each case has a job that should fire and one that should not."""
+
+import subprocess
+
+import pytest
+import yaml
+
+from tests.deploy.shipped import CHART, ROOT
+
+RULES = {rule["alert"]: rule for rule in yaml.safe_load((CHART / "files/alerts.yml").read_text())["groups"][0]["rules"]}
+
+# By alert: the series, each with its values for the troubled job and for the healthy one, a minute apart.
+CASES = {
+    "LighthouseJobStalled": [
+        ("lighthouse_job_stalled_seconds{}", "0+60x30", "0+60x30"),
+        ("lighthouse_job_live_replicas{}", "3x30", "0x30"),
+        ("lighthouse_job_max_step{}", "7x30", "7x30"),
+    ],
+    "LighthouseNoQuorum": [('lighthouse_job_reason{reason="below_min_replicas"}', "1x30", "0x27 1x2")],
+    "LighthouseProgressAtRisk": [('lighthouse_job_reason{reason="would_lose_progress"}', "1x30", "0x30")],
+    "LighthouseProgressLost": [("lighthouse_job_lost_steps_total{}", "0x25 9x4", "9x30")],
+    "LighthouseQuorumFlapping": [
+        ('lighthouse_job_quorum_changes_total{cause="join"}', "0+2x30", "0+1x30"),
+        ('lighthouse_job_quorum_changes_total{cause="failure"}', "0+1x30", "0+0.5x30"),
+    ],
+    "LighthouseHealLoop": [
+        ("lighthouse_job_heals_total{}", "0+2x30", "0+0.4x30"),
+        ("lighthouse_job_quorum_size{}", "3x30", "3x30"),
+        ('lighthouse_job_replicas{role="healing"}', "0x30", "0x25 1x4"),
+    ],
+    "LighthouseDivergence": [("lighthouse_job_digest_mismatches_total{}", "0x25 1x4", "4x30")],
+}
+# These are about the service: the second instance fails after a quarter of an hour, and the first from the start.
+SERVICE_CASES = {"LighthouseRedisDown": "lighthouse_store_up{}", "LighthouseDown": 'up{job="lighthouse"}'}
+
+
+def series(name, values, **labels):
+    added = "".join(f'{label}="{value}",' for label, value in labels.items())
+    return {"series": name.replace("{", "{" + added), "values": values}
+
+
+def expectation(alert, minute, *firing):
+    rule = RULES[alert]
+    texts = {name: text.replace("{{ $labels.training_job }}", "troubled") for name, text in rule["annotations"].items()}
+    alerts = [{"exp_labels": {**rule["labels"], **labels}, "exp_annotations": texts} for labels in firing]
+    return {"eval_time": f"{minute}m", "alertname": alert, "exp_alerts": alerts}
+
+
+@pytest.mark.parametrize("alert", RULES)
+def test_an_alert_fires_once_and_only_for_the_trouble(tmp_path, alert):
+    if alert in SERVICE_CASES:
+        name = SERVICE_CASES[alert]
+        inputs = [series(name, "0x30", instance="a"), series(name, "1x15 0x14", instance="b")]
+        expected = [expectation(alert, 14), expectation(alert, 30, {})]
+    else:
+        inputs = [
+            series(name, values, training_job=job, instance=instance)
+            for name, *both in CASES[alert]
+            for job, values in zip(("troubled", "healthy"), both, strict=True)
+            for instance in "ab"
+        ]
+        expected = [expectation(alert, 30, {"training_job": "troubled"})]
+    tests = [{"interval": "1m", "input_series": inputs, "alert_rule_test": expected}]
+    (path := tmp_path / "test.yml").write_text(
+        yaml.dump({"rule_files": [str(CHART / "files/alerts.yml")], "tests": tests})
+    )
+    result = subprocess.run(["promtool", "test", "rules", path], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_every_alert_has_a_runbook_entry():
+    page = (ROOT / "docs/monitoring.md").read_text()
+    for alert, rule in RULES.items():
+        assert f"### {alert}\n" in page
+        assert rule["annotations"]["runbook"] == f"docs/monitoring.md#{alert.lower()}"
