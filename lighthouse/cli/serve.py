@@ -23,7 +23,7 @@ from lighthouse.store.base import Store
 logger = logging.getLogger("lighthouse")
 
 _FIELD_HELP = {
-    "founding_delay_s": "How long after the store turns up empty no job may be founded, so running ones can call in.",
+    "founding_delay_s": "How long after an outage or a wipe newcomers wait, so that running jobs can call in.",
     "stream_grace_s": "How long a replica has to reopen its stream before it counts as dead.",
     "replica_ttl_s": "How long a dead replica is remembered.",
     "job_ttl_s": "How long a job with no replicas is kept.",

@@ -156,6 +156,8 @@ def take_up(job: Job, now_ms: int, quorum: Quorum, mark: StateId, carried: bool)
     if winner.step == 0 and not carried:
         revise(job, now_ms, origins=(*origins, quorum.quorum_id)[-MARKS_KEPT:])
     elif winner.quorum_id and (younger := [origin for origin in origins if origin > winner.quorum_id]):
+        if steps := _furthest_step(job, since_quorum_id=younger[0]):
+            lose(job, now_ms, steps, "an older history has come back, and displaces one begun at step 0", winner.step)
         # This quorum's commits will carry higher ids than the younger history's, which must go on losing.
         void(job, now_ms, younger[0], quorum.quorum_id)
     job.update(forks=(*job.meta.forks, Fork(quorum.quorum_id, winner.step, counted_step))[-FORKS_KEPT:])
@@ -166,6 +168,12 @@ def lose(job: Job, now_ms: int, steps: int, why: str, step: int, replica_id: str
     job.record(now_ms, "progress_lost", f"{steps} steps lost: {why}; going on from step {step}", replica_id, step)
 
 
+def _furthest_step(job: Job, since_quorum_id: int) -> int:
+    states = [job.meta.high_water, *(beat.state for beat in job.beats.values())]
+    states += [plan.quorum.state for plan in job.plans.values()]
+    return max((state.step for state in states if state.quorum_id >= since_quorum_id), default=0)
+
+
 def _count_superseded(job: Job, now_ms: int, quorum: Quorum) -> None:
     """Count the steps of histories that have come back only to be overwritten, once for each history."""
     memo, winner = job.meta.memo, quorum.state
@@ -173,10 +181,10 @@ def _count_superseded(job: Job, now_ms: int, quorum: Quorum) -> None:
     for member in sorted((each for each in quorum.members if each.state != winner), key=lambda each: each.state):
         seat = seat_of(job, member.replica_id)
         counted = seat is not None and seat.own_state == member.state and newer(job, seat.quorum_state, member.state)
-        if member.has_state and not counted and rank(memo, member.state) != VOID:
+        # A history with another origin is counted as a whole, when it is voided.
+        if member.has_state and not counted and rank(memo, member.state)[:2] == rank(memo, winner)[:2]:
             longest[member.state.quorum_id] = member
     for member in longest.values():
-        younger = rank(memo, member.state)[1] < rank(memo, winner)[1]
-        if steps := member.state.step if younger else steps_past_fork(job, member.state, winner):
+        if steps := steps_past_fork(job, member.state, winner):
             why = f"{member.replica_id} holds step {member.state.step} of a superseded history"
             lose(job, now_ms, steps, why, winner.step, member.replica_id)

@@ -18,7 +18,7 @@ FAILURES = {
     "hung": "made no progress for the join timeout",
     "restarted": "was replaced by a new process",
     "collective": "reported that a collective failed",
-    "stalled": "waited for its peers for the join timeout, and so did they",
+    "stalled": "was stuck in a collective that could not finish",
 }
 
 
@@ -79,6 +79,7 @@ def sweep(job: Job, now_ms: int) -> None:
                 job.put("ask", name, None)
     job.sweep_by(max(due_ms, now_ms + len(job.replicas) // 50))
     _judge_streams(job, now_ms, closed)
+    _judge_deserted(job, now_ms)
     _judge_blocked(job, now_ms)
     _sample(job, now_ms)
     _expire(job, now_ms)
@@ -105,6 +106,16 @@ def _judge_streams(job: Job, now_ms: int, closed: list[str]) -> None:
             return
     for name in overdue:
         fail(job, now_ms, name, "disconnected")
+
+
+def _judge_deserted(job: Job, now_ms: int) -> None:
+    """A step needs every member, so those who wait in a collective for one that is asking would wait in vain."""
+    timeout_ms = job.settings.heartbeat_timeout_ms
+    if job.broken or not any(now_ms >= job.asks[name].asked_ms + timeout_ms for name in job.sitting_asks):
+        return
+    if stuck := [name for name in job.sitting - job.sitting_asks if job.beats[name].blocked_ms >= timeout_ms]:
+        break_quorum(job, now_ms)
+        report(job, now_ms, min(stuck), "stalled")
 
 
 def _judge_blocked(job: Job, now_ms: int) -> None:

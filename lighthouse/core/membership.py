@@ -27,7 +27,8 @@ def heartbeat(job: Job, now_ms: int, call: Heartbeat) -> None:
         return
 
     state = INITIAL if call.observer else history.identify(job, name, call.step, call.committed_quorum_id)
-    moved = state.step != old.state.step or call.progress != old.progress
+    released = old.blocked_ms > 0 and not call.blocked_s  # The time that it waited for peers is not held against it.
+    moved = state.step != old.state.step or call.progress != old.progress or released
     _write_beat(
         job,
         name,

@@ -83,6 +83,7 @@ def recall_quorum(job: Job, now_ms: int, call: StateCall) -> None:
     claim = job.meta.claim
     if claim and claim.quorum_id == last_id and job.replicas[call.replica_id].claimed_quorum_id != last_id:
         job.update_replica(call.replica_id, claimed_quorum_id=last_id)
+        job.put("ask", call.replica_id, None)  # The store has kept the request, and lost that it was answered.
         job.sweep_by(now_ms + len(job.replicas) // 100)
 
 

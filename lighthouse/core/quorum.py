@@ -181,9 +181,10 @@ def _absent(job: Job, now_ms: int, started_ms: int, callers: int, shrink_only: b
 
 def _enough(job: Job, now_ms: int, members: list[Ask], absent: _Absent, closing: bool) -> Wait | None:
     settings = job.settings
-    founding_ms = job.store_born_ms + round(job.policy.founding_delay_s * 1000)
-    if job.quorum is None and now_ms < founding_ms:
-        return Wait("recovering", "the store is new or was emptied; giving running jobs time to call in", founding_ms)
+    # A store that has only been away may have lost its last writes, and with them all trace of the running members.
+    founding_ms = max(job.store_born_ms, job.resumed_ms) + round(job.policy.founding_delay_s * 1000)
+    if not job.sitting and now_ms < founding_ms:
+        return Wait("recovering", "the store is new or has been away; giving running jobs time to call in", founding_ms)
     if not closing and len(members) < settings.min_replicas:
         detail = f"{len(members)} of the {settings.min_replicas} replicas that min_replicas requires can be seated"
         if settings.replica_unit > 1:

@@ -1,0 +1,51 @@
+"""A quick batch of seeds, and the proof that the simulation can fail. `make simulate` runs many more."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.deploy.shipped import ROOT
+from tests.simulation.mutations import MUTATIONS, applied
+from tests.simulation.referee import Violation
+from tests.simulation.world import World
+
+
+@pytest.mark.parametrize("first", range(0, 600, 100))
+def test_the_invariants_hold_and_the_job_advances(first):
+    commits = 0
+    for seed in range(first, first + 100):
+        world = World(seed)
+        try:
+            world.run()
+        except Exception as error:
+            error.add_note(f"make simulate ARGS='--replay {seed}'")
+            raise
+        commits += len(world.referee.states)
+    assert commits > 1000
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("rule", MUTATIONS)
+def test_taking_out_a_rule_is_caught(rule):
+    mutation = MUTATIONS[rule]
+
+    def is_caught(seed):
+        try:
+            World(seed).run()
+        except Violation as violation:
+            return violation.invariant == mutation.invariant
+        return False
+
+    with applied(mutation):
+        seed = next(filter(is_caught, range(mutation.first_seed, 10_000)))
+    assert not is_caught(seed), "it fails with the rule in place too"
+
+
+def test_a_seed_replays_in_another_process():
+    def replay(hash_seed):
+        command = [sys.executable, "-m", "tests.simulation", "--replay", "355"]
+        return subprocess.check_output(command, cwd=ROOT, env={**os.environ, "PYTHONHASHSEED": hash_seed}, text=True)
+
+    assert replay("1") == replay("2") != ""
