@@ -92,8 +92,8 @@ def decide(job: Job, now_ms: int) -> Form | Wait:
     started_ms = min(job.asks[name].asked_ms for name in job.sitting_asks or job.asks)
     absent = _absent(job, now_ms, started_ms, len(queue), shrink_only)
 
-    wait = None
-    if not _fast(job, members, closing):
+    wait = _may_have_forgotten(job, now_ms)
+    if wait is None and not _fast(job, members, closing):
         wait = _enough(job, now_ms, members, absent, closing)
     outcome = wait or _guard(job, now_ms, members, mark)
     if isinstance(outcome, Wait):
@@ -146,6 +146,16 @@ def _closes(job: Job, queue: list[Ask]) -> bool:
     return state is not None and all((ask.target_step or 0) <= state.step for ask in queue)
 
 
+def _may_have_forgotten(job: Job, now_ms: int) -> Wait | None:
+    """A store that has been away may have lost its last writes, and with them all trace of the running members."""
+    until_ms = max(job.store_born_ms, job.resumed_ms) + round(job.policy.founding_delay_s * 1000)
+    if job.sitting or now_ms >= until_ms:
+        return None
+    return Wait(
+        "recovering", "the service has just started or been away; giving running jobs time to call in", until_ms
+    )
+
+
 def _fast(job: Job, members: list[Ask], closing: bool) -> bool:
     if job.quorum is None or not members or not job.seats.keys() <= job.asks.keys():
         return False
@@ -181,10 +191,6 @@ def _absent(job: Job, now_ms: int, started_ms: int, callers: int, shrink_only: b
 
 def _enough(job: Job, now_ms: int, members: list[Ask], absent: _Absent, closing: bool) -> Wait | None:
     settings = job.settings
-    # A store that has only been away may have lost its last writes, and with them all trace of the running members.
-    founding_ms = max(job.store_born_ms, job.resumed_ms) + round(job.policy.founding_delay_s * 1000)
-    if not job.sitting and now_ms < founding_ms:
-        return Wait("recovering", "the store is new or has been away; giving running jobs time to call in", founding_ms)
     if not closing and len(members) < settings.min_replicas:
         detail = f"{len(members)} of the {settings.min_replicas} replicas that min_replicas requires can be seated"
         if settings.replica_unit > 1:

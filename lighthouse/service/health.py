@@ -20,6 +20,7 @@ class Health:
         self.outage: str | None = None  # Why the store is out of reach.
         self._on_change = on_change
         self._doubted = asyncio.Event()
+        self.reached_at = 0.0  # By the loop's clock: when this instance started, or its last outage ended.
 
     def doubt(self) -> None:
         """Have the store checked now."""
@@ -33,6 +34,7 @@ class Health:
             self._on_change()
 
     def recover(self, description: str) -> None:
+        self.reached_at = asyncio.get_running_loop().time()
         if self.outage is not None:
             logger.info("%s is available", description)
             self.outage = None

@@ -14,6 +14,7 @@ from lighthouse.core import rounds, signals
 from lighthouse.core.errors import Refusal
 from lighthouse.core.job import Job, Key, Policy
 from lighthouse.core.records import UNGUARDED_KINDS, Event, Record
+from lighthouse.service.health import Health
 from lighthouse.store import rows
 from lighthouse.store.base import Store, Synced, Turn, Write
 
@@ -36,11 +37,13 @@ class Observer(Protocol):
 
 
 class Mirror:
-    def __init__(self, name: str, store: Store, policy: Policy, observer: Observer) -> None:
+    def __init__(self, name: str, store: Store, policy: Policy, observer: Observer, health: Health) -> None:
         self.job = Job(name, policy)
         self.signal = signals.for_job(self.job)
         self._store = store
         self._observer = observer
+        self._health = health
+        self._reached = (-1.0, 0)
         self._cursor = ""
         self._deferred = False
         self._clock = _loop_clock()
@@ -130,8 +133,17 @@ class Mirror:
                 job.load(*key, record)
         if any(kind == "replica" for kind, _ in missed):
             job.sweep_by(synced.now_ms + round(job.policy.stream_grace_s * 1000))
-        self._cursor, job.synced_ms, job.resumed_ms = synced.cursor, synced.now_ms, synced.resumed_ms
+        self._cursor, job.synced_ms = synced.cursor, synced.now_ms
+        # The store notices only an outage that outlasts the job's last promise, and an idle job's is long.
+        job.resumed_ms = max(synced.resumed_ms, self._reached_ms())
         return synced.written and bool(changes)
+
+    def _reached_ms(self) -> int:
+        """Since when this instance has had the store, by the store's clock."""
+        at, (last_at, last_ms) = self._health.reached_at, self._reached
+        reached_ms = self._store_ms - int((asyncio.get_running_loop().time() - at) * 1000)
+        self._reached = (at, min(reached_ms, last_ms) if at == last_at else reached_ms)
+        return self._reached[1]
 
     def _outlived_tombstone(self, now_ms: int) -> bool:
         """Whether a store that was never emptied may have deleted the job while this instance was away."""

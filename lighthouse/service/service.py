@@ -81,7 +81,7 @@ class Service:
         return self._health.outage
 
     async def __aenter__(self) -> "Service":
-        await self._check_store(discover=True)
+        await self._check_store(discover=True, starting=True)
         self._spawn(self._watch_store())
         self._spawn(self._follow_hints())
         return self
@@ -273,7 +273,8 @@ class Service:
                 raise Refusal("too_many_jobs", f"this service has {len(self._counted)} jobs, which is the limit")
             self._counted.add(job)
         if runner is None:
-            runner = self.runners[job] = Runner(Mirror(job, self.store, self.policy, self.observer), self._health)
+            mirror = Mirror(job, self.store, self.policy, self.observer, self._health)
+            runner = self.runners[job] = Runner(mirror, self._health)
             self._spawn(self._serve(runner))
         return runner
 
@@ -301,7 +302,7 @@ class Service:
         for runner in self.runners.values():
             runner.wake()
 
-    async def _check_store(self, *, discover: bool) -> None:
+    async def _check_store(self, *, discover: bool, starting: bool = False) -> None:
         was_out = self.outage is not None
         try:
             await self.store.born_ms()
@@ -309,7 +310,7 @@ class Service:
         except StoreUnavailable as error:
             self._health.fail(error)
             return
-        if was_out:
+        if was_out or starting:
             self._health.recover(self.store.description)
         # Every instance follows every job, so deadlines pass whichever instance a job's callers were using.
         with contextlib.suppress(Refusal):  # Another task has just met an outage.

@@ -94,6 +94,7 @@ def test_a_step_committed_alone_does_not_pass_for_the_same_step_of_the_others(ru
 
     a.send(signal.SIGCONT)
     wait_until(lambda: a.last("healed").get("step") == 13, run.logs)
+    wait_until(lambda: "last 1 steps are not in the job's history" in a.log(), a.log)
     assert a.last()["step"] == b.last()["step"] == 13 and a.last()["digest"] != b.last()["digest"]
     run.allow(10**6)
     run.together(a, b, c)

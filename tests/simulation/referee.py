@@ -18,7 +18,10 @@ class Referee:
         self.known = set()  # The ids that the store has been told of, and has not lost since.
         self.mourned = set()  # The states whose loss an event has owned up to.
         self.groups, self.memberships = {}, {}
-        self.reset_ms = 0
+        self.reset_ms = self.amnesia_ms = 0
+
+    def note_amnesia(self, still_known):
+        self.known, self.amnesia_ms = still_known, self.world.loop.now_ms()
 
     def require(self, condition, invariant, detail):
         if not condition:
@@ -39,7 +42,8 @@ class Referee:
         """A healer is about to give up its copy. `states` are the members' as they connected."""
         source, rank = self.served(states[source_rank]), process.seat.rank
         states[rank] = None
-        spare = process.whole and not process.claim and process.state is source.parent and source.id.step > 1
+        spare = process.whole and process.state is source.parent and source.id.step > 1
+        spare = spare and not any(saved.id >= process.state.id for saved in self.world.disk)
         copies = sum(state is not None and state.id.step > 0 and state.id >= process.state.id for state in states)
         self.require(not spare or copies > 1, "last copy", f"{process.name} left step {source.id.step} no stand-in")
 
@@ -56,6 +60,9 @@ class Referee:
         events = [] if write.restores else [record for kind, record in records if kind == "event"]
         for event in events:
             self.world.note(f"{event.kind}: {event.detail}")
+            if event.kind == "left":  # Its last state may be written off in this very write.
+                gone = [each for each in self.world.processes if each.name == event.replica_id and each.silent]
+                self.known.update(each.state.id for each in gone[-1:] if each.state.id.step == event.step)
             if event.kind == "reset":
                 self.reset_ms = event.at_ms
             if event.kind == "failure" and ("no heartbeat" in event.detail or "no progress" in event.detail):
@@ -83,7 +90,8 @@ class Referee:
         known = self.valid(self.known)
         for state in (*held, *sorted(known, key=lambda state: state.id)[-1:]):
             lost = [each for each in state.line() if each not in kept and each not in self.mourned]
-            if _first(state) in self.mourned:  # Its history was given up as a whole.
+            # Its history was given up as a whole, or the store has lost where it forked. Then only its holder can tell.
+            if _first(state) in self.mourned or (state.id.quorum_id < self.amnesia_ms and _beats(winner, state)):
                 continue
             owned_up = "progress_lost" in event_kinds or (len(lost) == 1 and "step_redone" in event_kinds)
             self.require(owned_up or not lost, "silent loss", f"{len(lost)} steps up to {state.id} go unmentioned")

@@ -31,12 +31,14 @@ class Redis:
         born_ms, known = self.memory.born_ms, set(self.world.referee.known)
 
         def roll_back():
-            self.memory.jobs, self.memory.born_ms, self.world.referee.known = jobs, born_ms, known
+            self.memory.jobs, self.memory.born_ms = jobs, born_ms
+            self.world.referee.note_amnesia(known)
 
         return roll_back
 
     def wipe(self):
-        self.memory.jobs, self.memory.born_ms, self.world.referee.known = {}, None, set()
+        self.memory.jobs, self.memory.born_ms = {}, None
+        self.world.referee.note_amnesia(set())
 
 
 class Connection(MemoryStore):

@@ -105,6 +105,7 @@ class World:
     async def _story(self):
         for instance in self.instances:
             instance.start()
+        await asyncio.sleep(self.chance.choice([0, 3, 3]))  # For so long, a new instance founds no job.
         for _ in range(self.size):
             self.start()
         for _ in range(self.chance.randint(2, 7)):
@@ -134,7 +135,7 @@ class World:
         raise Violation("progress", f"the job does not advance; {reason.code}: {reason.detail}")
 
     async def _intervene(self, healthy):
-        """The two cases that are left to an operator: all members hang, which looks like a long step, or all is lost."""
+        """What is left to an operator: all members hang, which looks like a long step, or all is lost."""
         service = self.instances[0].service
         sitting = await service.read(JOB, lambda job, now_ms: {job.seats[name].incarnation for name in job.sitting})
         members = [each for each in self.processes if each.incarnation in sitting]

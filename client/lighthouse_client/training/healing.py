@@ -131,6 +131,8 @@ class Healer:
             )
 
     def _load(self, tree: dict[str, Any]) -> None:
+        if lost := self._lineage.steps_outside(tree["parts"]["lineage"]):
+            logger.warning("this replica's last %d steps are not in the job's history, and are given up", lost)
         self.whole = False  # It stays so if the state does not fit.
         self._state.load(tree)
         self.claim, self.failures = None, 0

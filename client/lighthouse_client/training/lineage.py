@@ -19,6 +19,12 @@ class Lineage:
         if len(self._last_steps) > QUORUMS_KEPT:
             del self._last_steps[next(iter(self._last_steps))]
 
+    def steps_outside(self, other: dict[str, Any]) -> int:
+        """How many of our steps the lineage with this `state_dict()` does not contain."""
+        theirs = other["last_steps"]
+        shared = [min(step, theirs[quorum_id]) for quorum_id, step in self._last_steps.items() if quorum_id in theirs]
+        return int(self.state_id[1] - max(shared, default=0))
+
     def state_dict(self) -> dict[str, Any]:
         return {"last_steps": dict(self._last_steps)}
 
