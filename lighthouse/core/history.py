@@ -156,10 +156,10 @@ def take_up(job: Job, now_ms: int, quorum: Quorum, mark: StateId, carried: bool)
     if winner.step == 0 and not carried:
         revise(job, now_ms, origins=(*origins, quorum.quorum_id)[-MARKS_KEPT:])
     elif winner.quorum_id and (younger := [origin for origin in origins if origin > winner.quorum_id]):
-        if steps := _furthest_step(job, since_quorum_id=younger[0]):
-            lose(job, now_ms, steps, "an older history has come back, and displaces one begun at step 0", winner.step)
         # This quorum's commits will carry higher ids than the younger history's, which must go on losing.
         void(job, now_ms, younger[0], quorum.quorum_id)
+        job.update(displaced_step=0)
+    _count_displaced(job, now_ms, winner)
     job.update(forks=(*job.meta.forks, Fork(quorum.quorum_id, winner.step, counted_step))[-FORKS_KEPT:])
 
 
@@ -168,10 +168,18 @@ def lose(job: Job, now_ms: int, steps: int, why: str, step: int, replica_id: str
     job.record(now_ms, "progress_lost", f"{steps} steps lost: {why}; going on from step {step}", replica_id, step)
 
 
-def _furthest_step(job: Job, since_quorum_id: int) -> int:
+def _count_displaced(job: Job, now_ms: int, winner: StateId) -> None:
+    """Count the steps of a history that an older one has displaced. Its holders may own up to more of them later."""
+    voids = job.meta.memo.voids
+    low, high = voids[-1] if voids else (0, 0)
+    if low <= 1:  # A reset, which has its own event.
+        return
     states = [job.meta.high_water, *(beat.state for beat in job.beats.values())]
     states += [plan.quorum.state for plan in job.plans.values()]
-    return max((state.step for state in states if state.quorum_id >= since_quorum_id), default=0)
+    step = max((state.step for state in states if low <= state.quorum_id < high), default=0)
+    if (steps := step - job.meta.displaced_step) > 0:
+        job.update(displaced_step=step)
+        lose(job, now_ms, steps, "an older history has come back, and displaces one begun at step 0", winner.step)
 
 
 def _count_superseded(job: Job, now_ms: int, quorum: Quorum) -> None:

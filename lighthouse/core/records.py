@@ -95,6 +95,7 @@ class Meta(Record, frozen=True):
     broken_ms: int = 0
     high_water: StateId = INITIAL  # Only of holders that are gone: see history.high_water.
     forks: tuple[Fork, ...] = ()
+    displaced_step: int = 0  # How far the last history that an older one displaced has been counted as lost.
     finished: StateId | None = None
     claim: Claim | None = None
     hold_until_ms: int = 0

@@ -90,8 +90,8 @@ class Referee:
         known = self.valid(self.known)
         for state in (*held, *sorted(known, key=lambda state: state.id)[-1:]):
             lost = [each for each in state.line() if each not in kept and each not in self.mourned]
-            # Its history was given up as a whole, or the store has lost where it forked. Then only its holder can tell.
-            if _first(state) in self.mourned or (state.id.quorum_id < self.amnesia_ms and _beats(winner, state)):
+            # The store has lost where the two histories forked, so only the holder can tell what it gives up.
+            if state.id.quorum_id < self.amnesia_ms and winner.id > state.id:
                 continue
             owned_up = "progress_lost" in event_kinds or (len(lost) == 1 and "step_redone" in event_kinds)
             self.require(owned_up or not lost, "silent loss", f"{len(lost)} steps up to {state.id} go unmentioned")

@@ -1,0 +1,49 @@
+"""The two lighthouses, as the benchmarks start them."""
+
+import contextlib
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from tests.support.servers import LighthouseServer, RedisServer, Server
+
+OURS, DEFAULTS, TUNED = "Lighthouse", "torchft, defaults", "torchft, tuned"
+TUNED_FLAGS = ("--heartbeat_timeout_ms=1000", "--join_timeout_ms=100", "--quorum_tick_ms=10")
+
+
+class TorchftServer(Server):
+    def __init__(self, directory: Path, min_replicas: int, *flags: str, quiet: bool = False) -> None:
+        super().__init__(directory, "torchft", env={"RUST_LOG": "ERROR"} if quiet else {})
+        self.flags = [f"--bind=127.0.0.1:{self.port}", f"--min_replicas={min_replicas}", *flags]
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def command(self) -> list[str]:
+        return [str(Path(sys.executable).with_name("torchft_lighthouse")), *self.flags]
+
+    answers = RedisServer.answers
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="lighthouse-bench-") as directory:
+        yield Path(directory)
+
+
+@contextlib.contextmanager
+def ours(directory: Path) -> Iterator[tuple[LighthouseServer, RedisServer]]:
+    with RedisServer(directory) as redis, LighthouseServer(directory, redis_url=redis.url) as server:
+        yield server, redis
+
+
+def cpu_s(*servers: Any) -> float:
+    return float(sum(sum(psutil.Process(each.process.pid).cpu_times()[:2]) for each in servers))
+
+
+def memory_mb(*servers: Any) -> float:
+    """The sum of the processes' peaks."""
+    lines = (line for each in servers for line in Path(f"/proc/{each.process.pid}/status").read_text().splitlines())
+    return sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
