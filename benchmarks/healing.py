@@ -1,16 +1,7 @@
-"""How long healing takes, and how much memory it needs, next to raw gloo and torchft.
+"""How long healing 500 MB takes, and how much memory it needs, next to raw gloo and torchft."""
 
-    python -m benchmarks.healing [--json FILE]
-
-Each method gets two fresh processes on loopback. Methods take turns, so that noise from other work
-falls on all alike. Peak memory is read from /proc, so this needs Linux.
-"""
-
-import argparse
+import contextlib
 import ctypes
-import importlib.util
-import json
-import multiprocessing
 import os
 import statistics
 import tempfile
@@ -27,10 +18,12 @@ import torch.distributed as dist
 from lighthouse_client.training.group import Group
 from lighthouse_client.training.rendezvous import RendezvousServer
 from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
+from tests.support import fork
 
 HOST = "127.0.0.1"
 TIMEOUT = timedelta(seconds=120)
 SOURCE, HEALER = 0, 1
+MEGABYTES, LAYERS, REPEATS = 500, 50, 11
 
 State = dict[str, Any]
 Copy = Callable[[], State | None]
@@ -102,9 +95,8 @@ def memory_bytes(field: str) -> int:
     return int(line.split()[1]) * 1024
 
 
-def serve(method: str, rank: int, megabytes: int, layers: int, store_file: str, pipe: Connection) -> None:
-    torch.set_num_threads(1)
-    state = make_state(megabytes, layers)
+def serve(method: str, rank: int, store_file: str, pipe: Connection) -> None:
+    state = make_state(MEGABYTES, LAYERS)
     copy = METHODS[method](rank, state, dist.FileStore(store_file, 2))
     while pipe.recv():
         for tensor in state["model"].values():
@@ -139,68 +131,36 @@ def copy_once(pipes: list[Connection]) -> tuple[float, int]:
     return max(ends) - started, max(extras)
 
 
-def measure(methods: list[str], megabytes: int, layers: int, repeats: int) -> list[dict[str, Any]]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch"])
-    pipes: dict[str, list[Connection]] = {method: [] for method in methods}
-    samples: dict[str, list[tuple[float, int]]] = {method: [] for method in methods}
-    processes = []
-    with tempfile.TemporaryDirectory() as directory:
-        try:
-            for number, method in enumerate(methods):
-                for rank in (SOURCE, HEALER):
-                    ours, theirs = context.Pipe()
-                    arguments = (method, rank, megabytes, layers, f"{directory}/{number}", theirs)
-                    processes.append(context.Process(target=serve, args=arguments))
-                    processes[-1].start()
-                    theirs.close()
-                    pipes[method].append(ours)
-                # The first copy waits for start-up and warms the connection.
-                copy_once(pipes[method])
-            for _ in range(repeats):
-                for method in methods:
-                    samples[method].append(copy_once(pipes[method]))
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-    seconds = {method: [sample[0] for sample in samples[method]] for method in methods}
-    return [
-        {
-            "method": method,
-            "seconds": statistics.median(seconds[method]),
-            "fastest_seconds": min(seconds[method]),
-            "ratio_to_raw_gloo": statistics.median(seconds[method]) / statistics.median(seconds["raw gloo"]),
-            "extra_peak_megabytes": max(extra for _, extra in samples[method]) / 10**6,
-        }
-        for method in methods
-    ]
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--megabytes", type=int, default=500)
-    parser.add_argument("--layers", type=int, default=50, help="each has a weight and a small bias")
-    parser.add_argument("--repeats", type=int, default=11)
-    options = parser.parse_args()
+def measure() -> dict[str, Any]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    methods = list(METHODS)
-    if importlib.util.find_spec("torchft") is None:
-        print("torchft is not installed, so it is left out")
-        methods = [method for method in methods if not method.startswith("torchft")]
+    pipes: dict[str, list[Connection]] = {method: [] for method in METHODS}
+    samples: dict[str, list[tuple[float, int]]] = {method: [] for method in METHODS}
+    with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
+        for number, method in enumerate(METHODS):
+            for rank in (SOURCE, HEALER):
+                ours, theirs = fork.context.Pipe()
+                process = fork.start(serve, method, rank, f"{directory}/{number}", theirs)
+                stack.callback(process.join)
+                stack.callback(process.kill)
+                theirs.close()
+                pipes[method].append(ours)
+            copy_once(pipes[method])  # The first copy waits for start-up and warms the connection.
+        for _ in range(REPEATS):
+            for method in METHODS:
+                samples[method].append(copy_once(pipes[method]))
+    return {
+        method: {
+            "seconds": statistics.median(each[0] for each in found),
+            "extra_mb": max(each[1] for each in found) / 1e6,
+        }
+        for method, found in samples.items()
+    }
 
-    rows = measure(methods, options.megabytes, options.layers, options.repeats)
-    print(f"{options.megabytes} MB in {2 * options.layers} tensors, median of {options.repeats}")
-    print(f"{'':32}{'seconds':>9}{'fastest':>9}{'ratio':>7}{'extra MB':>10}")
-    for row in rows:
-        method, seconds, fastest, ratio, extra = row.values()
-        print(f"{method:32}{seconds:9.3f}{fastest:9.3f}{ratio:7.2f}{extra:10.1f}")
-    if options.json:
-        settings = {"megabytes": options.megabytes, "layers": options.layers, "repeats": options.repeats}
-        machine = {"cores": os.cpu_count(), "torch": torch.__version__}
-        options.json.write_text(json.dumps({**settings, **machine, "results": rows}, indent=2) + "\n")
 
-
-if __name__ == "__main__":
-    main()
+def report(results: dict[str, Any]) -> list[list[str]]:
+    raw_s = results["raw gloo"]["seconds"]
+    rows = [
+        [method, f"{each['seconds']:.3f} s", f"{each['seconds'] / raw_s:.2f}x", f"{each['extra_mb']:.0f} MB"]
+        for method, each in results.items()
+    ]
+    return [["Transport", "Time", "Over raw gloo", "Extra peak memory"], *rows]

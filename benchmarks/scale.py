@@ -73,4 +73,7 @@ def report(results: dict[str, Any]) -> list[list[str]]:
     cells = "{streams}|{held_s:.0f} s|{evictions:.0f}|{round_ms:.0f} ms|{memory_mb:.0f} MB|{cores:.2f}"
     rows += [[size, *cells.format(**each).split("|")] for size, each in results.items()]
     small, large = results.values()
-    return [*rows, ["Ratio", "", "", "", *(f"{large[key] / small[key]:.1f}x" for key in ("round_ms", "memory_mb", "cores"))]]
+    return [
+        *rows,
+        ["Ratio", "", "", "", *(f"{large[key] / small[key]:.1f}x" for key in ("round_ms", "memory_mb", "cores"))],
+    ]

@@ -17,7 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from lighthouse.api import errors, job_routes, metrics, pages, replica_routes
 from lighthouse.api.access import OPEN_ROUTES, Access
-from lighthouse.api.asgi import MAX_BODY_BYTES, HungUp, closing, read_body, refusal_headers, send_refusal
+from lighthouse.api.asgi import CALLER, MAX_BODY_BYTES, HungUp, closing, read_body, refusal_headers, send_refusal
 from lighthouse.core.errors import Refusal
 from lighthouse.service.service import Service
 
@@ -57,9 +57,6 @@ class App:
         self.metrics = metrics.Metrics(service, {name for each in self._routes.values() for name in each.values()})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self.api(scope, receive, send)
-            return
         if self.service.draining:  # Kubernetes balances connections, so only a new one finds another instance.
             send = closing(send)
         started, route = perf_counter(), ""
@@ -97,7 +94,7 @@ class App:
         visible = self.access.admit(route, job, scope["method"], scope.get("scheme", "http"), headers)
         body = await read_body(headers, receive, 0 if route in OPEN_ROUTES else self.max_body_bytes)
         if job is not None and route in replica_routes.ROUTES:
-            await replica_routes.ROUTES[route].serve(self.service, job, body, receive, send)
+            await replica_routes.ROUTES[route].serve(self.service, job, body, scope[CALLER], send)
             return
         # Bodies are JSON whatever their label says, because a plain `curl -d` labels them as a form.
         headers[b"content-type"] = b"application/json"

@@ -1,8 +1,7 @@
 """Small helpers for speaking ASGI directly."""
 
-import asyncio
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import msgspec
 from starlette.types import Message, Receive, Send
@@ -12,6 +11,7 @@ from lighthouse.core.errors import Refusal
 
 T = TypeVar("T")
 
+CALLER = "lighthouse.caller"  # The key in a call's scope of its `Caller`.
 MAX_BODY_BYTES = 1 << 20
 _CLOSE = (b"connection", b"close")
 
@@ -20,6 +20,16 @@ encode_json = msgspec.json.Encoder().encode
 
 class HungUp(Exception):
     """The caller closed its connection."""
+
+
+class Caller(Protocol):
+    """What our server offers beyond ASGI, whose way costs a trainer's call a second task and a second write."""
+
+    async def hold(self, work: Awaitable[T]) -> T:
+        """Await `work`, but cancel it and raise HungUp if the caller goes."""
+
+    def answer(self, body: bytes) -> bool:
+        """Send a 200 with this JSON. False if it has to go through ASGI after all."""
 
 
 async def read_body(headers: dict[bytes, bytes], receive: Receive, limit: int) -> bytes:
@@ -67,27 +77,3 @@ def closing(send: Send) -> Send:
         await send(message)
 
     return send_last
-
-
-async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
-    """Await `work`, but cancel it and raise HungUp if the caller goes. The body must have been read."""
-    task = asyncio.current_task()
-    assert task is not None
-    hung_up = False
-
-    async def watch() -> None:
-        nonlocal hung_up
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        hung_up = True
-        task.cancel()
-
-    watcher = asyncio.ensure_future(watch())
-    try:
-        return await work
-    except asyncio.CancelledError:
-        if hung_up and task.uncancel() == 0:
-            raise HungUp from None
-        raise
-    finally:
-        watcher.cancel()

@@ -12,10 +12,10 @@ from typing import Any
 from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 from pydantic import TypeAdapter, ValidationError
-from starlette.types import Receive, Send
+from starlette.types import Send
 
 from lighthouse.api import errors
-from lighthouse.api.asgi import encode_json, send_json, while_connected
+from lighthouse.api.asgi import Caller, encode_json, send_json
 from lighthouse.api.job_routes import Done, JobPath
 from lighthouse.core.calls import Call, Heartbeat, JobName, Leave, QuorumRequest
 from lighthouse.core.errors import invalid
@@ -33,24 +33,29 @@ class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
 
-async def _quorum(service: Service, job: str, call: QuorumRequest, receive: Receive, send: Send) -> None:
-    outcome = await while_connected(receive, service.quorum(job, call))
+async def _answer(service: Service, content: object, caller: Caller, send: Send) -> None:
+    if service.draining or not caller.answer(encode_json(content)):
+        await send_json(send, 200, content)
+
+
+async def _quorum(service: Service, job: str, call: QuorumRequest, caller: Caller, send: Send) -> None:
+    outcome = await caller.hold(service.quorum(job, call))
     if isinstance(outcome, Wait):
         await send_json(send, 202, {"code": outcome.code, "detail": outcome.detail})
     else:
-        await send_json(send, 200, outcome.result(call.replica_id))
+        await _answer(service, outcome.result(call.replica_id), caller, send)
 
 
-async def _heartbeat(service: Service, job: str, call: Heartbeat, receive: Receive, send: Send) -> None:
-    await send_json(send, 200, await service.heartbeat(job, call))
+async def _heartbeat(service: Service, job: str, call: Heartbeat, caller: Caller, send: Send) -> None:
+    await _answer(service, await service.heartbeat(job, call), caller, send)
 
 
-async def _leave(service: Service, job: str, call: Leave, receive: Receive, send: Send) -> None:
+async def _leave(service: Service, job: str, call: Leave, caller: Caller, send: Send) -> None:
     await service.leave(job, call)
     await send_json(send, 200, Done(f"{call.replica_id} has left job {job}"))
 
 
-async def _stream(service: Service, job: str, call: Heartbeat, receive: Receive, send: Send) -> None:
+async def _stream(service: Service, job: str, call: Heartbeat, caller: Caller, send: Send) -> None:
     async with service.stream(job, call) as stream:
 
         async def write(event: bytes, more: bool = True) -> None:
@@ -76,16 +81,16 @@ async def _stream(service: Service, job: str, call: Heartbeat, receive: Receive,
             (b"x-accel-buffering", b"no"),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await while_connected(receive, relay())
+        await caller.hold(relay())
 
 
 @dataclass(frozen=True)
 class Route:
     call_type: type[Call]
-    handler: Callable[[Service, str, Any, Receive, Send], Awaitable[None]]
+    handler: Callable[[Service, str, Any, Caller, Send], Awaitable[None]]
     openapi: dict[str, Any]
 
-    async def serve(self, service: Service, job: str, body: bytes, receive: Receive, send: Send) -> None:
+    async def serve(self, service: Service, job: str, body: bytes, caller: Caller, send: Send) -> None:
         try:
             job = _JOB_NAME.validate_python(job)
         except ValidationError as error:
@@ -94,7 +99,7 @@ class Route:
             call = self.call_type.model_validate_json(body)
         except ValidationError as error:
             raise errors.from_validation(error.errors(include_input=False, include_url=False)) from None
-        await self.handler(service, job, call, receive, send)
+        await self.handler(service, job, call, caller, send)
 
 
 def documentation() -> APIRouter:

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from lighthouse.api.connection import Connection
 
 logger = logging.getLogger("lighthouse")
 
 BACKLOG = 65_535  # When an instance goes, all of its callers arrive at once. The kernel caps this at somaxconn.
 KEEP_ALIVE_S = 620  # Above heartbeat intervals, and above the time for which load balancers keep idle connections.
-MAX_HEAD_BYTES = 64 << 10
 _UNREAD_TIMEOUT_MS = 120_000
 _SWEEPS_PER_TIMEOUT = 4
 
@@ -85,38 +85,13 @@ class Certificate:
         return context
 
 
-class _Connection(HttpToolsProtocol):
-    # Sweeps are counted instead of seconds, so that a pause of this process is not held against its callers.
-    sweeps_waited: int | None = 0  # None: no request is on its way in.
-    _head_bytes: int | None = 0  # None: the head is complete.
-
-    def data_received(self, data: bytes) -> None:
-        if self.sweeps_waited is None:
-            self.sweeps_waited = 0
-        super().data_received(data)
-        if self._head_bytes is not None and self.sweeps_waited is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
-    def on_message_complete(self) -> None:
-        # After an early refusal, the body's arrival has cancelled uvicorn's idle timer. Ours stands in for it.
-        self.sweeps_waited = 0 if self.cycle.response_complete else None
-        self._head_bytes = 0
-        super().on_message_complete()
-
-
 class HttpServer(uvicorn.Server):
     """Serves until `should_exit` is set."""
 
     def __init__(self, app: ASGIApp, certificate: Certificate | None, request_timeout_s: float) -> None:
         config = uvicorn.Config(
             app,
-            http=_Connection,
+            http=Connection,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -146,10 +121,16 @@ class HttpServer(uvicorn.Server):
             sweeper.cancel()
 
     async def _drop_slow_callers(self) -> None:
+        interval_s = min(self._request_timeout_s, KEEP_ALIVE_S) / _SWEEPS_PER_TIMEOUT
         while True:
-            await asyncio.sleep(self._request_timeout_s / _SWEEPS_PER_TIMEOUT)
+            await asyncio.sleep(interval_s)
             for connection in list(self.server_state.connections):
-                if isinstance(connection, _Connection) and connection.sweeps_waited is not None:
+                assert isinstance(connection, Connection)
+                if connection.sweeps_idle is not None:
+                    connection.sweeps_idle += 1
+                    if (connection.sweeps_idle - 1) * interval_s > KEEP_ALIVE_S:
+                        connection.transport.close()
+                if connection.sweeps_waited is not None:
                     connection.sweeps_waited += 1
-                    if connection.sweeps_waited > _SWEEPS_PER_TIMEOUT:
+                    if (connection.sweeps_waited - 0.5) * interval_s > self._request_timeout_s:
                         connection.transport.abort()

@@ -24,7 +24,7 @@ logger = logging.getLogger("lighthouse")
 
 _FIELD_HELP = {
     "founding_delay_s": "How long after an outage or a wipe newcomers wait, so that running jobs can call in.",
-    "stream_grace_s": "How long a replica has to reopen its stream before it counts as dead.",
+    "stream_grace_s": "How long a replica has to reopen its stream; a fifth of it once a collective has failed.",
     "replica_ttl_s": "How long a dead replica is remembered.",
     "job_ttl_s": "How long a job with no replicas is kept.",
     "finished_job_ttl_s": "How long a finished job is kept.",

@@ -85,13 +85,18 @@ def sweep(job: Job, now_ms: int) -> None:
     _expire(job, now_ms)
 
 
+def stream_grace_ms(job: Job) -> int:
+    """A closed stream leaves little doubt once a collective has failed too, and then everyone is waiting."""
+    return round(job.policy.stream_grace_s * (200 if job.broken else 1000))
+
+
 def _judge_streams(job: Job, now_ms: int, closed: list[str]) -> None:
-    grace_ms = round(job.policy.stream_grace_s * 1000)
+    grace_ms = stream_grace_ms(job)
     overdue = []
     for name in closed:
         closed_ms = job.replicas[name].stream_closed_ms or 0
         # A heartbeat that was already on its way when the stream closed proves nothing.
-        if job.beats[name].seen_ms > closed_ms + grace_ms // 2:
+        if job.beats[name].seen_ms > closed_ms + job.policy.stream_grace_s * 500:
             job.update_replica(name, stream_closed_ms=None)
         elif now_ms >= closed_ms + grace_ms:
             overdue.append(name)

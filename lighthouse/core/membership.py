@@ -173,7 +173,7 @@ def close_stream(job: Job, now_ms: int, call: Heartbeat, number: int) -> None:
         return
     if call.incarnation == replica.incarnation and number >= replica.stream:
         job.update_replica(call.replica_id, stream_closed_ms=now_ms)
-        job.sweep_by(now_ms + round(job.policy.stream_grace_s * 1000))
+        job.sweep_by(now_ms + liveness.stream_grace_ms(job))
 
 
 def superseded(replica_id: str) -> Refusal:

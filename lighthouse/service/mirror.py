@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from lighthouse.core import rounds, signals
+from lighthouse.core import liveness, rounds, signals
 from lighthouse.core.errors import Refusal
 from lighthouse.core.job import Job, Key, Policy
 from lighthouse.core.records import UNGUARDED_KINDS, Event, Record
@@ -132,7 +132,7 @@ class Mirror:
             if not (synced.written and key in changes):  # Ours came later.
                 job.load(*key, record)
         if any(kind == "replica" for kind, _ in missed):
-            job.sweep_by(synced.now_ms + round(job.policy.stream_grace_s * 1000))
+            job.sweep_by(synced.now_ms + liveness.stream_grace_ms(job))
         self._cursor, job.synced_ms = synced.cursor, synced.now_ms
         # The store notices only an outage that outlasts the job's last promise, and an idle job's is long.
         job.resumed_ms = max(synced.resumed_ms, self._reached_ms())

@@ -52,6 +52,7 @@ class Network(contextlib.ExitStack):
         return self
 
     def launch(self, names):
+        """Like `Run.launch`, with each replica on the host of its name."""
         run = self.run
         processes = [run.start(name, inside, self._path(name), run.function, run.script) for name in names]
         run.together(*processes)

@@ -71,7 +71,7 @@ class Run:
         self.env = {"LIGHTHOUSE_URL": urls, "LIGHTHOUSE_JOB": job, "GLOO_SOCKET_IFNAME": "lo"}
         self.job, self.directory = job, Path(directory)
         self.script, self.function = trainer.Script(), trainer.train
-        self.processes = []
+        self.processes, self.patience_s = [], 120
 
     def __enter__(self):
         return self
@@ -119,14 +119,16 @@ class Run:
         def done():
             quorums = set()
             for process, count in zip(processes, known, strict=True):
-                assert process.process.is_alive(), f"{process.name} has exited:\n{process.log()}"
+                if not process.process.is_alive():
+                    raise ChildProcessError(f"{process.name} has exited:\n{process.log()}")
                 commits = [record for record in process.records()[count:] if record["kind"] == "commit"][-steps:]
                 if len(commits) < steps or any(commit["size"] != size for commit in commits):
                     return False
                 quorums |= {commit["quorum"] for commit in commits}
             return len(quorums) == 1
 
-        wait_until(done, lambda: f"{[each.name for each in processes]} to train together:\n{self.logs()}", 120)
+        names = [each.name for each in processes]
+        wait_until(done, lambda: f"{names} to train together:\n{self.logs()}", self.patience_s)
 
     def reach(self, step, *processes):
         """Wait until these begin the step, which they may be held back from committing."""

@@ -56,7 +56,9 @@ MUTATIONS = {
     ),
     "silence is death": Mutation(liveness.sweep, 'fail(job, now_ms, name, "silent")', "pass", "progress"),
     "a hung member is left behind": Mutation(liveness._judge_blocked, "or not waiting", "or True", "progress"),
-    "a displaced history is counted": Mutation(history.take_up, "_count_displaced(job, now_ms, winner)", "pass", "silent loss"),
+    "a displaced history is counted": Mutation(
+        history.take_up, "_count_displaced(job, now_ms, winner)", "pass", "silent loss"
+    ),
 }
 
 

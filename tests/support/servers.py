@@ -45,9 +45,13 @@ class Server:
     def __exit__(self, *exception):
         self.kill()
 
-    def start(self):
+    def launch(self):
+        """Start it, and do not wait for it to answer."""
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, env=self.env, cwd=self.directory)
+
+    def start(self):
+        self.launch()
 
         def up():
             assert self.process.poll() is None, f"{self.command()} exited:\n{self.log()}"

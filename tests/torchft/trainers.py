@@ -15,39 +15,46 @@ HOST = "127.0.0.1"
 TIMEOUT = timedelta(seconds=20)
 
 
+def make_manager(name, model, optimizer, timeout, **options):
+    import torchft
+    from torchft.checkpointing import HTTPTransport
+
+    class LoopbackTransport(HTTPTransport):
+        def metadata(self):  # The original names the machine, which need not resolve.
+            return f"http://{HOST}:{self._server.socket.getsockname()[1]}/checkpoint/"
+
+    def load(state):
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+
+    store = dist.TCPStore(HOST, 0, is_master=True, wait_for_workers=False)
+    manager = torchft.Manager(
+        pg=torchft.ProcessGroupGloo(timeout),
+        load_state_dict=load,
+        state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
+        replica_id=name,
+        rank=0,
+        world_size=1,
+        store_addr=HOST,
+        store_port=store.port,
+        hostname=HOST,
+        timeout=timeout,
+        checkpoint_transport=LoopbackTransport(timeout, 0),
+        **options,
+    )
+    manager.kept_store = store
+    return manager
+
+
 class Trainer:
     """Its weights start differently from every other's, and so does the data of each step."""
 
     def __init__(self, name, **options):
         import torchft
-        from torchft.checkpointing import HTTPTransport
-
-        class LoopbackTransport(HTTPTransport):
-            def metadata(self):  # The original names the machine, which need not resolve.
-                return f"http://{HOST}:{self._server.socket.getsockname()[1]}/checkpoint/"
 
         self.model = torch.nn.Linear(4, 2)
         inner = torch.optim.AdamW(self.model.parameters())
-
-        def load(state):
-            self.model.load_state_dict(state["model"])
-            inner.load_state_dict(state["optimizer"])
-
-        self.store = dist.TCPStore(HOST, 0, is_master=True, wait_for_workers=False)
-        self.manager = torchft.Manager(
-            pg=torchft.ProcessGroupGloo(TIMEOUT),
-            load_state_dict=load,
-            state_dict=lambda: {"model": self.model.state_dict(), "optimizer": inner.state_dict()},
-            replica_id=name,
-            rank=0,
-            world_size=1,
-            store_addr=HOST,
-            store_port=self.store.port,
-            hostname=HOST,
-            timeout=TIMEOUT,
-            checkpoint_transport=LoopbackTransport(TIMEOUT, 0),
-            **{"min_replica_size": 1, **options},
-        )
+        self.manager = make_manager(name, self.model, inner, TIMEOUT, **{"min_replica_size": 1, **options})
         self.optimizer = torchft.Optimizer(self.manager, inner)
 
     def step(self, fail=False):

@@ -1,0 +1,165 @@
+"""Trains examples/train.py through random faults, and fails on any divergence, lost sample or crashed survivor."""
+
+import argparse
+import contextlib
+import random
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from examples.char_model import Text
+from tests.harness import history
+from tests.harness.run import Process, Run
+from tests.support.servers import LighthouseServer, RedisServer
+from tests.support.waiting import wait_until
+
+HEARTBEAT_TIMEOUT_S = 2.0
+# The first trainer and the first instance are never killed, so that what grows in them can be seen.
+NAMES = "abcd"
+UNITS = ("MB", "descriptors", "threads")
+
+
+class Soak(contextlib.ExitStack):
+    def __init__(self, directory: Path, seed: int) -> None:
+        super().__init__()
+        self.chance, self.directory = random.Random(seed), directory
+        self.trainers: dict[str, Process] = {}
+        self.thaws: dict[Process, float] = {}
+
+    def start(self) -> None:
+        self.redis = self.enter_context(RedisServer(self.directory, persistent=True))
+        self.instances = [
+            self.enter_context(LighthouseServer(self.directory, redis_url=self.redis.url, founding_delay_s=None))
+            for _ in range(3)
+        ]
+        self.instances[0].http.put("/v1/jobs/soak", json={"heartbeat_timeout_s": HEARTBEAT_TIMEOUT_S})
+        self.run = self.enter_context(Run("", "soak", self.directory))
+        self.tend()
+        self.run.together(*self.trainers.values())
+
+    def tend(self) -> None:
+        """Thaw and restart trainers, as time and a scheduler would."""
+        for process in [process for process, due in self.thaws.items() if time.monotonic() >= due]:
+            process.send(signal.SIGCONT)
+            del self.thaws[process]
+        for name in NAMES:
+            if (old := self.trainers.get(name)) is None or not old.process.is_alive():
+                if old and not old.harmed and (old.process.exitcode or old.last("end").get("reason") != "preempted"):
+                    raise AssertionError(f"the survivor {name} has crashed:\n{old.log()[-3000:]}")
+                urls = ",".join(each.url for each in self.chance.sample(self.instances, len(self.instances)))
+                flags = ["--steps=100000000", "--batch-size=4", "--step-delay-s=0.04", "--min-replicas=2"]
+                flags += [f"--checkpoint-dir={self.directory / 'checkpoints'}"]
+                self.trainers[name] = self.run.start_example(name, "train.py", *flags, env={"LIGHTHOUSE_URL": urls})
+
+    def step(self) -> int:
+        return max(int(each.last().get("step", 0)) for each in self.trainers.values())
+
+    def train_on(self, steps: int) -> None:
+        target = self.step() + steps
+        self.tend_until(lambda: self.step() >= target)
+
+    def tend_until(self, condition: Callable[[], bool]) -> None:
+        def met() -> bool:
+            self.tend()
+            return condition()
+
+        wait_until(met, self.run.logs)
+
+    def kill_trainer(self) -> None:
+        self.trainers[self.chance.choice(NAMES[1:])].kill()
+
+    def preempt_trainer(self) -> None:
+        process = self.trainers[self.chance.choice(NAMES[1:])]
+        process.harmed |= not process.last("begin")  # It may not have its handler yet.
+        process.send(signal.SIGTERM)
+
+    def freeze_trainer(self) -> None:
+        """Half of them for long enough to be left behind."""
+        process = self.trainers[self.chance.choice(NAMES)]
+        process.send(signal.SIGSTOP)
+        self.thaws[process] = time.monotonic() + HEARTBEAT_TIMEOUT_S * self.chance.choice([0.2, 1.3])
+
+    def kill_instance(self) -> None:
+        instance = self.chance.choice(self.instances[1:])
+        instance.kill()
+        instance.launch()
+
+    def restart_redis(self) -> None:
+        """Half of the time, with nothing in it."""
+        self.redis.kill()
+        if self.chance.random() < 0.5:
+            shutil.rmtree(self.directory / f"aof-{self.redis.port}", ignore_errors=True)
+        self.redis.start()
+
+    def usage(self) -> list[tuple[float, int, int]]:
+        self.thaws = dict.fromkeys(self.thaws, 0.0)
+        self.train_on(30)
+        processes = [psutil.Process(each.process.pid) for each in (self.trainers[NAMES[0]], self.instances[0])]
+        return [(each.memory_info().rss / 1e6, each.num_fds(), each.num_threads()) for each in processes]
+
+
+def play(soak: Soak, count: int) -> None:
+    weights: dict[Callable[[], None], int] = {
+        soak.kill_trainer: 40,
+        soak.preempt_trainer: 20,
+        soak.freeze_trainer: 15,
+        soak.kill_instance: 13,
+        soak.restart_redis: 12,
+    }
+    faults, started = soak.chance.choices(list(weights), list(weights.values()), k=count), time.monotonic()
+    for number, fault in enumerate(faults):
+        if number == count // 10:
+            warm = soak.usage()
+        fault()
+        soak.train_on(soak.chance.choice([0, 1, 4, 8, 16]))  # With 0, faults come together.
+        if number % 100 == 99:
+            print(f"{number + 1} faults, step {soak.step()}, {time.monotonic() - started:.0f} s", flush=True)
+    end = soak.usage()
+    soak.tend_until(lambda: all(each.last().get("size") == len(NAMES) for each in soak.trainers.values()))
+    elapsed_s = time.monotonic() - started
+    soak.run.check()
+    for process in soak.trainers.values():
+        process.kill()
+
+    kinds = Counter(fault.__name__ for fault in faults)
+    print(", ".join(f"{times} {kind}" for kind, times in kinds.items()), f"in {elapsed_s:.0f} s")
+    judge(soak, elapsed_s, kinds["kill_trainer"] + kinds["freeze_trainer"])
+    for name, before, after in zip(("trainer", "instance"), warm, end, strict=True):
+        changes = (f"{old:.0f} to {new:.0f} {unit}" for old, new, unit in zip(before, after, UNITS, strict=True))
+        print(f"The {name} that lived throughout, from a tenth of the way to the end: {', '.join(changes)}")
+
+
+def judge(soak: Soak, elapsed_s: float, failures: int) -> None:
+    records, first = soak.run.records(), soak.trainers[NAMES[0]]
+    epochs, kept = history.check_each_sample_once(records, len(Text(None))), history.winning_history(records)
+    abandoned = len({tuple(each["state"]) for each in records if each["kind"] == "commit"}) - len(kept)
+    step_s = median(end["at"] - start["at"] for start, end in pairwise(first.records("commit")))
+    redone = history.redone_steps(first.records())
+    print(f"{len(kept)} steps and {epochs} whole epochs: no divergence, every sample once, no survivor crashed")
+    print(f"Goodput {len(kept) * step_s / elapsed_s:.0%}, with a normal step of {1000 * step_s:.0f} ms")
+    print(f"{redone / max(failures, 1):.2f} steps redone for each kill or freeze; {abandoned} commits were abandoned")
+
+
+def main() -> None:
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--faults", type=int, default=1000)
+    flags.add_argument("--seed", type=int, default=0)
+    arguments = flags.parse_args()
+    directory = Path(tempfile.mkdtemp(prefix="lighthouse-soak-"))
+    print(f"Logs and journals are in {directory}", file=sys.stderr)
+    with Soak(directory, arguments.seed) as soak:
+        soak.start()
+        play(soak, max(arguments.faults, 1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""One small training loop, three ways: plain DDP, Lighthouse and torchft. All keep the harness's journal."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import pairwise
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lighthouse_client.training import Replica
+from tests.harness import journal
+from tests.harness.trainer import trap
+
+STEP_S = 0.05
+
+
+@dataclass(frozen=True)
+class Loop:
+    steps: int | None = None  # With a number, nothing is written down but the median step at the end.
+    tuned: bool = False
+    wrapper: bool = False  # torchft's DDP wrapper, in place of one all-reduce through its manager.
+
+
+class Work:
+    """A model of 66,000 parameters, and a pause that stands for the rest of a step's computation."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
+        self._times: list[float] = []
+
+    def compute(self, model: nn.Module) -> bool:
+        """False if the script is to leave its loop."""
+        if self.loop.steps is None and self._trap("forward") == "break":
+            return False
+        loss = model(torch.randn(8, 128)).square().mean()
+        time.sleep(STEP_S)
+        if self.loop.steps is None:
+            loss.register_hook(lambda _: self._trap("backward") and None)
+        loss.backward()
+        return self.loop.steps is not None or self._trap("commit") is None
+
+    def ended(self, committed: bool, place: Callable[[], tuple[int, int]]) -> None:
+        if self.loop.steps is None and committed:
+            quorum, size = place()
+            journal.write("commit", quorum=quorum, size=size)
+            self._trap("optimizer")
+        self._times.append(time.perf_counter())
+        if len(self._times) == self.loop.steps:
+            steady = self._times[len(self._times) // 5 :]
+            journal.write("timed", step_s=median(end - start for start, end in pairwise(steady)))
+
+    def _trap(self, point: str) -> str | None:
+        if point == "forward":
+            journal.write("begin")
+        action: str | None = trap(point)
+        return action
+
+
+def plain_ddp(loop: Loop) -> None:
+    dist.init_process_group("gloo")
+    work = Work(loop)
+    parallel = nn.parallel.DistributedDataParallel(work.model)
+    while True:
+        work.optimizer.zero_grad()
+        work.compute(parallel)
+        work.optimizer.step()
+        work.ended(True, lambda: (0, 3))
+
+
+def lighthouse(loop: Loop) -> None:
+    work = Work(loop)
+    with Replica(work.model, work.optimizer, min_replicas=2 if loop.steps is None else 3) as replica:
+        for _ in replica.steps():
+            work.optimizer.zero_grad()
+            if not work.compute(work.model):
+                break
+            if committed := replica.commit():
+                work.optimizer.step()
+            work.ended(committed, lambda: (replica.quorum_id, replica.world_size))
+
+
+def torchft(loop: Loop) -> None:
+    import torchft
+
+    from tests.torchft.trainers import make_manager
+
+    os.environ["TORCHFT_LIGHTHOUSE"] = os.environ["LIGHTHOUSE_URL"].split(",")[0]
+    work = Work(loop)
+    timeout = timedelta(seconds=2 if loop.tuned else 60)
+    manager = make_manager(os.environ["LIGHTHOUSE_REPLICA_ID"], work.model, work.optimizer, timeout, min_replica_size=2)
+    optimizer = torchft.Optimizer(manager, work.optimizer)
+    model = torchft.DistributedDataParallel(manager, work.model) if loop.wrapper else work.model
+    while True:
+        optimizer.zero_grad()
+        before = manager.current_step()
+        if not work.compute(model):
+            manager.shutdown(wait=False)
+            os._exit(0)
+        if not loop.wrapper:
+            gradients = [parameter.grad for parameter in work.model.parameters()]
+            flat = torch.cat([each.flatten() for each in gradients])
+            manager.allreduce(flat).wait()
+            for gradient, part in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+                gradient.copy_(part.view_as(gradient))
+        optimizer.step()
+        work.ended(manager.current_step() > before, lambda: (manager._quorum_id, manager.num_participants()))

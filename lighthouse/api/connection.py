@@ -1,0 +1,72 @@
+"""One HTTP connection: uvicorn's, with bounds on slow callers and a short way for trainers' calls."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from lighthouse.api.asgi import CALLER, HungUp, T
+
+MAX_HEAD_BYTES = 64 << 10
+_ANSWER = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
+
+
+class Connection(HttpToolsProtocol):
+    # Sweeps are counted instead of seconds, so that a pause of this process is not held against its callers.
+    sweeps_waited: int | None = 0  # None: no request is on its way in.
+    sweeps_idle: int | None = None  # Since an answer that went the short way, which sets no timer of uvicorn's.
+    _head_bytes: int | None = 0  # None: the head is complete.
+    _held: "asyncio.Task[Any] | None" = None
+    _lost = False
+
+    async def hold(self, work: Awaitable[T]) -> T:
+        task = self._held = asyncio.current_task()
+        assert task is not None
+        if self._lost:
+            task.cancel()
+        try:
+            return await work
+        except asyncio.CancelledError:
+            if self._lost and task.uncancel() == 0:
+                raise HungUp from None
+            raise
+        finally:
+            self._held = None
+
+    def answer(self, body: bytes) -> bool:
+        cycle = self.cycle
+        if self.pipeline or self._lost or self.flow.write_paused or not cycle.keep_alive:
+            return False
+        cycle.response_started = cycle.response_complete = True
+        self.transport.write(_ANSWER % (len(body), body))
+        self.flow.resume_reading()
+        self.sweeps_idle = 0
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._lost = True
+        if self._held is not None:
+            self._held.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self.sweeps_idle = None
+        if self.sweeps_waited is None:
+            self.sweeps_waited = 0
+        super().data_received(data)
+        if self._head_bytes is not None and self.sweeps_waited is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
+                self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self.scope[CALLER] = self  # type: ignore[literal-required]
+        super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        # After an early refusal, the body's arrival has cancelled uvicorn's idle timer. Ours stands in for it.
+        self.sweeps_waited = 0 if self.cycle.response_complete else None
+        self._head_bytes = 0
+        super().on_message_complete()
