@@ -1,8 +1,6 @@
 """The time from a torchrun node's death until the other two train again, with our backend and with torch's c10d."""
 
 import contextlib
-import os
-import signal
 import subprocess
 import sys
 import time
@@ -10,11 +8,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import psutil
-
 from benchmarks import servers
 from tests.harness.run import EXAMPLES
-from tests.support.servers import clean_environment, free_port
+from tests.support.servers import clean_environment, free_port, kill_tree
 from tests.support.waiting import wait_until
 
 TURNS = 3
@@ -22,9 +18,7 @@ TURNS = 3
 
 def kill_node(agent: "subprocess.Popen[bytes]") -> None:
     if agent.poll() is None:
-        for process in (psutil.Process(agent.pid), *psutil.Process(agent.pid).children(recursive=True)):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGKILL)
+        kill_tree(agent.pid)
         agent.wait()
 
 

@@ -4,12 +4,14 @@ import atexit
 import contextlib
 import json
 import os
-import signal
 import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from tests.support import fork
+from tests.support.servers import kill_tree
 from tests.support.waiting import wait_until
 
 WORKER = Path(__file__).with_name("worker.py")
@@ -63,6 +65,10 @@ class Node:
     def send(self, number):
         os.kill(self.process.pid, number)
 
+    def kill_with_workers(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            kill_tree(self.process.pid)
+
     def exit_code(self):
         wait_until(lambda: not self.process.is_alive(), lambda: f"{self.name} to exit:\n{self.log()}")
         return self.process.exitcode
@@ -115,6 +121,5 @@ class Run:
     def close(self):
         for node in self.nodes:
             if node.process.is_alive():
-                with contextlib.suppress(ProcessLookupError):
-                    node.send(signal.SIGKILL)
+                node.kill_with_workers()
             node.process.join()

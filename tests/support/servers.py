@@ -1,5 +1,6 @@
 """Real Redis and lighthouse processes on loopback, which tests may kill, freeze and restart."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import redis
 
 from tests.support.waiting import wait_until
@@ -29,6 +31,13 @@ def free_port():
 
 def clean_environment(**extra):
     return {**{name: value for name, value in os.environ.items() if not name.startswith("LIGHTHOUSE_")}, **extra}
+
+
+def kill_tree(pid):
+    """A process that we started and all below it, as when their machine goes."""
+    for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 class Server:
