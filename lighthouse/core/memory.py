@@ -7,7 +7,7 @@ from lighthouse.core import history, liveness
 from lighthouse.core.calls import MAX_INTEGER, SettingsUpdate, StateCall
 from lighthouse.core.errors import Refusal, invalid
 from lighthouse.core.job import Job
-from lighthouse.core.records import Ask, Claim, Memo, Quorum, Settings
+from lighthouse.core.records import INITIAL, Ask, Claim, Memo, Quorum, Settings
 
 # Ids are times in milliseconds. Refusing those far beyond leaves room for every later one.
 MAX_NEW_QUORUM_ID = 2**52
@@ -103,7 +103,9 @@ def settle_claim(job: Job, now_ms: int) -> None:
         for beat in [job.beats[name]]
     )
     state = history.best(job, (member.state for member in members if member.has_state))
-    if state is None or history.is_void(job.meta.memo, claim.quorum_id):
+    # Those at step 0 may have been about to heal from a member that is missing, so they carry no history.
+    unproven = state == INITIAL and len(names) < claim.size
+    if state is None or unproven or history.is_void(job.meta.memo, claim.quorum_id):
         job.update(broken_quorum_id=max(claim.quorum_id, job.meta.broken_quorum_id), broken_ms=now_ms)
         return
     job.add_quorum(Quorum(claim.quorum_id, members, state, formed_ms=now_ms, cause="recovered"))

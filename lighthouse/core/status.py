@@ -6,11 +6,13 @@ from typing import Literal
 
 from lighthouse.core import history, rounds
 from lighthouse.core.job import Job
+from lighthouse.core.quorum import name_some
 from lighthouse.core.records import Order
 
 Role = Literal["hung", "dead", "healing", "waiting", "spare", "starting", "training", "observer", "left"]
 # Those that need attention come first, so that a cut list still shows them.
 ROLES: tuple[Role, ...] = ("hung", "dead", "healing", "waiting", "spare", "starting", "training", "observer", "left")
+_NOTABLE_WAIT_MS = 2000
 
 
 @dataclass
@@ -182,7 +184,7 @@ def _summary(job: Job, now_ms: int, roles: dict[str, Role]) -> JobSummary:
             totals[total] = totals.get(total, 0) + amount
     return JobSummary(
         job=job.name,
-        reason=Reason(wait.code, wait.detail),
+        reason=Reason(wait.code, (wait.code == "training" and _holdup(job, roles)) or wait.detail),
         quorum_id=job.quorum.quorum_id if job.quorum else None,
         quorum_size=len(job.seats),
         broken=job.broken,
@@ -194,6 +196,17 @@ def _summary(job: Job, now_ms: int, roles: dict[str, Role]) -> JobSummary:
         totals=totals,
         settings=settings(job),
     )
+
+
+def _holdup(job: Job, roles: dict[str, Role]) -> str | None:
+    """Whom the members are waiting for, once that has taken long enough to wonder."""
+    blocked_ms = {name: job.beats[name].blocked_ms for name in job.sitting}
+    if (longest_ms := max(blocked_ms.values(), default=0)) < _NOTABLE_WAIT_MS:
+        return None
+    healing = [name for name in blocked_ms if roles.get(name) == "healing"]
+    working = [name for name, each in blocked_ms.items() if not each]
+    whom = f"{name_some(healing)} to heal" if healing else name_some(working) or "each other, in a collective"
+    return f"members have waited {longest_ms / 1000:.0f} s for {whom}"
 
 
 def _stalled_ms(job: Job, now_ms: int, step: int) -> int:

@@ -203,3 +203,35 @@ def test_an_order_reaches_one_process_and_not_its_successor():
     assert order_of("a") is None
     with pytest.raises(Refusal, match="no replica z"):
         story.do(lambda job, now_ms: control.order(job, now_ms, "z", "kill"))
+
+
+def test_the_status_names_whom_the_members_wait_for():
+    story = Story()
+    story.gather("a b c", 5)
+    story.beat("a b", 5, blocked_s=12)
+    assert story.status.reason.detail == "members have waited 12 s for c"
+    story.beat("c", 5, has_state=False, blocked_s=12)
+    assert story.status.reason.detail == "members have waited 12 s for c to heal"
+
+
+def test_members_that_wait_in_a_collective_for_one_that_is_asking_are_released():
+    story = Story()
+    story.gather("a b", 5)
+    story.keep_beating("b", 5, blocked_s=6)
+    story.ask("a", 5)
+    story.wait(4)
+    assert not story.signal.broken
+    story.wait(2)
+    assert story.signal.broken and story.roles["b"] == "training"
+
+
+def test_time_spent_waiting_for_peers_does_not_make_a_member_hung():
+    story = Story(join_timeout_s=10)
+    story.gather("a b", 5)
+    story.keep_beating("a", 5, working=True)
+    story.keep_beating("b", 5, blocked_s=1)
+    story.wait(20)
+    story.keep_beating("b", 5)
+    story.keep_beating("a", 5, blocked_s=20)
+    story.wait(2)
+    assert story.events("failure") == []

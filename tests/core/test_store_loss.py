@@ -108,3 +108,18 @@ def test_an_old_memo_does_not_undo_a_change_of_settings():
     story.configure(min_replicas=3)
     story.beat("a", 0, memo=old)
     assert story.status.settings.min_replicas == 3
+
+
+def test_a_healer_that_alone_remembers_its_quorum_does_not_displace_the_missing_source():
+    story = Story()
+    story.beat("healer source", 0)
+    story.ask("source", 6, committed_quorum_id=story.now_ms - 1000)
+    story.ask("healer", 0)
+    remembered = {"last_quorum_id": story.quorum_id, "last_world_size": 2}
+    story.wipe()
+    story.ask("healer", 0, **remembered)
+    story.wait(10)
+    story.ask("healer", 2, committed_quorum_id=story.quorum_id)
+    story.ask("source", 6, committed_quorum_id=remembered["last_quorum_id"] - 1000, **remembered)
+    story.ask("healer", 2, committed_quorum_id=story.quorum_id)
+    assert story.source("healer") == "source"

@@ -93,7 +93,7 @@ def test_a_node_that_goes_before_writing_its_role_info_gives_a_new_round(run, vi
 
     workers = run.training(*nodes.values())
     assert [each["RANK"] for each in workers] == ["0", "1"]
-    assert not any("Error" in node.log().replace("DistNetworkError", "") for node in nodes.values())
+    assert not any("Traceback" in node.log() for node in nodes.values())
 
 
 @pytest.mark.parametrize("slow", ["a", "b"])

@@ -30,7 +30,7 @@ def digest(*trees):
     for tree in trees:
         if isinstance(tree, torch.Tensor):
             shard = tree.to_local() if hasattr(tree, "to_local") else tree
-            data = shard.detach().flatten().view(torch.uint8).numpy()
+            data = shard.detach().cpu().flatten().view(torch.uint8).numpy()
         elif isinstance(tree, dict):
             data = b"%d" % digest(*(tree[key] for key in sorted(tree, key=str)))
         elif isinstance(tree, list | tuple):

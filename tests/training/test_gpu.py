@@ -9,6 +9,7 @@ import torch
 from lighthouse_client.training.device import checksum, checksum_all
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
+from tests.harness.run import Run
 from tests.training.members import HOST, running_cluster
 
 one_gpu = pytest.mark.skipif(torch.cuda.device_count() < 1, reason="needs a GPU")
@@ -94,3 +95,20 @@ def test_a_state_on_a_gpu_heals_and_its_cpu_tensors_stay_on_the_cpu(kind, backen
         state = kind().receive(transfer, into, in_place=True)
         torch.testing.assert_close(into["model"], mixed_tensors(1, "cuda:0"), rtol=0, atol=0)
         torch.testing.assert_close(state["new"], mixed_tensors(2, "cuda:0"), rtol=0, atol=0)
+
+
+@two_gpus
+def test_replicas_on_gpus_survive_a_kill_and_end_with_the_same_bits(lighthouse, job, tmp_path):
+    with Run(lighthouse.url, job, tmp_path) as run:
+
+        def start(number):
+            flags = [f"--device=cuda:{number}", "--steps=200", "--min-replicas=2", "--step-delay-s=0.02"]
+            return run.start_example(str(number), "train.py", *flags)
+
+        first, second = start(0), start(1)
+        run.together(first, second)
+        second.kill()
+        second = start(1)
+        assert (first.exit_code(), second.exit_code()) == (0, 0)
+        assert first.last("end")["digest"] == second.last("end")["digest"]
+        run.check()

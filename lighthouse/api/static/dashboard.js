@@ -71,12 +71,13 @@ function showJobs(jobs) {
 
 function showFacts(job) {
   const { totals } = job;
-  const failures = Object.entries(totals).reduce((sum, [name, n]) => sum + (name.startsWith("failures:") ? n : 0), 0);
+  // A failed collective is left out, since it is nearly always the echo of one of these.
+  const failures = ["disconnected", "silent", "hung", "restarted"].reduce((sum, cause) => sum + (totals[`failures:${cause}`] ?? 0), 0);
   const facts = [
     ["Step", count(job.max_step)],
     ["At this step for", job.stalled_s >= 5 ? `${count(job.stalled_s)} s` : "under 5 s"],
     ["Members", `${count(job.quorum_size)} (at least ${count(job.settings.min_replicas)})`],
-    ["Failures", count(failures)],
+    ["Replica failures", count(failures)],
     ["Heals", count(totals.heals ?? 0)],
     ["Lost steps", count(totals.lost_steps ?? 0)],
     ["Goodput", totals.elapsed_s ? `${((100 * (totals.committed_s ?? 0)) / totals.elapsed_s).toFixed(1)}%` : "–"],
