@@ -138,7 +138,7 @@ def _judge_blocked(job: Job, now_ms: int) -> None:
     awaited = [name for name, beat in beats.items() if not beat.blocked_ms]
     for name in sorted(still.intersection(awaited)):
         fail(job, now_ms, name, "hung")
-    if not awaited and len(waiting) == len(beats):
+    if still.intersection(waiting) == beats.keys():
         break_quorum(job, now_ms)
         report(job, now_ms, min(waiting), "stalled")
 

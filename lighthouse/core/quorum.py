@@ -125,11 +125,11 @@ def has_room(job: Job) -> bool:
 
 
 def _queue(job: Job, mark: StateId, shrink_only: bool) -> list[Ask]:
-    """The callers in the order in which they get seats: members first, then by arrival."""
+    """The callers in the order in which they get seats: members by rank, then the others by arrival."""
     asks = [ask for ask in job.asks.values() if not shrink_only or ask.replica_id in job.seats]
     queue = history.resolve(job, asks, mark)
     if seats_for(job.settings, len(queue)) < len(queue):
-        queue.sort(key=lambda ask: (ask.replica_id not in job.seats, ask.asked_ms, ask.replica_id))
+        queue.sort(key=lambda ask: (0 if ask.replica_id in job.seats else ask.asked_ms, ask.replica_id))
         # A spare that alone holds the newest state must get in, or nobody could go on.
         top = history.best(job, (ask.state for ask in queue if ask.has_state))
         holder = next((ask for ask in queue if ask.has_state and ask.state == top), queue[0])

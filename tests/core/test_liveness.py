@@ -235,3 +235,14 @@ def test_time_spent_waiting_for_peers_does_not_make_a_member_hung():
     story.keep_beating("a", 5, blocked_s=20)
     story.wait(2)
     assert story.events("failure") == []
+
+
+def test_the_end_of_a_long_heal_is_no_stall():
+    story = Story(join_timeout_s=10)
+    story.gather("a b", 5)
+    story.keep_beating("b", 5, working=True, healing=True, blocked_s=20)
+    story.keep_beating("a", 5, blocked_s=20)
+    story.wait(20)
+    story.keep_beating("b", 5, blocked_s=20)
+    story.wait(2)
+    assert not story.signal.broken

@@ -45,7 +45,7 @@ MUTATIONS = {
     "a partial state is not served": Mutation(ROLES, "member.has_state and ", "", "same state"),
     "the last copy has a stand-in": Mutation(ROLES, "if len(sources) == 1 else None", "and None", "last copy"),
     "the guard on lost progress": Mutation(quorum._guard, "if carriers or not", "if True or not", "guard"),
-    "the wait before founding": Mutation(quorum._enough, "now_ms < founding_ms", "False", "guard"),
+    "the wait before founding": Mutation(quorum._may_have_forgotten, "now_ms >= until_ms", "True", "guard"),
     "step 0 displaces no history": Mutation(history.rank, "-generation", "0", "abandoned history", 309),
     "lost steps give an event": Mutation(history.lose, '"progress_lost"', '"nothing"', "silent loss"),
     "a returning history is counted": Mutation(

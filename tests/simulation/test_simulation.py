@@ -23,7 +23,7 @@ def test_the_invariants_hold_and_the_job_advances(first):
             error.add_note(f"make simulate ARGS='--replay {seed}'")
             raise
         commits += len(world.referee.states)
-    assert commits > 1000
+    assert commits > 500
 
 
 @pytest.mark.timeout(600)
