@@ -23,7 +23,7 @@ _REPORT_S = 30.0
 class LighthouseClient:
     """One process's connection to one job. It is safe to use from several threads.
 
-    Arguments that are left out come from LIGHTHOUSE_URL (several addresses, apart by commas, are tried in turn),
+    Arguments that are left out come from LIGHTHOUSE_URL (several addresses, separated by commas, are tried in turn),
     LIGHTHOUSE_JOB, LIGHTHOUSE_REPLICA_ID, LIGHTHOUSE_TOKEN or LIGHTHOUSE_TOKEN_FILE, and LIGHTHOUSE_CA_BUNDLE.
     A call that finds no instance is retried for `retry_s`, and then raises `UnavailableError`.
     """

@@ -22,7 +22,7 @@ def setting(value: object, variable: str) -> str | None:
 
 
 def parse_urls(urls: str | Sequence[str] | None) -> list[str]:
-    """One or more addresses, apart by commas or spaces."""
+    """One or more addresses, separated by commas or spaces."""
     several = isinstance(urls, Sequence) and not isinstance(urls, str)
     text = setting(",".join(map(str, urls or ())) if several else urls, "LIGHTHOUSE_URL")
     if "@" in (text or ""):  # Before any message can quote it.
@@ -67,7 +67,7 @@ def job_name(job: str | None) -> str:
 
 
 def replica_name(replica_id: str | int | None) -> str:
-    name = setting(replica_id, "LIGHTHOUSE_REPLICA_ID") or f"{socket.gethostname()}-{os.getpid()}"
+    name = setting(replica_id, "LIGHTHOUSE_REPLICA_ID") or f"{socket.gethostname()}/{os.getpid()}"
     if not name.isprintable() or len(name) > _LONGEST_NAME:
         raise ConfigurationError(f"the replica_id {name!r:.300} must be printable, and {_LONGEST_NAME} long at most")
     return name

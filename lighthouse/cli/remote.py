@@ -59,7 +59,9 @@ class Remote:
 def remote_command(function: Callable[..., None]) -> click.Command:
     """A command whose first argument is the `Remote` that the usual settings describe."""
 
-    @setting("--url", "The service. Several, apart by commas, are tried in turn.", default=f"127.0.0.1:{DEFAULT_PORT}")
+    @setting(
+        "--url", "The service. Several, separated by commas, are tried in turn.", default=f"127.0.0.1:{DEFAULT_PORT}"
+    )
     @setting("--token", "The bearer token.")
     @setting("--token-file", "A file whose first token is sent.", metavar="FILE")
     @setting("--admin-token", "The admin token, which is sent in place of the other.")

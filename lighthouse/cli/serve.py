@@ -56,7 +56,9 @@ def _field_flags(command: F) -> F:
 @setting("--admin-token-file", "Admin tokens, in the form of --token-file.", metavar="FILE")
 @setting("--allow-no-token", "Listen beyond loopback without a token.", is_flag=True)
 @setting("--public-metrics", "Serve /metrics without a token.", is_flag=True)
-@setting("--allowed-hosts", "DNS names by which browsers may call without a token, apart by commas.", metavar="NAMES")
+@setting(
+    "--allowed-hosts", "DNS names by which browsers may call without a token, separated by commas.", metavar="NAMES"
+)
 @setting("--tls-cert", "Serve HTTPS with this PEM certificate chain. Read on change.", metavar="FILE")
 @setting("--tls-key", "The certificate's PEM key.", metavar="FILE")
 @setting("--log-format", "How to write the log.", default="text", type=click.Choice(["text", "json"], False))

@@ -4,12 +4,12 @@ import os
 import socket
 from urllib.parse import urlsplit
 
-from lighthouse_client.errors import LighthouseError
+from lighthouse_client.errors import ConfigurationError
 
 ENVIRONMENT_VARIABLE = "LIGHTHOUSE_ADVERTISE_ADDRESS"
 
 
-class AddressError(LighthouseError, ValueError):
+class AddressError(ConfigurationError):
     """There is no address to listen on, or the one given is not this machine's."""
 
 
