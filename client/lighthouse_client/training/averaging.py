@@ -18,11 +18,14 @@ from torch.utils.hooks import RemovableHandle
 from lighthouse_client.connection import logger
 from lighthouse_client.training import digests, voting
 from lighthouse_client.training.buckets import Tail, copy_all, plain, split_by_size, views_of
+from lighthouse_client.training.device import checksum_all
 from lighthouse_client.training.errors import PeerError, StateError
 from lighthouse_client.training.group import Pending
 from lighthouse_client.training.membership import Membership
 from lighthouse_client.training.synchronizer import Synchronizer
 from lighthouse_client.training.voting import Vote
+
+_AUDITED_FIRST_STEPS = 3
 
 
 @dataclass
@@ -31,7 +34,7 @@ class _Bucket:
     flat: torch.Tensor
     views: list[torch.Tensor]
     ready: set[int] = field(default_factory=set)
-    sent: list[tuple[int, int] | None] = field(default_factory=list)
+    sent: list[object] = field(default_factory=list)
 
     def fill(self, weight: float) -> None:
         gradients = [parameter.grad for parameter in self.parameters]
@@ -42,9 +45,11 @@ class _Bucket:
             copy_all([view for view, _ in given], [plain(each) for _, each in given])
             self.flat.mul_(weight)
 
-    def versions(self) -> list[tuple[int, int] | None]:
-        gradients = (parameter.grad for parameter in self.parameters)
-        return [None if each is None else (id(each), each._version + plain(each)._version) for each in gradients]
+    def versions(self, audit: bool) -> list[object]:
+        """Differs once a gradient has changed. A change through `.data` shows only in an audit, which reads them."""
+        gradients = [parameter.grad for parameter in self.parameters]
+        marks = [None if each is None else (id(each), each._version + plain(each)._version) for each in gradients]
+        return [*marks, audit and checksum_all(each for each in gradients if each is not None)]
 
     def spread(self, used: Sequence[float], scale: float) -> None:
         """A parameter that no member used keeps no gradient, so that the optimizer passes it over."""
@@ -75,6 +80,8 @@ class GradientAveraging(Synchronizer):
         self._last = False
         self._overlap = True
         self._spoiled = False
+        self._attempts = 0
+        self._audit = False
         self._arrange()
 
     @property
@@ -100,7 +107,7 @@ class GradientAveraging(Synchronizer):
         assert vote is not None
         self.state.check_not_unscaled()
         stale = self._trainable != self._now_trainable()
-        changed = any(bucket.sent != bucket.versions() for bucket in self._buckets[: len(self._pending)])
+        changed = any(bucket.sent != bucket.versions(self._audit) for bucket in self._buckets[: len(self._pending)])
         sums = self._exchange(vote, vote.ballot(self.layout(), discard=not ok, again=stale or changed, last=self._last))
         if sums is not None and sums[voting.AGAIN] and not sums[voting.DISCARD] and Vote.in_step(sums):
             if changed and self._overlap:
@@ -122,10 +129,12 @@ class GradientAveraging(Synchronizer):
         """Take part in the step that the others are doing, with no samples, so that they need not do it again."""
         if self._vote is None:
             self._begin(0.0, False, digests.ABSTAINS)
+            self.buffers.remember()
         vote, self._weight = self._vote, 0.0
         assert vote is not None
         ballot = vote.ballot(self._layout, present=False, discard=discard or bool(self._pending))
         sums, self._vote = self._exchange(vote, ballot), None
+        self.buffers.restore()
         if sums is not None and sums[voting.AGAIN] and not sums[voting.DISCARD]:
             sums = None  # Their next pass may have a layout that this replica knows nothing of.
         self._conclude(vote, sums)
@@ -143,7 +152,10 @@ class GradientAveraging(Synchronizer):
         for bucket in self._buckets:
             bucket.ready.clear()
         every = self.membership.options.digest_every
-        self._vote = self._open_vote(every > 0 and self.step % every == every - 1, say)
+        compare = every > 0 and self.step % every == every - 1
+        self._attempts += 1
+        self._audit = compare or self._attempts <= _AUDITED_FIRST_STEPS
+        self._vote = self._open_vote(compare, say)
 
     def _now_trainable(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.state.parameters]
@@ -179,12 +191,13 @@ class GradientAveraging(Synchronizer):
             return
         with self._lock, torch.no_grad():
             bucket.ready.add(id(parameter))
+            bucket.sent = []  # If it has gone already, this is a second backward pass.
             while len(self._pending) < len(self._buckets):
                 turn = self._buckets[len(self._pending)]
                 if len(turn.ready) < len(turn.parameters):
                     break
                 self._launch(vote, turn)
-                turn.sent = turn.versions()
+                turn.sent = turn.versions(self._audit)
 
     def _launch(self, vote: Vote, bucket: _Bucket) -> None:
         bucket.fill(self._weight)

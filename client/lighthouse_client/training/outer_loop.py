@@ -1,7 +1,7 @@
 """The outer loop of LocalSGD and DiLoCo. A commit is one fragment's sync; the steps between them are local.
 
 Invariants:
-- Which fragment is synced, and after which step, follows from the number of commits alone.
+- Which fragment is synced, and after which step, follows from the committed state alone.
 - Quorums change only at the step where a sync is due to end. So members of one state are at one step.
 - A sync belongs to the group that it was launched on. If that failed, it is sent again, whole, on the next.
 """
@@ -45,6 +45,7 @@ class OuterLoop(Synchronizer):
         ]
         self._outer = method._outer_optimizer and method._outer_optimizer(list(self.shared_weights()))
         self._steps = 0
+        self._origin = (0, 0)  # The step and the sync from which the schedule runs: where the job last finished.
         self._idle = False
         self._flight: _Flight | None = None
         self._begun = False
@@ -55,7 +56,8 @@ class OuterLoop(Synchronizer):
         return self._steps
 
     def commits_for(self, steps: int) -> int:
-        return self._schedule.syncs_for(steps)
+        first_step, first_sync = self._origin
+        return first_sync + self._schedule.syncs_for(max(steps - first_step, 0))
 
     def shared_weights(self) -> Sequence[torch.Tensor]:
         return [weight for fragment in self._global for weight in fragment]
@@ -72,6 +74,7 @@ class OuterLoop(Synchronizer):
         return {
             "schedule": self._description(),
             "steps": self._steps,
+            "origin": self._origin,
             "global": self._global,
             "outer_optimizer": self._outer.state_dict() if self._outer else None,
         }
@@ -80,7 +83,7 @@ class OuterLoop(Synchronizer):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["schedule"] != self._description():
             raise StateError(f"the job syncs by {state['schedule']}, and this script by {self._description()}")
-        self._steps, self._flight, self._begun = state["steps"], None, True
+        self._steps, self._origin, self._flight, self._begun = state["steps"], state["origin"], None, True
         for own, received in zip(self._global, state["global"], strict=True):
             copy_all(own, received)
         if self._outer is not None:
@@ -111,11 +114,12 @@ class OuterLoop(Synchronizer):
 
     @torch.no_grad()
     def settle(self, steps: int | None) -> bool:
-        sync = self.membership.step
+        sync = self.membership.step - self._origin[1]
+        number, sends_at = sync % len(self._fragments), self._origin[0] + self._schedule.sends_at(sync)
         at_the_end = steps is not None and self._steps >= steps
-        sends_at = self._schedule.sends_at(sync)
+        last = steps is not None and self.membership.step + 1 >= self.commits_for(steps)
         if self._flight is None and (self._steps >= sends_at or at_the_end):
-            self._flight = self._send(sync, last=steps is not None and sync + 1 >= self.commits_for(steps))
+            self._flight = self._send(number, last)
         if self._flight is None or not (self._steps >= sends_at + self._schedule.delay or at_the_end):
             return False
         flight, self._flight = self._flight, None
@@ -127,7 +131,9 @@ class OuterLoop(Synchronizer):
             self._conclude(flight.vote, None)
             return True
         if self._conclude(flight.vote, flight.tail.counts()):
-            self._apply(sync % len(self._fragments), flight)
+            self._apply(number, flight)
+            if last:
+                self._origin = (self._steps, self.membership.step)
         return True
 
     @torch.no_grad()
@@ -155,8 +161,8 @@ class OuterLoop(Synchronizer):
             for fragment, weights in zip(self._fragments, self._global, strict=True):
                 copy_all(weights, [plain(each) for each in fragment])
 
-    def _send(self, sync: int, last: bool) -> _Flight:
-        number, options = sync % len(self._fragments), self.membership.options
+    def _send(self, number: int, last: bool) -> _Flight:
+        options = self.membership.options
         weights, fragment = self._global[number], self._fragments[number]
         if sum(each.requires_grad for each in self.state.parameters) > sum(map(len, self._fragments)):
             raise StateError("a parameter was unfrozen after the Replica was made, so it is in no fragment")

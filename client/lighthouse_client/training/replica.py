@@ -98,6 +98,7 @@ class Replica:
         self._quorum: Quorum | None = None
         self._outcome: bool | None = False  # Of the present step's commit. None while it is awaited.
         self._discards = 0
+        self._step_started: float | None = None  # Of a step that has yet to be booked.
 
     def __enter__(self) -> Self:
         if self._phase != "new":
@@ -111,9 +112,13 @@ class Replica:
         membership = self._membership
         self._phase = "closed"
         try:
-            clean = error is None or (isinstance(error, SystemExit) and not error.code)
-            announced = clean and departures.bow_out(self._sync, discard=self._sampler is not None)
-            departures.leave(membership, announced=announced)
+            if self.stop_reason == "finished":
+                departures.leave(membership, announced=True, finished=True)
+            elif error is None:
+                self._break_off()
+            else:  # Nothing is saved: an exception may have come in the middle of an update.
+                clean = isinstance(error, SystemExit) and not error.code
+                departures.leave(membership, announced=clean and self._bow_out())
         finally:
             self._sync.close()
             membership.close()
@@ -121,7 +126,8 @@ class Replica:
                 membership.checkpoints.wait()
             if self._owns_client:
                 membership.client.close()
-            self._release_sigterm()
+            if self._sigterm is not None:
+                self._sigterm.stop()
 
     @property
     def replica_id(self) -> str:
@@ -199,14 +205,17 @@ class Replica:
         return self._quorum
 
     def _loop(self, total: int | None) -> Iterator[int]:
-        if self._outcome is None:  # An earlier loop was left in mid-step.
-            self.commit(ok=False)
+        self._book_step()  # An earlier loop may have been left in it.
         self.stop_reason = None
         self._membership.open(self._settings)
         self._take_sigterm()
         try:
             while self._prepare(total):
-                yield from self._one_step(total)
+                weight = self._sampler._weight() if self._sampler else 1 / self.world_size
+                self._sync.begin_step(weight, last=total is not None and self.step + 1 >= total)
+                self._outcome, self._step_started = None, time.monotonic()
+                yield self.step
+                self._book_step()
         except JobFinishedError as error:
             logger.warning("%s", error)
             departures.leave(self._membership, announced=True)
@@ -214,26 +223,21 @@ class Replica:
         except Stopped as stopped:
             # Whether anybody else still holds this state cannot be known without a quorum.
             self._depart(Departure(stopped.why, announced=False, saves=self._quorum is not None))
-        if self.stop_reason in ("finished", "already_finished"):
-            self._release_sigterm()
 
-    def _one_step(self, total: int | None) -> Iterator[int]:
-        step, started = self.step, time.monotonic()
-        weight = self._sampler._weight() if self._sampler else 1 / self.world_size
-        self._sync.begin_step(weight, last=total is not None and step + 1 >= total)
-        self._outcome = None
-        try:
-            yield step
-        finally:
-            if self._outcome and self._sampler is not None:
-                self._sampler._advance()
+    def _book_step(self) -> None:
+        """The script is through with a step. This happens once, however the script left it."""
+        started, self._step_started = self._step_started, None
+        if started is None:
+            return
         if self._outcome is None:
             self.commit(ok=False)
-        if self._outcome:
-            self._membership.link.add(committed_s=time.monotonic() - started)
-            self._save_due = self._save_due or self.step % self._checkpoint_every == 0
-        else:
+        if not self._outcome:
             self._membership.link.add(redone_steps=1)
+            return
+        if self._sampler is not None:
+            self._sampler._advance()
+        self._membership.link.add(committed_s=time.monotonic() - started)
+        self._save_due = self._save_due or self.step % self._checkpoint_every == 0
 
     def _end_step(self, total: int | None) -> int | None:
         """The step at which the script stops, as far as that is known."""
@@ -265,17 +269,37 @@ class Replica:
                 return True
 
     def _close_down(self, quorum: Quorum) -> None:
-        """This replica has reached its last step."""
-        membership, sync, announced = self._membership, self._sync, True
-        sync.finish()
+        """This replica has reached its last step. If all have, it keeps its seat, in case the script asks for more."""
+        self._sync.finish()
         if quorum.closing:
-            departures.save_together(sync)
-        else:  # Another member wants more steps.
-            announced = departures.bow_out(sync, discard=self._sampler is not None)
-            if sync.all_save:
-                departures.save_together(sync)
-        departures.leave(membership, announced=announced, finished=quorum.closing)
+            departures.save_together(self._sync)
+            self._membership.needs_quorum = True
+        else:
+            self._leave_early()
         self.stop_reason = "finished"
+
+    def _break_off(self) -> None:
+        """The script has left its loop. What the last step has made due is still done."""
+        membership, sync = self._membership, self._sync
+        if self._outcome is not None:
+            self._book_step()
+        if sync.all_save:
+            departures.save_together(sync)
+        if sync.departure is not None:
+            self._depart(sync.departure)
+            return
+        if membership.seat is not None:
+            self._save_if_due()
+        self._leave_early()
+
+    def _leave_early(self) -> None:
+        announced = self._bow_out()
+        if self._sync.all_save:
+            departures.save_together(self._sync)
+        departures.leave(self._membership, announced=announced)
+
+    def _bow_out(self) -> bool:
+        return departures.bow_out(self._sync, discard=self._sampler is not None)
 
     def _depart(self, departure: Departure) -> None:
         membership = self._membership
@@ -299,8 +323,3 @@ class Replica:
         if wanted and threading.current_thread() is threading.main_thread():
             self._sigterm = SigtermWatch(self._membership.link.request_stop)
             self._sigterm.start()
-
-    def _release_sigterm(self) -> None:
-        if self._sigterm is not None:
-            self._sigterm.stop()
-            self._sigterm = None

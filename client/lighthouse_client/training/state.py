@@ -1,7 +1,7 @@
 """Everything that must be the same on all replicas, gathered into one tree and put back from one."""
 
 import random
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,8 +37,9 @@ class TrainingState:
         # Taken once: between a forward and a backward pass, FSDP shows other objects in their place.
         own = list(model.parameters())
         known = set(map(id, own))
-        # An optimizer may also train tensors that the model does not own, such as a loss's temperature.
-        self._foreign = [each for group in optimizer.param_groups for each in group["params"] if id(each) not in known]
+        # What any optimizer trains must be averaged too: a loss's temperature, say, or a second model in `state`.
+        trained = (each for one in (optimizer, *_optimizers(self.extra)) for each in _trained_by(one))
+        self._foreign = list({id(each): each for each in trained if id(each) not in known}.values())
         self.parameters: list[torch.Tensor] = [*own, *self._foreign]
         self.device = next((indexed(local(each).device) for each in self.parameters if each.is_cuda), CPU)
 
@@ -47,6 +48,7 @@ class TrainingState:
         return {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state_dict(),
+            "groups": self._groups(),
             "state": {name: _capture(value) for name, value in self.extra.items()},
             "parameters": [each.detach() for each in self._foreign],
             "trainable": [each.requires_grad for each in self.parameters],
@@ -63,6 +65,9 @@ class TrainingState:
             )
         try:
             self.model.load_state_dict(tree["model"])
+            del self.optimizer.param_groups[len(tree["groups"]) :]
+            for indices in tree["groups"][len(self.optimizer.param_groups) :]:  # Added since the script began.
+                self.optimizer.add_param_group({"params": [self.parameters[index] for index in indices]})
             self.optimizer.load_state_dict(tree["optimizer"])
             for parameter, value in zip(self._foreign, tree["parameters"], strict=True):
                 _restore(parameter, value)
@@ -70,11 +75,17 @@ class TrainingState:
                 parameter.requires_grad_(trainable)
             for name, value in tree["state"].items():
                 self.extra[name] = _restore(self.extra.get(name), value)
-        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+        except (RuntimeError, ValueError, LookupError, TypeError) as error:
             raise StateError(f"the job's state does not fit this script: {error}") from error
         for name, part in self.parts.items():
             part.load_state_dict(tree["parts"][name])
         self.drop_gradients()
+
+    def _groups(self) -> list[list[int]]:
+        places = {id(each): index for index, each in enumerate(self.parameters)}
+        if any(id(each) not in places for each in _trained_by(self.optimizer)):
+            raise StateError("the optimizer has a parameter that did not exist when the Replica was made")
+        return [[places[id(each)] for each in group["params"]] for group in self.optimizer.param_groups]
 
     def drop_gradients(self) -> None:
         for parameter in self.parameters:
@@ -87,6 +98,18 @@ class TrainingState:
                 stage = scaler._per_optimizer_states.get(id(self.optimizer), {}).get("stage")
                 if stage is not None and stage.name != "READY":
                     raise ConfigurationError("call the GradScaler's unscale_(), step() and update() after commit()")
+
+
+def _trained_by(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (each for group in optimizer.param_groups for each in group["params"])
+
+
+def _optimizers(value: Any) -> Iterator[torch.optim.Optimizer]:
+    if isinstance(value, torch.optim.Optimizer):
+        yield value
+    elif isinstance(value, MutableMapping | list | tuple):
+        for item in value.values() if isinstance(value, MutableMapping) else value:
+            yield from _optimizers(item)
 
 
 def _capture(value: Any) -> Any:
