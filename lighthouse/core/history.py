@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from lighthouse.core.job import Job
+from lighthouse.core.job import NEVER, Job
 from lighthouse.core.records import INITIAL, Ask, Fork, Memo, Quorum, Seat, StateId
 
 FORKS_KEPT = 64
@@ -110,13 +110,29 @@ def carries(job: Job, ask: Ask, mark: StateId) -> bool:
     return mark.quorum_id in (last.quorum_id, last.state.quorum_id) and ask.state.step >= mark.step - 1
 
 
-def steps_past_fork(job: Job, state: StateId, winner: StateId) -> int:
+def _lost_steps(job: Job, state: StateId, winner: StateId) -> int:
     """How many steps of `state` the winning history does not contain, and nobody has counted yet."""
-    forks = [fork for fork in job.meta.forks if fork.quorum_id > state.quorum_id]
-    if not state.quorum_id or state == winner:
-        return 0
-    fork = min((*forks, Fork(0, winner.step)), key=lambda fork: fork.step)
-    return max(0, state.step - max(fork.step, fork.counted_step))
+    forks = job.meta.forks
+    parents = {fork.quorum_id: fork.state for fork in forks}
+    line = _line(parents, state)
+
+    def shared_with(other: StateId) -> list[int]:
+        return [min(step, line[quorum_id]) for quorum_id, step in _line(parents, other).items() if quorum_id in line]
+
+    # Where the store does not know the descent, any later quorum may be where the two parted.
+    since_id = min(filter(None, (state.quorum_id, winner.quorum_id)), default=NEVER)
+    guess = min((winner.step, *(fork.state.step for fork in forks if fork.quorum_id > since_id)))
+    counted = [step for fork in forks if fork.counted.step for step in shared_with(fork.counted)]
+    return max(state.step - max((*(shared_with(winner) or [guess]), *counted)), 0)
+
+
+def _line(parents: dict[int, StateId], state: StateId) -> dict[int, int]:
+    """For each quorum that the state descends from, the last of its steps that it contains."""
+    line: dict[int, int] = {}
+    while state.quorum_id and state.quorum_id not in line:
+        line[state.quorum_id] = state.step
+        state = parents.get(state.quorum_id, INITIAL)
+    return line
 
 
 def revise(job: Job, now_ms: int, **fields: object) -> None:
@@ -142,15 +158,14 @@ def write_off(job: Job, winner: StateId) -> None:
 
 def take_up(job: Job, now_ms: int, quorum: Quorum, mark: StateId, carried: bool) -> None:
     """Book what a quorum with a new id does to the job's history. Call it before the quorum is added."""
-    winner, counted_step = quorum.state, 0
+    winner, counted = quorum.state, INITIAL
     _count_superseded(job, now_ms, quorum)
     if newer(job, mark, winner):
         if carried:
             job.record(now_ms, "step_redone", f"step {mark.step} is done again: its holder is gone", step=winner.step)
         else:
-            shared_step = winner.step - steps_past_fork(job, winner, mark)
-            counted_step = mark.step
-            lose(job, now_ms, max(mark.step - shared_step, 0), f"nobody holds step {mark.step} any more", winner.step)
+            counted = mark
+            lose(job, now_ms, _lost_steps(job, mark, winner), f"nobody holds step {mark.step} any more", winner.step)
         write_off(job, winner)
     origins = job.meta.memo.origins
     if winner.step == 0 and not carried:
@@ -160,7 +175,7 @@ def take_up(job: Job, now_ms: int, quorum: Quorum, mark: StateId, carried: bool)
         void(job, now_ms, younger[0], quorum.quorum_id)
         job.update(displaced_step=0)
     _count_displaced(job, now_ms, winner)
-    job.update(forks=(*job.meta.forks, Fork(quorum.quorum_id, winner.step, counted_step))[-FORKS_KEPT:])
+    job.update(forks=(*job.meta.forks, Fork(quorum.quorum_id, winner, counted))[-FORKS_KEPT:])
 
 
 def lose(job: Job, now_ms: int, steps: int, why: str, step: int, replica_id: str | None = None) -> None:
@@ -193,6 +208,6 @@ def _count_superseded(job: Job, now_ms: int, quorum: Quorum) -> None:
         if member.has_state and not counted and rank(memo, member.state)[:2] == rank(memo, winner)[:2]:
             longest[member.state.quorum_id] = member
     for member in longest.values():
-        if steps := steps_past_fork(job, member.state, winner):
+        if member.state.quorum_id and (steps := _lost_steps(job, member.state, winner)):
             why = f"{member.replica_id} holds step {member.state.step} of a superseded history"
             lose(job, now_ms, steps, why, winner.step, member.replica_id)

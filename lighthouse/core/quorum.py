@@ -32,6 +32,7 @@ WAIT_CODES = (
     "finished",
     "forming",
 )
+_RECHECK_MS = 50
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,11 @@ def _closes(job: Job, queue: list[Ask]) -> bool:
 
 
 def _may_have_forgotten(job: Job, now_ms: int) -> Wait | None:
-    """A store that has been away may have lost its last writes, and with them all trace of the running members."""
+    """A store that has been away may have lost its last writes: who is running, and which requests were answered."""
+    if now_ms < job.resumed_ms + job.settings.heartbeat_timeout_ms and any(
+        job.beats[name].waited_ms < job.resumed_ms and not ask.parked for name, ask in job.asks.items()
+    ):
+        return Wait("recovering", "the service has been away; waiting for callers to ask again", now_ms + _RECHECK_MS)
     until_ms = max(job.store_born_ms, job.resumed_ms) + round(job.policy.founding_delay_s * 1000)
     if job.sitting or now_ms >= until_ms:
         return None

@@ -60,11 +60,11 @@ class Memo(Record, frozen=True):
 
 
 class Fork(Record, frozen=True):
-    """Where a quorum took the history up, which is where any other branch left it."""
+    """The state from which a quorum went on. Together, these tell what any state descends from."""
 
     quorum_id: int
-    step: int
-    counted_step: int = 0  # Steps up to this one have already been counted as lost.
+    state: StateId
+    counted: StateId = INITIAL  # A state that it gave up, whose steps have been counted as lost.
 
 
 class Claim(Record, frozen=True):

@@ -97,7 +97,8 @@ class Referee:
             self.require(owned_up or not lost, "silent loss", f"{len(lost)} steps up to {state.id} go unmentioned")
             self.mourned.update(lost)
             self.require(winner.id.step or len(lost) < 2 or state in held, "guard", f"step 0 displaces {state.id}")
-        for process in self.world.processes:
+        # A member that is further on than its request said only makes the quorum fail: it never takes its seat.
+        for process in (each for each in self.world.processes if (each.name, each.incarnation) not in members):
             if self.world.untroubled(process) and process.whole and self.valid([process.state.id]):
                 ahead = _beats(process.state, winner) and process.state.id.step > winner.id.step + 1
                 unmourned = process.state.parent not in self.mourned

@@ -5,7 +5,7 @@ import itertools
 import logging
 import random
 
-from lighthouse.core import status
+from lighthouse.core import history, status
 from lighthouse.core.calls import SettingsUpdate
 from tests.simulation import faults
 from tests.simulation.clock import VirtualLoop, settle
@@ -125,9 +125,10 @@ class World:
                 self.start()
             await asyncio.sleep(1)
             fresh = set(list(self.referee.states.values())[known:])
-            training = [each for each in healthy if each.state.parent in fresh]
+            newest_id = max(self.referee.groups, default=0)
+            training = [each for each in healthy if each.state.parent in fresh and each.state.id.quorum_id == newest_id]
             wanted = min(len(healthy), self.settings.max_replicas or len(healthy))
-            if len(training) >= max(wanted, 1) and len({each.state.id.quorum_id for each in training}) == 1:
+            if len(training) >= max(wanted, 1):
                 return
             if self.loop.time() > deadline - RECOVERY_S + 10:
                 await self._intervene(healthy)
@@ -143,6 +144,8 @@ class World:
             for each in members:
                 each.exit()
         states = [each.state.id for each in healthy if each.whole] + [state.id for state in self.disk]
+        memo = await service.read(JOB, lambda job, now_ms: job.meta.memo)
+        states = [state for state in states if not history.is_void(memo, state.quorum_id)]
         code = (await service.read(JOB, status.summary)).reason.code
         if code in ("would_lose_progress", "no_state", "state_void") and not self.referee.valid(states):
             await service.reset(JOB)
