@@ -31,22 +31,22 @@ MUTATIONS = {
     ),
     "a failed collective gives a new id": Mutation(rounds._cause, 'return "commit_failure"', "return None", "progress"),
     "writes are compare-and-set": Mutation(
-        MemoryStore.sync, "stored.guarded_version <= _version(cursor)", "True", "one membership", 253
+        MemoryStore.sync, "stored.guarded_version <= _version(cursor)", "True", "one membership", 489
     ),
     "a step does not identify a state": Mutation(
         ROLES, "member.state == quorum.state", "member.state.step == quorum.state.step", "same state"
     ),
     "the later commit wins": Mutation(
-        history.rank, "*state)", "state.step, state.quorum_id)", "abandoned history", 998
+        history.rank, "*state)", "state.step, state.quorum_id)", "abandoned history", 1153
     ),
     "step 0 is copied from one member": Mutation(
         ROLES, "holders[:1] if first_sync else holders", "holders", "same state"
     ),
-    "a partial state is not served": Mutation(ROLES, "member.has_state and ", "", "same state"),
+    "a partial state is not served": Mutation(ROLES, "member.has_state and ", "", "same state", 1002),
     "the last copy has a stand-in": Mutation(ROLES, "if len(sources) == 1 else None", "and None", "last copy"),
     "the guard on lost progress": Mutation(quorum._guard, "if carriers or not", "if True or not", "guard"),
-    "the wait before founding": Mutation(quorum._may_have_forgotten, "now_ms >= until_ms", "True", "guard"),
-    "step 0 displaces no history": Mutation(history.rank, "-generation", "0", "abandoned history", 309),
+    "the wait before founding": Mutation(quorum._may_have_forgotten, "now_ms >= until_ms", "True", "guard", 506),
+    "step 0 displaces no history": Mutation(history.rank, "-generation", "0", "abandoned history", 1739),
     "lost steps give an event": Mutation(history.lose, '"progress_lost"', '"nothing"', "silent loss"),
     "a returning history is counted": Mutation(
         history.take_up, "_count_superseded(job, now_ms, quorum)", "pass", "silent loss"

@@ -143,7 +143,7 @@ class StepLoader:
         if taken := arguments.keys() & {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "in_order"}:
             raise ConfigurationError(f"the sampler decides the batches, so loader() takes no {min(taken)}")
         if arguments.get("num_workers"):
-            setup = functools.partial(_start_worker, arguments.get("worker_init_fn"))
+            setup = functools.partial(_start_worker, os.getpid(), arguments.get("worker_init_fn"))
             arguments = {"persistent_workers": True, **arguments, "worker_init_fn": setup}
         self._sampler = sampler
         self._split = split
@@ -196,11 +196,11 @@ def _checked(split: tuple[int, int]) -> tuple[int, int]:
     return split
 
 
-def _start_worker(own_setup: Callable[[int], None] | None, worker_id: int) -> None:
+def _start_worker(trainer_pid: int, own_setup: Callable[[int], None] | None, worker_id: int) -> None:
     """Launchers send SIGTERM to the whole process group, but the trainer needs its workers for one more step."""
 
     def obey_only_the_trainer() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer_pid:
             pass
         os._exit(0)
 
