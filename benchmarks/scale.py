@@ -47,7 +47,12 @@ def beat(crowd: Crowd, step: int, duration_s: float) -> None:
     """Every replica sends heartbeats at the pace that the lighthouse asks for."""
     requests = [(caller, caller.request("heartbeat", step=step)) for caller in crowd.callers]
     waiting: set[RestCaller] = set()
-    interval_s, due = 1.0, time.monotonic()
+    first, request = requests[0]
+    first.socket.sendall(request)
+    while first not in list(crowd.answered(1)):
+        pass
+    interval_s = json.loads(first.reply.partition(b"\r\n\r\n")[2])["job"]["heartbeat_interval_s"]
+    due = time.monotonic()
     end = due + duration_s
     while due < end:
         for part in range(_SLICES):
@@ -58,8 +63,6 @@ def beat(crowd: Crowd, step: int, duration_s: float) -> None:
             due += interval_s / _SLICES
             time.sleep(max(due - time.monotonic(), 0))
             waiting.difference_update(crowd.answered(0))
-        if body := crowd.callers[0].reply.partition(b"\r\n\r\n")[2]:
-            interval_s = json.loads(body).get("job", {}).get("heartbeat_interval_s", interval_s)
     while waiting:
         waiting.difference_update(crowd.answered(1))
 

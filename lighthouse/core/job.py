@@ -70,6 +70,7 @@ class Job:
         # Not stored.
         self.synced_ms = 0  # Every write up to this time is in these rows.
         self.resumed_ms = 0  # When the last outage ended.
+        self.backlog_ms = 0  # For how long calls have been piling up at this instance.
         self.store_born_ms = 0  # When the store last turned up empty.
         self.sweep_due_ms = 0
         self.decide_after_ms = 0

@@ -57,6 +57,7 @@ def forget_process(job: Job, name: str) -> None:
 def sweep(job: Job, now_ms: int) -> None:
     """Apply every deadline that has passed, and note the next. O(N)."""
     timeout_ms, resumed_ms = job.settings.heartbeat_timeout_ms, job.resumed_ms
+    timeout_ms += min(job.backlog_ms, 2 * timeout_ms)  # A heartbeat may be waiting in our own queue.
     keep_ms = max(round(job.policy.replica_ttl_s * 1000), job.settings.progress_grace_ms)
     closed: list[str] = []
     due_ms = NEVER

@@ -25,6 +25,8 @@ from lighthouse.store.base import StoreRefused, StoreUnavailable
 logger = logging.getLogger("lighthouse")
 
 BATCH_SIZE = 1024  # Bounds how long one job keeps the event loop from the others.
+_CROWDED = BATCH_SIZE // 4  # A batch this large is a sign that more calls lie unread in the sockets.
+_CALM_BATCHES = 3  # In a row, to end a backlog. It takes a call some turns of the event loop to reach the queue.
 _RETRY_S = 0.2
 
 
@@ -87,6 +89,8 @@ class Runner:
         self._woken = asyncio.Event()
         self._pushed = mirror.signal
         self._refreshed_ms = 0
+        self._crowded_at = 0.0
+        self._calm_batches = _CALM_BATCHES
 
     def wake(self) -> None:
         self._woken.set()
@@ -161,6 +165,7 @@ class Runner:
                 else:
                     self._resume()
                     batch = [self.queue.popleft() for _ in range(min(len(self.queue), BATCH_SIZE))]
+                    self._note_backlog(len(batch))
                     await self._serve(batch)
                     batch = []
                 if not self.job.exists and not (self.queue or self.waiters or self.streams):
@@ -185,6 +190,13 @@ class Runner:
         self._answer_waiters()
         self._push_signals()
 
+    def _note_backlog(self, batch_size: int) -> None:
+        now = self._loop.time()
+        if self._calm_batches >= _CALM_BATCHES:
+            self._crowded_at = now
+        self._calm_batches = 0 if batch_size >= _CROWDED else self._calm_batches + 1
+        self.job.backlog_ms = round(1000 * (now - self._crowded_at))
+
     def _resume(self) -> None:
         hung_up, self._hung_up = self._hung_up, []
         for waiter in hung_up:
@@ -207,6 +219,7 @@ class Runner:
             await self._woken.wait()
         finally:
             timer.cancel()
+        await asyncio.sleep(0)  # Calls that came just after the first join its batch.
 
     def _report(self, error: Exception) -> None:
         """One line for a run of failures. An error that only this job meets is no outage for the others."""
@@ -254,12 +267,12 @@ class Runner:
         """A held call counts as a heartbeat."""
         now_ms = self.mirror.now_ms()
         interval_ms = signals.heartbeat_interval_ms(self.job)
-        if self.waiters and abs(now_ms - self._refreshed_ms) >= interval_ms // 2:
-            self._refreshed_ms = now_ms
+        if self.waiters and abs(now_ms - self._refreshed_ms) >= interval_ms // 4:
+            self._refreshed_ms, due_ms = now_ms, interval_ms * 3 // 4
             for name, waiters in self.waiters.items():
                 beat = self.job.beats.get(name)
                 for waiter in waiters:
-                    if waiter.first_ms is not None and (beat is None or now_ms - beat.waited_ms >= interval_ms // 2):
+                    if waiter.first_ms is not None and (beat is None or now_ms - beat.waited_ms >= due_ms):
                         self._ask(waiter)
 
     def _answer_waiters(self) -> None:
