@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from lighthouse.core import liveness, rounds, signals
+from lighthouse.core import history, liveness, rounds, signals
 from lighthouse.core.errors import Refusal
 from lighthouse.core.job import Job, Key, Policy
-from lighthouse.core.records import UNGUARDED_KINDS, Event, Record
+from lighthouse.core.records import UNGUARDED_KINDS, Beat, Event, Record, StateId
 from lighthouse.service.health import Health
 from lighthouse.store import rows
 from lighthouse.store.base import Store, Synced, Turn, Write
@@ -46,6 +46,7 @@ class Mirror:
         self._reached = (-1.0, 0)
         self._cursor = ""
         self._deferred = False
+        self._overwritten: list[StateId] = []  # States from others' heartbeats, on their way to the high-water mark.
         self._clock = _loop_clock()
         self._store_ms = 0
         self._store_ms_at = self._clock()
@@ -65,6 +66,7 @@ class Mirror:
         started_ms, turn = self.now_ms(), None
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             sweep_due_ms, cursor, attempt_at = job.sweep_due_ms, self._cursor, self._clock()
+            retired = len(self._overwritten)
             try:
                 outcomes = self._apply(commands, faults)
                 changes = job.changes()
@@ -74,6 +76,7 @@ class Mirror:
                 else:
                     done = fresh or await self._sync({}) or cursor == self._cursor
                 if done:
+                    del self._overwritten[:retired]
                     self.signal = signals.for_job(job)
                     for event in job.commit():
                         self._observer.event(job.name, event)
@@ -107,6 +110,8 @@ class Mirror:
                 faults[index] = error
                 job.rollback()
                 outcomes.clear()
+        for state in self._overwritten if job.exists else ():
+            history.retire(job, state)
         rounds.advance(job, now_ms)
         return outcomes
 
@@ -129,14 +134,22 @@ class Mirror:
         if synced.whole or synced.now_ms < job.synced_ms:  # After a failover, the store's clock may be behind.
             job.sweep_due_ms, job.decide_after_ms, job.reason = 0, 0, None
         for key, record in missed.items():
-            if not (synced.written and key in changes):  # Ours came later.
+            if not (synced.written and key in changes):
                 job.load(*key, record)
+            elif isinstance(record, Beat):  # Ours came later.
+                self._note_overwritten(record.state, job.undo[key], changes[key])
         if any(kind == "replica" for kind, _ in missed):
             job.sweep_by(synced.now_ms + liveness.stream_grace_ms(job))
         self._cursor, job.synced_ms = synced.cursor, synced.now_ms
         # The store notices only an outage that outlasts the job's last promise, and an idle job's is long.
         job.resumed_ms = max(synced.resumed_ms, self._reached_ms())
         return synced.written and bool(changes)
+
+    def _note_overwritten(self, state: StateId, *seen: Record | None) -> None:
+        """Heartbeats are not guarded, so a late one may replace a newer one. The progress in that must still count."""
+        if all(history.newer(self.job, state, beat.state) for beat in seen if isinstance(beat, Beat)):
+            self._overwritten.append(state)
+            self.job.sweep_by(0)
 
     def _reached_ms(self) -> int:
         """Since when this instance has had the store, by the store's clock."""

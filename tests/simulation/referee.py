@@ -70,8 +70,9 @@ class Referee:
                 self.require(not self.world.untroubled(victims[-1]), "no false eviction", event.detail)
         kinds = {event.kind for event in events}
         self.known.update(record.state for kind, record in records if kind == "beat")
+        rebuilt = " ".join(event.detail for event in events if event.kind == "recovered")
         for kind, quorum in records:
-            if kind == "quorum" and not write.restores and "recovered" not in kinds:
+            if kind == "quorum" and not write.restores and f"quorum {quorum.quorum_id} " not in rebuilt:
                 self._judge(quorum, kinds)
 
     def _judge(self, quorum, event_kinds):
