@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-STEPS, KILL_AT_STEP = 400, 60
+STEPS = 400
 TRAIN = Path(__file__).with_name("train.py")
 
 
@@ -29,12 +29,14 @@ class Program:
     def log(self) -> str:
         return Path(self._log.name).read_text(errors="replace")
 
-    def await_line(self, pattern: str) -> re.Match[str]:
+    def await_line(self, pattern: str, *others: "Program") -> re.Match[str]:
+        """Wait for a match in this program's output, or in that of one of the others."""
         deadline = time.monotonic() + 150
         while True:
             running = self.process.poll() is None
-            if match := re.search(pattern, self.log()):
-                return match
+            for program in (self, *others):
+                if match := re.search(pattern, program.log()):
+                    return match
             if not running or time.monotonic() > deadline:
                 sys.exit(f"The demo failed. The last output was:\n{self.log()[-2000:]}")
             time.sleep(0.01)
@@ -48,8 +50,8 @@ def show(start_trainer: Callable[[str], Program]) -> None:
 
     say("starting trainers a, b and c")
     a, b, c = map(start_trainer, "abc")
-    for step in (0, KILL_AT_STEP):
-        say(a.await_line(rf"step {step}: .*\n")[0].strip())
+    say(a.await_line(r"(step 0: .*)\n", b)[1])  # The first two to come up begin without the third.
+    say(a.await_line(r"(step ([6-9]\d|\d{3}): .* 3 replicas)\n")[1])  # From step 60 on, once all three train.
 
     b.process.kill()
     say("kill -9 b")
