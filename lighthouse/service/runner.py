@@ -210,16 +210,14 @@ class Runner:
         if self._failures:
             await asyncio.sleep(_RETRY_S)
             return
-        delay_ms = self.job.sweep_due_ms - self.mirror.now_ms()
-        if self.queue or self._woken.is_set():
-            await asyncio.sleep(0)  # Lets answers go out, and calls that have arrived join the next batch.
-            return
-        timer = self._loop.call_later(max(delay_ms, 1) / 1000, self._woken.set)
-        try:
-            await self._woken.wait()
-        finally:
-            timer.cancel()
-        await asyncio.sleep(0)  # Calls that came just after the first join its batch.
+        if not (self.queue or self._woken.is_set()):
+            delay_ms = self.job.sweep_due_ms - self.mirror.now_ms()
+            timer = self._loop.call_later(max(delay_ms, 1) / 1000, self._woken.set)
+            try:
+                await self._woken.wait()
+            finally:
+                timer.cancel()
+        await asyncio.sleep(0)  # Lets answers go out, and calls that have arrived join the next batch.
 
     def _report(self, error: Exception) -> None:
         """One line for a run of failures. An error that only this job meets is no outage for the others."""
