@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lighthouse_client.training.group import Group
-from lighthouse_client.training.rendezvous import RendezvousServer
+from lighthouse_client.training.collectives.group import Group
+from lighthouse_client.training.collectives.rendezvous import RendezvousServer
 from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
 from tests.support import fork
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from lighthouse_client import forks, settings
+from lighthouse_client import settings
 from lighthouse_client.errors import (
     AuthenticationError,
     ConfigurationError,
@@ -19,6 +19,7 @@ from lighthouse_client.errors import (
     SupersededError,
     UnavailableError,
 )
+from lighthouse_client.net import forks
 
 logger = logging.getLogger("lighthouse_client")
 

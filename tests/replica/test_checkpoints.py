@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from lighthouse_client.training import checkpoint_files
+from lighthouse_client.training.checkpoints import files as checkpoint_files
 from tests.harness import history, journal, trainer
 from tests.support.waiting import wait_until
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lighthouse_client.training import ElasticSampler
-from lighthouse_client.training.shuffle import shuffled
+from lighthouse_client.training.data.shuffle import shuffled
 from tests.harness import history, journal, scenarios
 from tests.harness.trainer import SAMPLES
 

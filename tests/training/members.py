@@ -12,8 +12,8 @@ from typing import Any
 import psutil
 import torch
 
-from lighthouse_client.training.group import Group
-from lighthouse_client.training.rendezvous import RendezvousServer
+from lighthouse_client.training.collectives.group import Group
+from lighthouse_client.training.collectives.rendezvous import RendezvousServer
 from tests.support import fork
 
 HOST = "127.0.0.1"

@@ -1,7 +1,7 @@
 import pytest
 
 from lighthouse_client.errors import LighthouseError
-from lighthouse_client.training.address import ENVIRONMENT_VARIABLE, advertised_host, join_address, split_address
+from lighthouse_client.net.address import ENVIRONMENT_VARIABLE, advertised_host, join_address, split_address
 
 URL = "http://127.0.0.1:29510"
 

@@ -6,8 +6,8 @@ from typing import Any
 import pytest
 import torch
 
-from lighthouse_client.training.device import checksum, checksum_all
 from lighthouse_client.training.errors import PeerError
+from lighthouse_client.training.state.tensors import checksum, checksum_all
 from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
 from tests.harness.run import Run
 from tests.training.members import HOST, running_cluster

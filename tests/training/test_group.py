@@ -17,10 +17,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lighthouse_client.training import group as group_module
+from lighthouse_client.training.collectives import group as group_module
+from lighthouse_client.training.collectives.group import Group
+from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.group import Group
-from lighthouse_client.training.rendezvous import RendezvousClient, RendezvousServer
 from tests.training.members import HOST, Cluster, Member, join, running_cluster, wait_until
 
 CPU = torch.device("cpu")
@@ -355,7 +355,7 @@ def test_a_forked_worker_does_not_keep_a_killed_members_sockets_open(cluster):
 LEAVES_EVERYTHING_OPEN = """
 import os, sys, threading, torch
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.group import Group
+from lighthouse_client.training.collectives.group import Group
 
 def member(name):
     return Group(sys.argv[1], name, 0, 2, host="127.0.0.1", device=torch.device("cpu"))

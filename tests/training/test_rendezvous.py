@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from lighthouse_client.training import rendezvous
-from lighthouse_client.training.address import split_address
+from lighthouse_client.net.address import split_address
+from lighthouse_client.training.collectives import rendezvous
+from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer, RendezvousStore
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.rendezvous import RendezvousClient, RendezvousServer, RendezvousStore
 from tests.training.members import HOST
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import pytest
 import torch
 
-from lighthouse_client.training.device import CPU
+from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.errors import PeerError, StateError
-from lighthouse_client.training.group import Group
+from lighthouse_client.training.state.tensors import CPU
+from lighthouse_client.training.state.tree import split_state, tensor_specs
 from lighthouse_client.training.transport import Transfer
 from lighthouse_client.training.transport.stream import PREAMBLE_BYTES, Incoming, Outgoing, Preamble
-from lighthouse_client.training.tree import split_state, tensor_specs
 from tests.training.states import assert_same, oddities
 
 TRANSFER = Transfer(Group("", "", 0, 1, host="", device=CPU), 1, 2, 0, "", (0,), lambda _: None, lambda: None)

@@ -14,13 +14,13 @@ from typing import Any
 import pytest
 import torch
 
-from lighthouse_client.training.address import split_address
+from lighthouse_client.net.address import split_address
+from lighthouse_client.net.sockets import Listener
+from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.errors import PeerError, StateError
-from lighthouse_client.training.group import Group
-from lighthouse_client.training.sockets import Listener
+from lighthouse_client.training.state.tree import tensors_by_path
 from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
 from lighthouse_client.training.transport.process_group import relay_tree
-from lighthouse_client.training.tree import tensors_by_path
 from tests.training.members import HOST, Cluster, Member, running_cluster
 from tests.training.states import assert_same, oddities, training_state
 

@@ -13,11 +13,11 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lighthouse_client.training.device import CPU, checksum, checksum_all, local
 from lighthouse_client.training.errors import StateError
-from lighthouse_client.training.landing import prepare_landing
-from lighthouse_client.training.tensor_bytes import fold_on_device, read_bytes, write_bytes
-from lighthouse_client.training.tree import check_state, rebuild_state, split_state
+from lighthouse_client.training.state.landing import prepare_landing
+from lighthouse_client.training.state.tensor_bytes import fold_on_device, read_bytes, write_bytes
+from lighthouse_client.training.state.tensors import CPU, checksum, checksum_all, local
+from lighthouse_client.training.state.tree import check_state, rebuild_state, split_state
 from tests.training.members import running_cluster
 from tests.training.states import assert_same, oddities, raw_bytes, training_state
 

@@ -26,8 +26,8 @@ from lighthouse_client.elastic.round import Round, store_address
 from lighthouse_client.errors import LighthouseError, RefusedError, UnavailableError
 from lighthouse_client.heartbeats import Heartbeats
 from lighthouse_client.messages import Report, Signal
+from lighthouse_client.net.address import advertised_host
 from lighthouse_client.preemption import process_name
-from lighthouse_client.training.address import advertised_host
 
 # Told to go, a node lets the others stop their workers first. Otherwise theirs would fail, and use up a restart.
 _HEAD_START_S = 1.0

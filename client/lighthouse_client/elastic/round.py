@@ -15,7 +15,7 @@ from lighthouse_client.elastic.options import Options
 from lighthouse_client.elastic.store import FINISHED_KEY, AgentStore
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.messages import Quorum, Signal
-from lighthouse_client.training.address import ENVIRONMENT_VARIABLE, join_address, split_address
+from lighthouse_client.net.address import ENVIRONMENT_VARIABLE, join_address, split_address
 
 _SCHEME = "torchrun://"
 _PRESENT = "present/"

@@ -1,10 +1,10 @@
 """Fault-tolerant PyTorch training. It needs the `torch` extra."""
 
-from lighthouse_client.training.diloco import DiLoCo, LocalSGD
+from lighthouse_client.training.data.sampler import ElasticSampler
 from lighthouse_client.training.errors import PeerError, ReplicaError, StateError
 from lighthouse_client.training.options import Options
 from lighthouse_client.training.replica import Replica
-from lighthouse_client.training.sampler import ElasticSampler
+from lighthouse_client.training.sync.diloco import DiLoCo, LocalSGD
 from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
 
 __all__ = [

@@ -16,18 +16,18 @@ from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError, JobFinishedError
 from lighthouse_client.messages import JobSettings, Quorum
 from lighthouse_client.sigterm import SigtermWatch
-from lighthouse_client.training import departures
-from lighthouse_client.training.averaging import GradientAveraging
-from lighthouse_client.training.diloco import LocalSGD
+from lighthouse_client.training.driver import departures
+from lighthouse_client.training.driver.link import DRAINED
+from lighthouse_client.training.driver.membership import Membership, Stopped
 from lighthouse_client.training.errors import ReplicaError
-from lighthouse_client.training.link import DRAINED
-from lighthouse_client.training.membership import Membership, Stopped
 from lighthouse_client.training.options import Options, require_integer
-from lighthouse_client.training.outer_loop import OuterLoop
-from lighthouse_client.training.state import Part, TrainingState
-from lighthouse_client.training.synchronizer import Synchronizer
-from lighthouse_client.training.tree import check_state
-from lighthouse_client.training.voting import Departure
+from lighthouse_client.training.state.training_state import Part, TrainingState
+from lighthouse_client.training.state.tree import check_state
+from lighthouse_client.training.sync.averaging import GradientAveraging
+from lighthouse_client.training.sync.diloco import LocalSGD
+from lighthouse_client.training.sync.outer_loop import OuterLoop
+from lighthouse_client.training.sync.synchronizer import Synchronizer
+from lighthouse_client.training.sync.voting import Departure
 
 StopReason = Literal["finished", "already_finished", "preempted", "drained"]
 

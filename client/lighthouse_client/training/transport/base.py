@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lighthouse_client.training.group import Group
+from lighthouse_client.training.collectives.group import Group
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,9 @@ from typing import Any
 
 import torch
 
-from lighthouse_client.training.device import CPU
+from lighthouse_client.net.sockets import Dialer, Listener, hang_up
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.sockets import Dialer, Listener, hang_up
+from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.transport.base import CheckpointTransport, Transfer, aborting_on_failure
 from lighthouse_client.training.transport.stream import Incoming, Outgoing
 

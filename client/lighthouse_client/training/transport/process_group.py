@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from lighthouse_client.training.collectives.group import MAX_TAG, Group, Pending
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.group import MAX_TAG, Group, Pending
 from lighthouse_client.training.transport.base import CheckpointTransport, Transfer, aborting_on_failure
 from lighthouse_client.training.transport.stream import Incoming, Outgoing, Slot, as_tensor, chunk_bytes_for
 

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from lighthouse_client.training.device import staging_buffer, synchronize
 from lighthouse_client.training.errors import PeerError, StateError
-from lighthouse_client.training.landing import prepare_landing
-from lighthouse_client.training.tensor_bytes import digest, is_flat, read_bytes, write_bytes
+from lighthouse_client.training.state.landing import prepare_landing
+from lighthouse_client.training.state.tensor_bytes import digest, is_flat, read_bytes, write_bytes
+from lighthouse_client.training.state.tensors import staging_buffer, synchronize
+from lighthouse_client.training.state.tree import split_state
 from lighthouse_client.training.transport.base import Transfer
-from lighthouse_client.training.tree import split_state
 
 MAX_SKELETON_BYTES = 128 << 20
 MIN_CHUNK_BYTES = 256 << 10

@@ -5,9 +5,9 @@ import time
 
 import torch
 
+from lighthouse_client.training.driver.membership import Membership
 from lighthouse_client.training.errors import PeerError, ReplicaError
-from lighthouse_client.training.membership import Membership
-from lighthouse_client.training.synchronizer import Synchronizer
+from lighthouse_client.training.sync.synchronizer import Synchronizer
 
 _BOW_OUT_S = 30.0  # Beyond this, the others' step is cheaper to redo than to wait for.
 _LINGER_S = 0.1  # The others may still be reading the last collective from our connections.

@@ -19,9 +19,9 @@ from typing import Any
 
 import torch
 
-from lighthouse_client.training.device import CPU, checksum_all
 from lighthouse_client.training.errors import StateError
-from lighthouse_client.training.tree import Skeleton, rebuild_state, tensor_leaves, tensor_specs
+from lighthouse_client.training.state.tensors import CPU, checksum_all
+from lighthouse_client.training.state.tree import Skeleton, rebuild_state, tensor_leaves, tensor_specs
 
 FORMAT_VERSION = 1
 

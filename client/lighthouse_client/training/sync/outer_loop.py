@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from lighthouse_client.training.buckets import Tail, copy_all, plain, split_by_size, views_of
-from lighthouse_client.training.diloco import LocalSGD
+from lighthouse_client.training.collectives.group import Pending
+from lighthouse_client.training.driver.link import JOB_PREEMPTED
+from lighthouse_client.training.driver.membership import Membership
 from lighthouse_client.training.errors import PeerError, StateError
-from lighthouse_client.training.group import Pending
-from lighthouse_client.training.link import JOB_PREEMPTED
-from lighthouse_client.training.membership import Membership
-from lighthouse_client.training.synchronizer import Synchronizer
-from lighthouse_client.training.voting import Departure, Vote
+from lighthouse_client.training.sync.buckets import Tail, copy_all, plain, split_by_size, views_of
+from lighthouse_client.training.sync.diloco import LocalSGD
+from lighthouse_client.training.sync.synchronizer import Synchronizer
+from lighthouse_client.training.sync.voting import Departure, Vote
 
 
 @dataclass

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lighthouse_client.training.group import Group
+from lighthouse_client.training.collectives.group import Group
 
 # A member's say in which digest is the right one.
 ABSTAINS, HEALED, TRUSTED = range(3)

@@ -16,11 +16,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from lighthouse_client.training.backend import CONNECT_TIMEOUT_S, Backend, Operation, describe
-from lighthouse_client.training.device import NcclBackend, indexed
+from lighthouse_client.training.collectives.backend import CONNECT_TIMEOUT_S, Backend, Operation, describe
+from lighthouse_client.training.collectives.gloo import GlooBackend
+from lighthouse_client.training.collectives.nccl import NcclBackend
+from lighthouse_client.training.collectives.rendezvous import RendezvousClient
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.gloo import GlooBackend
-from lighthouse_client.training.rendezvous import RendezvousClient
+from lighthouse_client.training.state.tensors import indexed
 
 MAX_TAG = 2**30 - 2
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lighthouse_client.training.device import CPU
+from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.errors import PeerError, ReplicaError
-from lighthouse_client.training.group import Group
+from lighthouse_client.training.state.tensors import CPU
 
 _ADDRESS_BYTES = 256
 

@@ -14,7 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from lighthouse_client.training.address import join_address, split_address
+from lighthouse_client.net.address import join_address, split_address
 
 Endpoint = tuple[str, int]
 

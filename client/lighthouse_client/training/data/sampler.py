@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader, Dataset
 
 from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.training.data.shuffle import shuffled
 from lighthouse_client.training.errors import StateError
 from lighthouse_client.training.options import require_integer
 from lighthouse_client.training.replica import Replica
-from lighthouse_client.training.shuffle import shuffled
 
 
 class _Turn(NamedTuple):

@@ -24,10 +24,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lighthouse_client.training import sockets
-from lighthouse_client.training.backend import BACKSTOP, CONNECT_TIMEOUT_S, Backend, Operation, describe
+from lighthouse_client.net import sockets
+from lighthouse_client.training.collectives.backend import BACKSTOP, CONNECT_TIMEOUT_S, Backend, Operation, describe
+from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousStore
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.rendezvous import RendezvousClient, RendezvousStore
 
 _UNANSWERED_TAG = 2**31 - 1
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")

@@ -14,8 +14,8 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import Store
 
+from lighthouse_client.net.sockets import Dialer, Listener, read_exactly
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.sockets import Dialer, Listener, read_exactly
 
 MAX_KEY_BYTES = 1024
 MAX_VALUE_BYTES = 1 << 20

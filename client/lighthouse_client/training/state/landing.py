@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from lighthouse_client.training.device import CPU, capacity_bytes, is_dtensor, local
 from lighthouse_client.training.errors import StateError
-from lighthouse_client.training.tree import (
+from lighthouse_client.training.state.tensors import CPU, capacity_bytes, is_dtensor, local
+from lighthouse_client.training.state.tree import (
     Leaf,
     Path,
     Skeleton,

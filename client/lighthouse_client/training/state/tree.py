@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lighthouse_client.training import dtensors
-from lighthouse_client.training.device import is_dtensor, local
 from lighthouse_client.training.errors import StateError
+from lighthouse_client.training.state import dtensors
+from lighthouse_client.training.state.tensors import is_dtensor, local
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 64

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from lighthouse_client.training import digests
-from lighthouse_client.training.buckets import ModuleBuffers
-from lighthouse_client.training.device import checksum_all
-from lighthouse_client.training.membership import Membership
-from lighthouse_client.training.voting import Departure, Vote
+from lighthouse_client.training.driver.membership import Membership
+from lighthouse_client.training.state.tensors import checksum_all
+from lighthouse_client.training.sync import digests
+from lighthouse_client.training.sync.buckets import ModuleBuffers
+from lighthouse_client.training.sync.voting import Departure, Vote
 
 
 class Synchronizer(ABC):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from lighthouse_client.errors import ConfigurationError
-from lighthouse_client.training.device import CPU, indexed, local
 from lighthouse_client.training.errors import StateError
+from lighthouse_client.training.state.tensors import CPU, indexed, local
 
 
 class Part(Protocol):

@@ -9,9 +9,9 @@ from itertools import accumulate
 
 import torch
 
-from lighthouse_client.training import voting
-from lighthouse_client.training.device import local
 from lighthouse_client.training.errors import StateError
+from lighthouse_client.training.state.tensors import local
+from lighthouse_client.training.sync import voting
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:

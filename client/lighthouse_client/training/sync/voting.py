@@ -7,10 +7,10 @@ are of small whole numbers, which 32-bit floats hold exactly for up to 16,000 me
 import zlib
 from dataclasses import dataclass
 
-from lighthouse_client.training import digests
+from lighthouse_client.training.driver.link import JOB_PREEMPTED
+from lighthouse_client.training.driver.membership import Membership
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.link import JOB_PREEMPTED
-from lighthouse_client.training.membership import Membership
+from lighthouse_client.training.sync import digests
 
 PRESENT, DISCARD, AGAIN, WANTED, LEAVING, ALL_LEAVING, MIN_REPLICAS = range(7)
 _CHECK = 7

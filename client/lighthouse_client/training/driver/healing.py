@@ -12,14 +12,14 @@ from typing import Any
 
 from lighthouse_client.connection import logger
 from lighthouse_client.messages import Quorum
-from lighthouse_client.training.checkpoint_files import Checkpoint
-from lighthouse_client.training.checkpoints import Checkpoints
+from lighthouse_client.protocol.lineage import Lineage
+from lighthouse_client.training.checkpoints.files import Checkpoint
+from lighthouse_client.training.checkpoints.saves import Checkpoints
+from lighthouse_client.training.collectives.group import Group
+from lighthouse_client.training.collectives.ranks import Ranks
+from lighthouse_client.training.driver.link import Link
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.group import Group
-from lighthouse_client.training.lineage import Lineage
-from lighthouse_client.training.link import Link
-from lighthouse_client.training.ranks import Ranks
-from lighthouse_client.training.state import TrainingState
+from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.transport import CheckpointTransport, Transfer
 
 

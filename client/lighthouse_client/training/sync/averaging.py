@@ -16,14 +16,14 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from lighthouse_client.connection import logger
-from lighthouse_client.training import digests, voting
-from lighthouse_client.training.buckets import Tail, copy_all, plain, split_by_size, views_of
-from lighthouse_client.training.device import checksum_all
+from lighthouse_client.training.collectives.group import Pending
+from lighthouse_client.training.driver.membership import Membership
 from lighthouse_client.training.errors import PeerError, StateError
-from lighthouse_client.training.group import Pending
-from lighthouse_client.training.membership import Membership
-from lighthouse_client.training.synchronizer import Synchronizer
-from lighthouse_client.training.voting import Vote
+from lighthouse_client.training.state.tensors import checksum_all
+from lighthouse_client.training.sync import digests, voting
+from lighthouse_client.training.sync.buckets import Tail, copy_all, plain, split_by_size, views_of
+from lighthouse_client.training.sync.synchronizer import Synchronizer
+from lighthouse_client.training.sync.voting import Vote
 
 _AUDITED_FIRST_STEPS = 3
 

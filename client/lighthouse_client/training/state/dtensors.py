@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lighthouse_client.training.device import is_dtensor
+from lighthouse_client.training.state.tensors import is_dtensor
 
 
 @dataclass(frozen=True)

@@ -14,19 +14,19 @@ from lighthouse_client.client import LighthouseClient
 from lighthouse_client.connection import logger, pause_s
 from lighthouse_client.errors import JobFinishedError
 from lighthouse_client.messages import JobSettings, Quorum
-from lighthouse_client.training import digests
-from lighthouse_client.training.address import advertised_host
-from lighthouse_client.training.checkpoint_files import Checkpoint
-from lighthouse_client.training.checkpoints import Checkpoints
+from lighthouse_client.net.address import advertised_host
+from lighthouse_client.protocol.lineage import Lineage
+from lighthouse_client.training.checkpoints.files import Checkpoint
+from lighthouse_client.training.checkpoints.saves import Checkpoints
+from lighthouse_client.training.collectives.group import Group
+from lighthouse_client.training.collectives.ranks import Ranks
+from lighthouse_client.training.collectives.rendezvous import RendezvousServer
+from lighthouse_client.training.driver.healing import Healer
+from lighthouse_client.training.driver.link import Link, first_contact
 from lighthouse_client.training.errors import PeerError, StateError
-from lighthouse_client.training.group import Group
-from lighthouse_client.training.healing import Healer
-from lighthouse_client.training.lineage import Lineage
-from lighthouse_client.training.link import Link, first_contact
 from lighthouse_client.training.options import Options
-from lighthouse_client.training.ranks import Ranks
-from lighthouse_client.training.rendezvous import RendezvousServer
-from lighthouse_client.training.state import TrainingState
+from lighthouse_client.training.state.training_state import TrainingState
+from lighthouse_client.training.sync import digests
 from lighthouse_client.training.transport import ProcessGroupTransport
 
 _MAX_FUTILE_HEALS = 3

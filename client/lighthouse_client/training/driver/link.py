@@ -16,11 +16,11 @@ from lighthouse_client.connection import logger, parse
 from lighthouse_client.errors import ConfigurationError, LighthouseError, UnavailableError
 from lighthouse_client.heartbeats import Heartbeats
 from lighthouse_client.messages import JobSettings, Report, Signal
+from lighthouse_client.training.collectives.group import Group
+from lighthouse_client.training.collectives.ranks import Ranks
+from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.group import Group
 from lighthouse_client.training.options import Options
-from lighthouse_client.training.ranks import Ranks
-from lighthouse_client.training.rendezvous import RendezvousClient, RendezvousServer
 
 # Why a replica should stop, as a number that ranks can agree on. A higher one overrides a lower.
 CARRY_ON, DRAINED, PREEMPTED, JOB_PREEMPTED = range(4)

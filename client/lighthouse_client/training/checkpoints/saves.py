@@ -17,14 +17,14 @@ import torch
 
 from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError
-from lighthouse_client.training import checkpoint_files as files
-from lighthouse_client.training.checkpoint_files import Checkpoint, DamagedCheckpoint
-from lighthouse_client.training.device import CPU
+from lighthouse_client.protocol.lineage import Lineage
+from lighthouse_client.training.checkpoints import files
+from lighthouse_client.training.checkpoints.files import Checkpoint, DamagedCheckpoint
+from lighthouse_client.training.collectives.ranks import Ranks
 from lighthouse_client.training.errors import ReplicaError, StateError
-from lighthouse_client.training.lineage import Lineage
-from lighthouse_client.training.ranks import Ranks
-from lighthouse_client.training.state import TrainingState
-from lighthouse_client.training.tree import Skeleton, split_state
+from lighthouse_client.training.state.tensors import CPU
+from lighthouse_client.training.state.training_state import TrainingState
+from lighthouse_client.training.state.tree import Skeleton, split_state
 
 
 class Checkpoints:

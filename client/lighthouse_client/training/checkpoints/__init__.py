@@ -1,0 +1,1 @@
+"""Saves on disk: writing, finding, pruning and reading them."""

@@ -1,0 +1,1 @@
+"""Dealing out the data so that each sample is trained on once."""

@@ -1,0 +1,1 @@
+"""Carries out the protocol's actions, and owns the threads that they need."""

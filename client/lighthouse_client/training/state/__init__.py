@@ -1,0 +1,1 @@
+"""The training state as a tree of tensors: capturing, describing, digesting and restoring it."""

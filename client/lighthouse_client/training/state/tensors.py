@@ -1,0 +1,62 @@
+"""What depends on where a tensor lives: devices, pinned memory and DTensor shards."""
+
+import os
+import sys
+from collections.abc import Iterable
+
+import torch
+
+from lighthouse_client.training.state.tensor_bytes import digest
+
+CPU = torch.device("cpu")
+
+
+def is_dtensor(value: object) -> bool:
+    # The import is slow, and nobody holds a DTensor without having made it.
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(value, kind)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's shard on this rank, sharing its memory, or any other tensor itself."""
+    if not is_dtensor(tensor):
+        return tensor
+    shard: torch.Tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    # The result of a redistribution may still be on its way.
+    return shard.wait() if hasattr(shard, "wait") else shard
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """A 32-bit digest of a tensor's local bytes in row-major order. Strides and device do not change it."""
+    return checksum_all([tensor])
+
+
+def checksum_all(tensors: Iterable[torch.Tensor]) -> int:
+    """One digest of several tensors, which depends on their order."""
+    return digest(local(tensor) for tensor in tensors)
+
+
+def indexed(device: torch.device) -> torch.device:
+    """The device as tensors name it. A bare "cuda" would mean another GPU in another thread."""
+    if device.type == "cpu":
+        return CPU
+    if device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def staging_buffer(size: int, device: torch.device, *, pinned: bool) -> torch.Tensor:
+    """Bytes on `device`. Ask for `pinned` if they are copied to or from a GPU."""
+    return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=pinned and device.type == "cpu")
+
+
+def synchronize(tensors: Iterable[torch.Tensor]) -> None:
+    """Wait for the work queued on the tensors' GPUs, on every stream, so that any thread may use them."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.synchronize(device)
+
+
+def capacity_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
