@@ -123,7 +123,7 @@ class Replica:
             self._sync.close()
             membership.close()
             if membership.checkpoints is not None:
-                membership.checkpoints.wait()
+                membership.checkpoints.close(float("inf"))
             if self._owns_client:
                 membership.client.close()
             if self._sigterm is not None:
@@ -306,7 +306,7 @@ class Replica:
         self._sync.departure = None
         if departure.saves and membership.healer.whole and membership.checkpoints is not None:
             with membership.link.busy():
-                membership.checkpoints.save_now(self.step)
+                membership.healer.save_now(self.step)
         departures.leave(membership, announced=departure.announced)
         self.stop_reason = "drained" if departure.why == DRAINED else "preempted"
         logger.warning("replica %s was %s, and has left at step %d", self.replica_id, self.stop_reason, self.step)
@@ -315,7 +315,9 @@ class Replica:
         checkpoints = self._membership.checkpoints
         if self._save_due:
             self._save_due = (
-                checkpoints is not None and self.rank == 0 and not checkpoints.save_in_background(self.step)
+                checkpoints is not None
+                and self.rank == 0
+                and not checkpoints.save_in_background(self._membership.healer.position(self.step))
             )
 
     def _take_sigterm(self) -> None:

@@ -43,7 +43,7 @@ def save_together(sync: Synchronizer) -> None:
     group = membership.seat[1]
     if group.rank == 0:
         with membership.link.busy():
-            membership.checkpoints.save_now(sync.step)
+            membership.healer.save_now(sync.step)
     failed = False
     try:
         with membership.link.blocked():
@@ -53,7 +53,7 @@ def save_together(sync: Synchronizer) -> None:
     if membership.ranks.any(failed)[0]:  # The first member may have died before its save was whole.
         membership.fail(group.failure or "another rank of this replica lost its peers")
         with membership.link.busy():
-            membership.checkpoints.save_now(sync.step)
+            membership.healer.save_now(sync.step)
 
 
 def leave(membership: Membership, *, announced: bool, finished: bool = False) -> None:

@@ -13,12 +13,12 @@ from typing import Any
 from lighthouse_client.connection import logger
 from lighthouse_client.messages import Quorum
 from lighthouse_client.protocol.lineage import Lineage
-from lighthouse_client.training.checkpoints.files import Checkpoint
-from lighthouse_client.training.checkpoints.saves import Checkpoints
+from lighthouse_client.protocol.position import Position
+from lighthouse_client.training.checkpoints.saves import Checkpoint, Checkpoints
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.ranks import Ranks
 from lighthouse_client.training.driver.link import Link
-from lighthouse_client.training.errors import PeerError
+from lighthouse_client.training.errors import PeerError, ReplicaError
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.transport import CheckpointTransport, Transfer
 
@@ -47,6 +47,15 @@ class Healer:
         """The newest checkpoint, if it is better than what is in memory."""
         newest = self.checkpoints.newest() if self.checkpoints else None
         return newest if newest and (not self.whole or newest.state_id > self._lineage.state_id) else None
+
+    def position(self, step: int) -> Position:
+        return Position.from_parts({"lineage": self._lineage.state_dict()})._replace(step=step)
+
+    def save_now(self, step: int) -> None:
+        assert self.checkpoints is not None
+        if not self.checkpoints.save_now(self.position(step), float("inf")):
+            cause = self.checkpoints.take_failure() or "see the other ranks"
+            raise ReplicaError(f"step {step} could not be saved in {self.checkpoints.directory}: {cause}")
 
     def publish(self) -> None:
         """Have heartbeats say what this replica can offer."""
@@ -84,10 +93,10 @@ class Healer:
         if self._ranks.broadcast(self._ranks.rank == 0 and self.better_on_disk() != claim):
             raise PeerError("the checkpoints have changed")
         with self._link.busy():
-            tree = self.checkpoints.read(claim)
-            if tree is None:
+            if not self.checkpoints.load(claim, lambda: setattr(self, "whole", False)):
                 raise PeerError(f"the checkpoint {claim.name} is damaged")
-            self._load(tree)
+            self.claim, self.failures = None, 0
+            self._set_whole(True)
         logger.warning("resumed from %s", self.checkpoints.directory / claim.name)
 
     def _receive(self, quorum: Quorum, group: Group, connect: Callable[[], None]) -> None:

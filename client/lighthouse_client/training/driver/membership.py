@@ -16,8 +16,7 @@ from lighthouse_client.errors import JobFinishedError
 from lighthouse_client.messages import JobSettings, Quorum
 from lighthouse_client.net.address import advertised_host
 from lighthouse_client.protocol.lineage import Lineage
-from lighthouse_client.training.checkpoints.files import Checkpoint
-from lighthouse_client.training.checkpoints.saves import Checkpoints
+from lighthouse_client.training.checkpoints.saves import Checkpoint, Checkpoints
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.ranks import Ranks
 from lighthouse_client.training.collectives.rendezvous import RendezvousServer
@@ -53,7 +52,7 @@ class Membership:
         self.lineage = state.parts["lineage"] = Lineage()
         self.checkpoints = None
         if checkpoint_dir is not None:
-            self.checkpoints = Checkpoints(checkpoint_dir, options.keep_checkpoints, state, self.lineage, self.ranks)
+            self.checkpoints = Checkpoints(checkpoint_dir, options.keep_checkpoints, state, self.ranks)
         transport = options.transport or ProcessGroupTransport()
         self.healer = Healer(state, self.lineage, self.link, self.ranks, transport, self.checkpoints)
         self.seat: tuple[Quorum, Group] | None = None
