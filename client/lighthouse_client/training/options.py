@@ -1,6 +1,7 @@
 """The settings of a `Replica` that few scripts need to change."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch.distributed as dist
 
@@ -15,8 +16,10 @@ def require_integer(name: str, value: object, minimum: int) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """All replicas of a job need the same `transport`, `bucket_mb`, `digest_every` and `ask_every_step`."""
+    """All replicas of a job need the same `backend`, `transport`, `bucket_mb`, `digest_every` and `ask_every_step`."""
 
+    backend: Literal["nccl", "gloo"] = "nccl"
+    """What joins replicas whose model is on a GPU. "gloo" goes through host memory. CPU models always use gloo."""
     transport: CheckpointTransport | None = None
     """How state travels in a heal. By default, through the process group."""
     group: dist.ProcessGroup | None = None
@@ -45,6 +48,8 @@ class Options:
     """How long to wait for a quorum. By default there is no limit, since a spare may rightly wait for days."""
 
     def __post_init__(self) -> None:
+        if self.backend not in ("nccl", "gloo"):
+            raise ConfigurationError(f'backend must be "nccl" or "gloo", not {self.backend!r}')
         for name, minimum in (("digest_every", 0), ("max_discards", 1), ("keep_checkpoints", 1)):
             require_integer(name, getattr(self, name), minimum)
         for name in ("bucket_mb", "connect_timeout_s", "quorum_timeout_s"):

@@ -75,7 +75,17 @@ class Group:
     All members give the same `store_address` and `name`, and no earlier group there may have had that name.
     """
 
-    def __init__(self, store_address: str, name: str, rank: int, size: int, *, host: str, device: torch.device) -> None:
+    def __init__(
+        self,
+        store_address: str,
+        name: str,
+        rank: int,
+        size: int,
+        *,
+        host: str,
+        device: torch.device,
+        backend: str = "nccl",
+    ) -> None:
         if not 0 <= rank < size:
             raise ValueError(f"rank {rank} is not in a group of {size}")
         if device.type not in ("cpu", "cuda"):
@@ -83,6 +93,7 @@ class Group:
         self.rank = rank
         self.size = size
         self.device = indexed(device)
+        self.backend = backend if device.type == "cuda" else "gloo"
         self.failure: str | None = None
         self._name = name
         self._host = host
@@ -203,7 +214,7 @@ class Group:
 
     def _start_keeper(self) -> Backend:
         backend: Backend
-        if self.device.type == "cuda":
+        if self.backend == "nccl":
             backend = NcclBackend(self._client, self._name, self.rank, self.size, self.device)
         else:
             backend = GlooBackend(self._client, self._name, self.rank, self.size, self._host, self.abort)

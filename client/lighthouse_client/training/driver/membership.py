@@ -219,7 +219,8 @@ class Membership:
         else:
             place = (quorum.replica_rank, quorum.replica_world_size)
             name = f"{quorum.quorum_id}/{rank}"
-            group = Group(quorum.ranks[rank].store_address, name, *place, host=self._host, device=self.state.device)
+            address, device = quorum.ranks[rank].store_address, self.state.device
+            group = Group(address, name, *place, host=self._host, device=device, backend=self.options.backend)
         self.seat, self._failed = (quorum, group), False
         self.link.watch(quorum.quorum_id, group)
         if old is not None and not kept:
