@@ -1,32 +1,43 @@
 """Every sample once an epoch, whoever joins, fails or redoes a step.
 
 The position in the data is part of the state: it moves only with a committed step, heals, and is saved. A step
-takes the next run of the epoch's order and deals it out among the members.
+takes the next run of the epoch's order and deals it out among the members. When it is committed without one of them,
+that member's samples are given back, and the next step takes them first.
 """
 
 import contextlib
 import functools
 import operator
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset
 
 from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.training.data.batches import checked_split, micro_batches, portion
 from lighthouse_client.training.data.shuffle import shuffled
+from lighthouse_client.training.data.source import Consumer, Reports
+from lighthouse_client.training.data.workers import start_worker
 from lighthouse_client.training.errors import StateError
 from lighthouse_client.training.options import require_integer
-from lighthouse_client.training.replica import Replica
+
+Runs = tuple[tuple[int, int], ...]
+"""Places in an epoch's order, as (start, stop) pairs."""
+
+
+class _Position(NamedTuple):
+    """What is left of the epoch: the places in `given_back`, and then all from `offset` on."""
+
+    epoch: int = 0
+    offset: int = 0
+    given_back: Runs = ()
 
 
 class _Turn(NamedTuple):
     """All that decides which samples a replica gets in a step."""
 
-    epoch: int
-    offset: int
+    position: _Position
     rank: int
     world_size: int
 
@@ -41,7 +52,7 @@ class ElasticSampler:
 
     def __init__(
         self,
-        replica: Replica,
+        replica: Consumer,
         size: int,
         batch_size: int,
         seed: int = 0,
@@ -60,13 +71,13 @@ class ElasticSampler:
         self._seed = operator.index(seed) if shuffle else None
         self._global_batch_size = global_batch_size and operator.index(global_batch_size)
         self._epochs = epochs
-        self._epoch, self._offset = 0, 0
+        self._position = _Position()
         replica._attach(self)
 
     @property
     def epoch(self) -> int:
         """The present step's epoch, from 0. No step has samples of two."""
-        return self._epoch
+        return self._position.epoch
 
     def indices(self) -> list[int]:
         """This replica's sample numbers for the present step. At an epoch's end there may be fewer, or none."""
@@ -77,58 +88,101 @@ class ElasticSampler:
 
         In a replica whose ranks take different data, as with FSDP, `split` is this rank's place and their number.
         """
-        return self._micro_batches(self._turn(), _checked(split))
+        return self._micro_batches(self._turn(), checked_split(split))
 
     def loader(self, dataset: Dataset[Any], split: tuple[int, int] = (0, 1), **arguments: Any) -> "StepLoader":
         """A DataLoader that follows this sampler. `arguments`, such as `num_workers`, go to the DataLoader."""
-        return StepLoader(self, dataset, _checked(split), arguments)
+        return StepLoader(self, dataset, checked_split(split), arguments)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"size": self._size, "seed": self._seed, "epoch": self._epoch, "offset": self._offset}
+        epoch, offset, given_back = self._position
+        state = {"size": self._size, "seed": self._seed, "epoch": epoch, "offset": offset}
+        return {**state, "given_back": [list(run) for run in given_back]} if given_back else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        if "size" not in state:
+            raise StateError("the job's data is dealt by an ElasticStream, and this script's by an ElasticSampler")
         if (state["size"], state["seed"]) != (self._size, self._seed):
             raise StateError(
                 f"the job samples from {state['size']} with seed {state['seed']}, "
                 f"and this script from {self._size} with seed {self._seed}"
             )
-        self._epoch, self._offset = state["epoch"], state["offset"]
+        given_back = tuple((start, stop) for start, stop in state.get("given_back", ()))
+        self._position = _Position(state["epoch"], state["offset"], given_back)
 
-    def _turn(self) -> _Turn:
-        return _Turn(self._epoch, self._offset, self._replica.rank, self._replica.world_size)
+    @property
+    def _allows_salvage(self) -> bool:
+        return self._global_batch_size is None
 
-    def _count(self, turn: _Turn) -> int:
-        return min(self._global_batch_size or self._batch_size * turn.world_size, self._size - turn.offset)
+    def _count(self) -> tuple[int, int]:
+        position, rank, world_size = self._turn()
+        total = self._step_size(position, world_size)
+        start, stop = portion(total, rank, world_size)
+        return stop - start, total
 
-    def _indices(self, turn: _Turn) -> list[int]:
-        start, stop = (turn.offset + end for end in _share(self._count(turn), turn.rank, turn.world_size))
-        if self._seed is None:
-            return list(range(start, stop))
-        return shuffled(start, stop, self._size, self._seed, turn.epoch)
+    def _report(self) -> list[int]:
+        return []  # Every member can work out the whole deal.
 
-    def _micro_batches(self, turn: _Turn, split: tuple[int, int]) -> list[tuple[list[int], float]]:
-        indices, pieces = self._indices(turn), []
-        for start in range(0, len(indices), self._batch_size):
-            piece = indices[start : start + self._batch_size]
-            own = piece[slice(*_share(len(piece), *split))]
-            # A rank with no sample must still run its fellows' pass, so it gets one that counts for nothing.
-            pieces.append((own or piece[:1], len(own) * split[1] / len(indices)))
-        return pieces
+    def _advance(self, reports: Reports | None = None) -> None:
+        if reports is None:
+            self._position = self._after(self._position, self._replica.world_size)
+        else:
+            lost = tuple(rank for rank, report in enumerate(reports) if report is None)
+            self._position = self._after(self._position, len(reports), lost)
 
-    def _after(self, turn: _Turn) -> _Turn:
-        offset = turn.offset + self._count(turn)
-        return turn._replace(offset=offset) if offset < self._size else turn._replace(epoch=turn.epoch + 1, offset=0)
-
-    def _weight(self) -> float:
-        turn = self._turn()
-        start, stop = _share(self._count(turn), turn.rank, turn.world_size)
-        return (stop - start) / self._count(turn)
-
-    def _advance(self) -> None:
-        self._epoch, self._offset, *_ = self._after(self._turn())
+    def _share(self, reports: Reports) -> None:
+        pass
 
     def _exhausted(self) -> bool:
-        return self._epochs is not None and self._epoch >= self._epochs
+        return self._epochs is not None and self.epoch >= self._epochs
+
+    def _close(self) -> None:
+        pass  # A loader's workers end with the loader.
+
+    def _weight(self) -> float:
+        own, total = self._count()
+        return own / total
+
+    def _turn(self) -> _Turn:
+        return _Turn(self._position, self._replica.rank, self._replica.world_size)
+
+    def _left(self, position: _Position) -> Runs:
+        return (*position.given_back, (position.offset, self._size))
+
+    def _step_size(self, position: _Position, world_size: int) -> int:
+        left = sum(stop - start for start, stop in self._left(position))
+        return min(self._global_batch_size or self._batch_size * world_size, left)
+
+    def _places(self, turn: _Turn) -> Runs:
+        total = self._step_size(turn.position, turn.world_size)
+        return _cut(self._left(turn.position), *portion(total, turn.rank, turn.world_size))
+
+    def _indices(self, turn: _Turn) -> list[int]:
+        indices: list[int] = []
+        for start, stop in self._places(turn):
+            if self._seed is None:
+                indices += range(start, stop)
+            else:
+                indices += shuffled(start, stop, self._size, self._seed, turn.position.epoch)
+        return indices
+
+    def _micro_batches(self, turn: _Turn, split: tuple[int, int]) -> list[tuple[list[int], float]]:
+        return micro_batches(self._indices(turn), self._batch_size, split)
+
+    def _after(self, position: _Position, world_size: int, lost: tuple[int, ...] = ()) -> _Position:
+        """The position after a step that was committed without the ranks in `lost`."""
+        total = self._step_size(position, world_size)
+        earlier = sum(stop - start for start, stop in position.given_back)
+        offset = position.offset + max(total - earlier, 0)
+        untrained = (run for rank in lost for run in self._places(_Turn(position, rank, world_size)))
+        given_back = (*untrained, *_cut(position.given_back, total, earlier))
+        if offset < self._size or given_back:
+            return _Position(position.epoch, offset, given_back)
+        return _Position(position.epoch + 1)
+
+    def _next_turn(self, turn: _Turn) -> _Turn:
+        """The turn that follows if the members stay the same."""
+        return turn._replace(position=self._after(turn.position, turn.world_size))
 
 
 class StepLoader:
@@ -143,35 +197,35 @@ class StepLoader:
         if taken := arguments.keys() & {"batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "in_order"}:
             raise ConfigurationError(f"the sampler decides the batches, so loader() takes no {min(taken)}")
         if arguments.get("num_workers"):
-            setup = functools.partial(_start_worker, os.getpid(), arguments.get("worker_init_fn"))
+            setup = functools.partial(start_worker, os.getpid(), arguments.get("worker_init_fn"))
             arguments = {"persistent_workers": True, **arguments, "worker_init_fn": setup}
         self._sampler = sampler
         self._split = split
-        self._guesses = _Guesses(sampler, split)
-        self._loader = DataLoader(dataset, batch_sampler=self._guesses, **arguments)
+        self._plan = _PrefetchPlan(sampler, split)
+        self._loader = DataLoader(dataset, batch_sampler=self._plan, **arguments)
         self._batches: Iterator[Any] = iter(())
-        self._next: _Turn | None = None  # The turn whose first batch the loader gives next.
+        self._expected: _Turn | None = None  # The turn whose first batch the loader gives next.
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
         turn = self._sampler._turn()
-        if turn != self._next:
-            self._guesses.start = turn
+        if turn != self._expected:
+            self._plan.start = turn
             self._batches = iter(self._loader)
         pieces = self._sampler._micro_batches(turn, self._split)
-        self._next = None if pieces else self._sampler._after(turn)
+        self._expected = None if pieces else self._sampler._next_turn(turn)
         for number, (_, share) in enumerate(pieces, start=1):
             batch = next(self._batches)
             if number == len(pieces):
-                self._next = self._sampler._after(turn)
+                self._expected = self._sampler._next_turn(turn)
             with contextlib.nullcontext() if number == len(pieces) else self._sampler._replica.no_sync():
                 yield batch, share
 
 
-class _Guesses:
+class _PrefetchPlan:
     """The batches of the steps to come, if the members stay the same."""
 
     def __init__(self, sampler: ElasticSampler, split: tuple[int, int]) -> None:
-        self.start = _Turn(0, 0, 0, 1)
+        self.start = _Turn(_Position(), 0, 1)
         self._sampler = sampler
         self._split = split
 
@@ -181,31 +235,15 @@ class _Guesses:
         while empty_turns < 2:
             pieces = self._sampler._micro_batches(turn, self._split)
             yield from (indices for indices, _ in pieces)
-            turn, empty_turns = self._sampler._after(turn), 0 if pieces else empty_turns + 1
+            turn, empty_turns = self._sampler._next_turn(turn), 0 if pieces else empty_turns + 1
 
 
-def _share(count: int, place: int, places: int) -> tuple[int, int]:
-    """One of `places` nearly equal runs of `count` things. The first runs are the longer."""
-    size, extra = divmod(count, places)
-    return place * size + min(place, extra), (place + 1) * size + min(place + 1, extra)
-
-
-def _checked(split: tuple[int, int]) -> tuple[int, int]:
-    if len(split) != 2 or not 0 <= split[0] < split[1]:
-        raise ConfigurationError(f"split must be (this rank's place, the number of ranks), not {split!r}")
-    return split
-
-
-def _start_worker(trainer_pid: int, own_setup: Callable[[int], None] | None, worker_id: int) -> None:
-    """Launchers send SIGTERM to the whole process group, but the trainer needs its workers for one more step."""
-
-    def obey_only_the_trainer() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer_pid:
-            pass
-        os._exit(0)
-
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=obey_only_the_trainer, daemon=True).start()
-    if own_setup is not None:
-        own_setup(worker_id)
+def _cut(runs: Runs, first: int, last: int) -> Runs:
+    """The places from number `first` up to number `last`, counting through the runs in order."""
+    pieces = []
+    for start, stop in runs:
+        low, high = start + max(first, 0), min(start + last, stop)
+        if low < high:
+            pieces.append((low, high))
+        first, last = first - (stop - start), last - (stop - start)
+    return tuple(pieces)
