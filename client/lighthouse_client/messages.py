@@ -1,7 +1,7 @@
 """What goes to the lighthouse and what comes back. docs/api.md explains each field."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Self, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
 
 class JobSettings(TypedDict, total=False):
@@ -17,16 +17,36 @@ class JobSettings(TypedDict, total=False):
 class StateFields(TypedDict, total=False):
     committed_quorum_id: int | None
     has_state: bool
+    script_step: int | None
 
 
-class HeartbeatFields(StateFields, total=False):
+class Incident(TypedDict):
+    number: int
+    kind: Literal["bad_batch", "bad_weights", "drift", "save_failed"]
+    step: int
+    detail: str
+
+
+class Saved(TypedDict):
+    step: int
+    age_s: float
+
+
+class OperatorFields(TypedDict, total=False):
+    """What heartbeats and the goodbye carry for the job's status, events and metrics."""
+
+    totals: dict[str, float] | None
+    incidents: list[Incident]
+    saved: Saved | None
+
+
+class HeartbeatFields(StateFields, OperatorFields, total=False):
     progress: int
     healing: bool
     blocked_s: float
     failed_quorum_id: int | None
     observer: bool
     preemption: dict[str, int] | None
-    totals: dict[str, float] | None
 
 
 class Report(HeartbeatFields, total=False):
@@ -36,6 +56,7 @@ class Report(HeartbeatFields, total=False):
 
 
 class QuorumFields(StateFields, total=False):
+    protocol: int
     group_size: int
     store_address: str
     checkpoint_metadata: list[str]
@@ -48,12 +69,19 @@ class QuorumFields(StateFields, total=False):
     request_id: str
 
 
-class LeaveFields(TypedDict, total=False):
+class LeaveFields(OperatorFields, total=False):
     announced: bool
     finished: bool
+    early: bool
     step: int
+    script_step: int | None
     committed_quorum_id: int | None
-    totals: dict[str, float] | None
+
+
+# A lighthouse that does not know one of these is older than this client. Any other unknown field is misspelt.
+FIELD_NAMES = frozenset(
+    name for call in (JobSettings, Report, QuorumFields, LeaveFields) for name in call.__annotations__
+) | {"totals.salvaged_steps"}
 
 
 def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:

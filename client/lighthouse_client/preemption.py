@@ -168,7 +168,7 @@ class _Member:
         self._heartbeats.silence()
         if self._joined:
             with contextlib.suppress(LighthouseError):
-                self.client.leave(retry_s=0, announced=True)
+                self.client.leave(retry_s=0, announced=True, script_step=self._step)
         self._heartbeats.stop()
 
     def give_notice(self) -> None:

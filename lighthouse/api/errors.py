@@ -17,6 +17,7 @@ STATUS = {
     "wrong_method": 405,
     "superseded": 409,
     "stale_request": 409,
+    "mixed_releases": 409,
     "finished": 410,
     "body_too_large": 413,
     "invalid_request": 422,

@@ -1,11 +1,13 @@
 """Each job's metrics. They come from the store, so every instance exports the same values."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from lighthouse.core.liveness import FAILURES
 from lighthouse.core.quorum import WAIT_CODES
+from lighthouse.core.reports import INCIDENTS
 from lighthouse.core.rounds import CAUSES
 from lighthouse.core.status import JobSummary
 
@@ -16,26 +18,43 @@ PREFIX = "lighthouse_job_"
 class Family:
     name: str
     help: str
-    read: Callable[[JobSummary], float | Mapping[str, float]]  # A mapping is by the values of `label`.
-    label: str = ""
+    read: Callable[[JobSummary], float | Mapping[str, float]]  # A mapping's keys are labels, as they are written out.
+
+
+def _label(name: str, value: str) -> str:
+    escaped = value.replace("\\", "\\\\").replace('"', '\\"')
+    return f'{name}="{escaped}"'
 
 
 def _total(name: str) -> Callable[[JobSummary], float]:
     return lambda job: job.totals.get(name, 0)
 
 
-def _by_cause(name: str, causes: Sequence[str]) -> Callable[[JobSummary], dict[str, float]]:
+def _totals_by(label: str, name: str, values: Iterable[str]) -> Callable[[JobSummary], dict[str, float]]:
     """Zeros too: increase() cannot see the event that makes a series appear."""
-    return lambda job: {cause: job.totals.get(f"{name}:{cause}", 0) for cause in causes}
+    totals = {_label(label, value): f"{name}:{value}" for value in values}
+    return lambda job: {labels: job.totals.get(total, 0) for labels, total in totals.items()}
 
 
 def _reason(job: JobSummary) -> dict[str, float]:
-    return {**dict.fromkeys(WAIT_CODES, 0), job.reason.code: 1}
+    return {f'reason="{code}"': int(code == job.reason.code) for code in (*WAIT_CODES, job.reason.code)}
+
+
+def _roles(job: JobSummary) -> dict[str, float]:
+    return {f'role="{role}"': count for role, count in job.roles.items()}
+
+
+def _last_incidents(job: JobSummary) -> dict[str, float]:
+    """One series for each kind, so it names a replica without growing with their number."""
+    return {
+        f"{_label('kind', kind)},{_label('replica', last.replica_id)}": last.age_s
+        for kind, last in job.last_incidents.items()
+    }
 
 
 def _goodput(job: JobSummary) -> float:
     elapsed_s = job.totals.get("elapsed_s", 0)
-    return min(job.totals.get("committed_s", 0) / elapsed_s, 1.0) if elapsed_s else float("nan")
+    return min(job.totals.get("committed_s", 0) / elapsed_s, 1.0) if elapsed_s else math.nan
 
 
 def _live(job: JobSummary) -> int:
@@ -46,20 +65,25 @@ FAMILIES = (
     Family("quorum_id", "The id of the last quorum, or 0.", lambda job: job.quorum_id or 0),
     Family("quorum_size", "Members of the last quorum.", lambda job: job.quorum_size),
     Family("min_replicas", "The fewest replicas that may train.", lambda job: job.settings.min_replicas),
-    Family("reason", "1 for what the job is doing or waiting for, and 0 for the rest.", _reason, "reason"),
+    Family("reason", "1 for what the job is doing or waiting for, and 0 for the rest.", _reason),
     Family("max_step", "The step of the newest state.", lambda job: job.max_step),
     Family("max_lag_steps", "How far the slowest member is behind that step.", lambda job: job.max_lag),
     Family("stalled_seconds", "Time since the step last changed.", lambda job: job.stalled_s),
     Family("live_replicas", "Replicas that are alive, spares included.", _live),
-    Family("replicas", "Replicas in each role.", lambda job: job.roles, "role"),
+    Family("replicas", "Replicas in each role.", _roles),
     Family("goodput_ratio", "The share of replicas' time spent in committed steps, over the job's life.", _goodput),
-    Family("quorum_changes_total", "New quorums.", _by_cause("quorums", CAUSES), "cause"),
+    Family("quorum_changes_total", "New quorums.", _totals_by("cause", "quorums", CAUSES)),
     Family("formation_seconds_total", "Time from a round's first request to its new quorum.", _total("formation_s")),
-    Family("failures_total", "Failures of replicas.", _by_cause("failures", list(FAILURES)), "cause"),
+    Family("failures_total", "Failures of replicas.", _totals_by("cause", "failures", FAILURES)),
+    Family("incidents_total", "Incidents that replicas reported.", _totals_by("kind", "incidents", INCIDENTS)),
+    Family("last_incident_age_seconds", "Time since the last incident of a kind, and its replica.", _last_incidents),
+    Family("saved_step", "The step of the newest save.", lambda job: job.saved.step if job.saved else math.nan),
+    Family("save_age_seconds", "Time since the newest save.", lambda job: job.saved.age_s if job.saved else math.nan),
     Family("heals_total", "Heals that replicas have finished.", _total("heals")),
     Family("heal_seconds_total", "Time that replicas spent healing.", _total("heal_s")),
     Family("heal_bytes_total", "Bytes received in heals.", _total("heal_bytes")),
     Family("redone_steps_total", "Steps discarded and done again, summed over replicas.", _total("redone_steps")),
+    Family("salvaged_steps_total", "Steps kept despite a failure, summed over replicas.", _total("salvaged_steps")),
     Family("lost_steps_total", "Committed steps that were given up.", _total("lost_steps")),
     Family("digest_mismatches_total", "Checks that found replicas' weights unequal.", _total("digest_mismatches")),
     Family("preemptions_total", "Preemption notices.", _total("preemptions")),
@@ -72,7 +96,7 @@ FAMILIES = (
 
 async def exposition(jobs: Sequence[JobSummary]) -> bytes:
     """Prometheus's text format. prometheus_client would hold the event loop for seconds with thousands of jobs."""
-    labels = ['training_job="' + job.job.replace("\\", "\\\\").replace('"', '\\"') + '"' for job in jobs]
+    labels = [_label("training_job", job.job) for job in jobs]
     parts = []
     for family in FAMILIES if jobs else ():
         name = PREFIX + family.name
@@ -80,7 +104,7 @@ async def exposition(jobs: Sequence[JobSummary]) -> bytes:
         for job, label in zip(jobs, labels, strict=True):
             value = family.read(job)
             if isinstance(value, Mapping):
-                lines += [f'{name}{{{label},{family.label}="{key}"}} {each}\n' for key, each in value.items()]
+                lines += [f"{name}{{{label},{more}}} {each}\n" for more, each in value.items()]
             else:
                 lines.append(f"{name}{{{label}}} {value if value == value else 'NaN'}\n")
         parts.append("".join(lines).encode())

@@ -14,6 +14,7 @@ from lighthouse.cli.remote import NotNow, Remote, remote_command
 from lighthouse.cli.text import printable, table
 from lighthouse.core.calls import MAX_REPLICAS
 from lighthouse.core.job import EVENTS_KEPT
+from lighthouse.core.reports import step_text
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
 _interval = click.option(
@@ -89,7 +90,7 @@ def _repeat(show: Callable[[], None], interval_s: float) -> None:
 
 def _job_list(jobs: list[dict[str, Any]]) -> str:
     rows = [
-        (job["job"], job["reason"]["code"], job["max_step"], job["quorum_size"], job["reason"]["detail"])
+        (job["job"], job["reason"]["code"], _step(job, "max_step"), job["quorum_size"], job["reason"]["detail"])
         for job in jobs
     ]
     return table(("JOB", "STATE", "STEP", "MEMBERS", "WHY"), rows) if jobs else "There are no jobs."
@@ -98,15 +99,17 @@ def _job_list(jobs: list[dict[str, Any]]) -> str:
 def _job_view(job: dict[str, Any]) -> str:
     roles = ", ".join(f"{count} {role}" for role, count in job["roles"].items() if count) or "none"
     quorum = f"{job['quorum_id']} with {job['quorum_size']} members{', broken' if job['broken'] else ''}"
+    stalled, saved = job["stalled_s"] >= 5, job.get("saved")
     head = [
         f"Job       {job['job']}",
         f"State     {job['reason']['code']}: {job['reason']['detail']}",
-        f"Step      {job['max_step']}" + (f", for {job['stalled_s']:.0f} s now" if job["stalled_s"] >= 5 else ""),
+        f"Step      {_step(job, 'max_step')}" + (f", for {_duration(job['stalled_s'])} now" if stalled else ""),
+        f"Saved     step {saved['step']}, {_duration(saved['age_s'])} ago" if saved else "Saved     nothing reported",
         f"Quorum    {quorum if job['quorum_id'] else 'none yet'}",
         f"Replicas  {roles}",
     ]
     rows = [
-        (each["replica_id"], each["role"], each["step"], each["lag"], f"{each['heartbeat_age_s']:.1f} s", _note(each))
+        (each["replica_id"], each["role"], _step(each), each["lag"], f"{each['heartbeat_age_s']:.1f} s", _note(each))
         for each in job["replicas"]
     ]
     lines = list(map(printable, head))
@@ -115,6 +118,18 @@ def _job_view(job: dict[str, Any]) -> str:
     if unlisted := sum(job["roles"].values()) - len(rows):
         lines.append(f"... and {unlisted} more; see --limit")
     return "\n".join(lines)
+
+
+def _step(holder: dict[str, Any], field: str = "step") -> str:
+    script_step = holder.get("script_step")
+    step = script_step or 0 if holder.get("role") == "observer" else holder[field]
+    return step_text(step, script_step).removeprefix("step ")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _note(replica: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """What callers may say, with its limits. A call that exists is well formed, whichever front it came through."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -9,6 +9,8 @@ MAX_GROUP_SIZE = 4096
 MAX_REPLICAS = 1_000_000
 MAX_WAIT_S = 3600.0
 MAX_TIMEOUT_S = 7 * 86_400.0
+MAX_INCIDENTS = 16
+MAX_DETAIL_CHARACTERS = 500
 
 
 def _check_text(text: str) -> str:
@@ -30,6 +32,13 @@ def _check_job_name(text: str) -> str:
     return text
 
 
+def _tidy_detail(text: str) -> str:
+    """Cut and cleaned rather than refused: a replica whose heartbeats are refused counts as dead."""
+    shown = "".join(character if character.isprintable() else " " for character in text[:MAX_DETAIL_CHARACTERS])
+    return shown.strip() + ("…" if len(text) > MAX_DETAIL_CHARACTERS else "")
+
+
+IncidentKind = Literal["bad_batch", "bad_weights", "drift", "save_failed"]
 Count = Annotated[int, Field(ge=0, le=MAX_INTEGER)]
 Amount = Annotated[float, Field(ge=0, le=1e18)]
 Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_check_name)]
@@ -69,10 +78,33 @@ class Totals(Call):
     elapsed_s: Amount = 0
     committed_s: Amount = 0
     redone_steps: Amount = 0
+    salvaged_steps: Amount = 0
     heals: Amount = 0
     heal_s: Amount = 0
     heal_bytes: Amount = 0
     digest_mismatches: Amount = 0
+
+
+class Incident(Call):
+    """Something that went wrong in a replica, and that an operator should hear of."""
+
+    number: Annotated[int, Field(ge=1, le=MAX_INTEGER)]
+    """Rises with each incident of the process, so that one that is sent again is recorded once."""
+    kind: IncidentKind
+    """A batch or weights that are not finite, a state that differs from the peers', or a save that failed."""
+    step: Count
+    """The script's step at which it happened."""
+    detail: Annotated[str, AfterValidator(_tidy_detail)] = ""
+    """For people. Only the first 500 characters are kept."""
+
+
+class Saved(Call):
+    """A checkpoint on disk."""
+
+    step: Count
+    """The script's step that it holds."""
+    age_s: Annotated[float, Field(ge=0, le=1e12)]
+    """How long ago it was written."""
 
 
 class SyncReport(Call):
@@ -93,6 +125,19 @@ class ReplicaCall(Call):
     """Names the process. A new one takes over the replica id, and the one that it superseded gets 409."""
     sequence: Count = 0
     """Rises with each new call of the process, so that a delayed call cannot undo a later one."""
+    script_step: Count | None = None
+    """The script's own step, where `step` counts something else, such as DiLoCo's syncs. It is only shown."""
+
+
+class Reports(Call):
+    """What a replica tells operators, in its heartbeats and its goodbye. No rule depends on it."""
+
+    totals: Totals | None = None
+    """What the process has done so far, for the job's metrics."""
+    incidents: Annotated[list[Incident], Field(max_length=MAX_INCIDENTS)] = Field(default_factory=list)
+    """The process's last few incidents. Each becomes an event, once."""
+    saved: Saved | None = None
+    """The newest checkpoint that the process has written, or resumed from."""
 
 
 class StateCall(ReplicaCall):
@@ -110,7 +155,7 @@ class StateCall(ReplicaCall):
     """The last `memo` received, unchanged. With it, settings come back after the store lost them."""
 
 
-class Heartbeat(StateCall):
+class Heartbeat(Reports, StateCall):
     """A sign of life."""
 
     progress: Count = 0
@@ -125,13 +170,13 @@ class Heartbeat(StateCall):
     """The caller takes part in preemption sync points only, and no quorum waits for it."""
     preemption: SyncReport | None = None
     """Present if the replica takes part in preemption sync points."""
-    totals: Totals | None = None
-    """What the process has done so far, for the job's metrics."""
 
 
 class QuorumRequest(StateCall):
     """A request to sit in the next quorum."""
 
+    protocol: Annotated[int, Field(ge=1, le=MAX_INTEGER)] = 1
+    """The version of what trainers say to each other. All live replicas of a job have the same."""
     group_size: Annotated[int, Field(ge=1, le=MAX_GROUP_SIZE)] = 1
     """Ranks in the replica. All replicas of a job have the same number."""
     store_address: Annotated[str, Field(max_length=512), AfterValidator(_check_text)] = ""
@@ -166,19 +211,25 @@ class QuorumRequest(StateCall):
         return self
 
 
-class Leave(ReplicaCall):
+class Leave(Reports, ReplicaCall):
     """A goodbye."""
 
     announced: bool = False
     """The other members know already, so none of them has to abandon a collective."""
     finished: bool = False
     """The replica has come through a closing quorum, and so the job is finished."""
+    early: bool = False
+    """With `finished`: the script ended the job, which stays finished for replicas with a higher `target_step` too."""
     step: Count | None = None
     """The replica's last step, which its heartbeats may not have carried yet."""
     committed_quorum_id: Count | None = None
     """The quorum in which `step` was committed."""
-    totals: Totals | None = None
-    """What the process has done so far, for the job's metrics."""
+
+    @model_validator(mode="after")
+    def _early_is_a_finish(self) -> Self:
+        if self.early and not self.finished:
+            raise ValueError("early: needs finished to be true")
+        return self
 
 
 class Target(Call):

@@ -40,6 +40,7 @@ def reset(job: Job, now_ms: int) -> None:
         broken_ms=now_ms,
         forks=(),
         finished=None,
+        finished_early=False,
         claim=None,
         hold_until_ms=0,
     )

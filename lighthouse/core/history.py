@@ -25,6 +25,11 @@ def is_void(memo: Memo, quorum_id: int) -> bool:
     return any(low <= quorum_id < high for low, high in memo.voids)
 
 
+def reset_ms(job: Job) -> int:
+    """When the job was last reset, or 0. A reset voids the quorum ids from 1 up to the time, and ids are times."""
+    return max((high - 1 for low, high in job.meta.memo.voids if low <= 1), default=0)
+
+
 def rank(memo: Memo, state: StateId) -> Rank:
     """A key by which the better of two states is the greater."""
     if state.step == 0:

@@ -5,7 +5,7 @@ Invariants:
 - A wrong suspicion may cost a heal, never correctness: a step needs every member of its quorum.
 """
 
-from lighthouse.core import history
+from lighthouse.core import history, reports
 from lighthouse.core.job import NEVER, Job
 from lighthouse.core.records import Sample, Status
 
@@ -48,10 +48,8 @@ def fail(job: Job, now_ms: int, name: str, cause: str) -> None:
 
 def forget_process(job: Job, name: str) -> None:
     """Keep what the job must remember of a process whose heartbeat row is about to go."""
-    beat = job.beats[name]
-    history.retire(job, beat.state)
-    for total, amount in beat.totals.items():
-        job.count(total, amount)
+    history.retire(job, job.beats[name].state)
+    reports.keep(job, name)
 
 
 def sweep(job: Job, now_ms: int) -> None:

@@ -7,8 +7,8 @@ Invariants:
 
 from msgspec.structs import replace
 
-from lighthouse.core import history, liveness, memory, preemption
-from lighthouse.core.calls import Heartbeat, Leave, QuorumRequest, ReplicaCall, StateCall, Totals
+from lighthouse.core import history, liveness, memory, preemption, reports
+from lighthouse.core.calls import Heartbeat, Leave, QuorumRequest, ReplicaCall, StateCall
 from lighthouse.core.errors import Refusal, invalid
 from lighthouse.core.job import Job
 from lighthouse.core.records import INITIAL, Ask, Beat, Replica, StateId
@@ -40,8 +40,11 @@ def heartbeat(job: Job, now_ms: int, call: Heartbeat) -> None:
         healing=call.healing,
         blocked_ms=round(call.blocked_s * 1000),
         sequence=call.sequence or old.sequence,
-        totals=_totals(call.totals, old),
+        script_step=_script_step(call, state, call.step if call.observer else None),
+        **reports.beat_fields(now_ms, call),
     )
+    if call.incidents:
+        reports.record_incidents(job, now_ms, name, call)
     if replica.status != "live" and (moved or replica.status != "hung"):
         _revive(job, now_ms, name)
     if call.failed_quorum_id and job.quorum and call.failed_quorum_id == job.quorum.quorum_id:
@@ -74,14 +77,17 @@ def ask(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: i
     if _repeats(job, now_ms, call, request_id, first_ms):
         return
     _check_current(job, call, request_id, first_ms)
+    _check_protocol(job, call)
     _check_group_size(job, call)
     _check_finished(job, call)
 
     _admit(job, now_ms, call, observer=False)
     if job.replicas[name].status != "live":
         _revive(job, now_ms, name)
-    if job.meta.group_size != call.group_size:
-        job.update(group_size=call.group_size)
+    if job.meta.protocol != call.protocol:
+        _refile_asks(job)
+    if (job.meta.group_size, job.meta.protocol) != (call.group_size, call.protocol):
+        job.update(group_size=call.group_size, protocol=call.protocol)
     state = history.identify(job, name, call.step, call.committed_quorum_id, failed=call.commit_failures > 0)
     asked_ms, old = first_ms or now_ms, job.beats[name]
     _write_beat(
@@ -99,6 +105,7 @@ def ask(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: i
         asked_ms=asked_ms,
         waited_ms=now_ms,
         collected_id="",
+        script_step=_script_step(call, state, old.script_step),
     )
     restarted = _restarted(job, call, state)
     # A caller that polls keeps its place in the queue, and the join timeout keeps running.
@@ -139,20 +146,22 @@ def leave(job: Job, now_ms: int, call: Leave) -> None:
     old = job.beats[name]
     if call.sequence and call.sequence < old.request_sequence:
         return
-    state = old.state if call.step is None else history.identify(job, name, call.step, call.committed_quorum_id)
+    state = old.state
+    if call.step is not None and not replica.observer:
+        state = history.identify(job, name, call.step, call.committed_quorum_id)
     sequence = max(call.sequence, old.sequence)
-    _write_beat(job, name, state, sequence=sequence, request_sequence=sequence, totals=_totals(call.totals, old))
+    script_step = _script_step(call, state, old.script_step)
+    fields = reports.beat_fields(now_ms, call)
+    _write_beat(job, name, state, sequence=sequence, request_sequence=sequence, script_step=script_step, **fields)
+    reports.record_incidents(job, now_ms, name, call)
     if name in job.sitting and not call.announced:
         liveness.break_quorum(job, now_ms)
-    finishes = call.finished and job.quorum is not None and job.quorum.closing and name in job.seats
     liveness.remove(job, now_ms, name, "left", "finished" if call.finished else "")
-    job.record(now_ms, "left", f"{name} left at step {state.step}", name, state.step)
-    if finishes and job.quorum and job.meta.finished != job.quorum.state:
-        job.update(finished=job.quorum.state)
-        job.record(now_ms, "finished", f"the job finished at step {job.quorum.state.step}", step=job.quorum.state.step)
+    job.record(now_ms, "left", f"{name} left at {reports.replica_step_text(job, name)}", name, state.step)
+    if call.finished and name in job.seats:
+        _finish(job, now_ms, state, early=call.early)
     if job.meta.finished and not job.sitting:
-        for waiting in list(job.asks):  # Each is filed again, and so told if it has come too late.
-            job.put("ask", waiting, None)
+        _refile_asks(job)
     if job.meta.notices or job.meta.finished:
         job.sweep_by(now_ms + len(job.replicas) // 100)
 
@@ -178,6 +187,26 @@ def close_stream(job: Job, now_ms: int, call: Heartbeat, number: int) -> None:
 
 def superseded(replica_id: str) -> Refusal:
     return Refusal("superseded", f"a newer process has taken over replica_id {replica_id}; each needs an id of its own")
+
+
+def _finish(job: Job, now_ms: int, own_state: StateId, *, early: bool) -> None:
+    """A member has left as finished. That ends the job if the quorum was closing, or if the script said so."""
+    if job.quorum is None or job.meta.finished_early or not (early or job.quorum.closing):
+        return
+    state = history.best(job, (job.quorum.state, own_state)) if early else job.quorum.state
+    if state is not None and job.meta.finished != state:
+        detail = f"the job finished {'early, ' if early else ''}at {reports.job_step_text(job, state.step)}"
+        job.update(finished=state)
+        job.record(now_ms, "finished", detail, step=state.step)
+    if early:
+        job.update(finished_early=True)
+        _refile_asks(job)
+
+
+def _refile_asks(job: Job) -> None:
+    """Delete the waiting requests. Each caller's instance then files it again, which checks it anew."""
+    for name in list(job.asks):
+        job.put("ask", name, None)
 
 
 def _repeats(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: int | None) -> bool:
@@ -220,7 +249,9 @@ def _admit(job: Job, now_ms: int, call: StateCall, *, observer: bool) -> None:
         earlier = _supersede(job, now_ms, name) if replica else ()
         job.put("replica", name, Replica(now_ms, call.incarnation, earlier, observer=observer))
         job.put("beat", name, Beat(seen_ms=now_ms, progress_ms=now_ms))
-        job.record(now_ms, "joined", f"{name} called in at step {call.step}", name, call.step)
+        job.record(
+            now_ms, "joined", f"{name} called in at {reports.step_text(call.step, call.script_step)}", name, call.step
+        )
         job.sweep_by(now_ms + min(500, job.settings.heartbeat_timeout_ms // 5))
     elif replica.observer and not observer:
         job.update_replica(name, observer=False)
@@ -262,20 +293,47 @@ def _check_current(job: Job, call: QuorumRequest, request_id: str, first_ms: int
         raise Refusal("stale_request", f"a later call from {call.replica_id} has replaced this one")
 
 
+def _sits(job: Job, call: ReplicaCall) -> bool:
+    return call.replica_id in job.sitting and call.incarnation in (None, job.replicas[call.replica_id].incarnation)
+
+
+def _others_take_part(job: Job, call: ReplicaCall) -> bool:
+    return any(name != call.replica_id for names in (job.asks, job.sitting) for name in names)
+
+
+def _check_protocol(job: Job, call: QuorumRequest) -> None:
+    """A member is never refused: after a loss of the store, a newcomer may have been the first to name a protocol."""
+    theirs = job.meta.protocol
+    if job.meta.group_size is None or theirs == call.protocol or _sits(job, call) or not _others_take_part(job, call):
+        return
+    raise Refusal(
+        "mixed_releases",
+        f"trainers of different releases cannot share a job: {call.replica_id} speaks protocol {call.protocol}, and "
+        f"the other replicas of job {job.name} speak {theirs}. Give it their release of the client. Or stop them all "
+        "with SIGTERM, which makes them save, and start them all on one release, which resumes from that checkpoint",
+    )
+
+
 def _check_group_size(job: Job, call: QuorumRequest) -> None:
     size = job.meta.group_size
-    if size not in (None, call.group_size) and {*job.asks, *job.sitting} - {call.replica_id}:
+    if size not in (None, call.group_size) and _others_take_part(job, call):
         raise invalid("group_size", f"is {call.group_size}, but the job's other replicas have {size} ranks each")
 
 
 def _check_finished(job: Job, call: QuorumRequest) -> None:
     finished = job.meta.finished
-    if finished is None or job.sitting or (call.target_step or 0) > finished.step:
+    if finished is None:
         return
     state = StateId(call.committed_quorum_id or finished.quorum_id, call.step)
-    if not call.has_state or history.newer(job, finished, state):
+    behind = not call.has_state or history.newer(job, finished, state)
+    if job.meta.finished_early:
+        trains_on = call.target_step is None or call.target_step > finished.step
+        refused = not _sits(job, call) and (behind or trains_on)
+    else:
+        refused = behind and not job.sitting and (call.target_step or 0) <= finished.step
+    if refused:
         advice = f"to run it again, use another job name or `lighthouse reset {job.name}`"
-        raise Refusal("finished", f"job {job.name} finished at step {finished.step}; {advice}")
+        raise Refusal("finished", f"job {job.name} finished at {reports.job_step_text(job, finished.step)}; {advice}")
 
 
 def _restarted(job: Job, call: QuorumRequest, state: StateId) -> bool:
@@ -317,8 +375,9 @@ def _write_beat(job: Job, name: str, state: StateId, **fields: object) -> None:
     job.put("beat", name, replace(old, state=state, **fields))
 
 
-def _totals(totals: Totals | None, old: Beat) -> dict[str, float]:
-    return old.totals if totals is None else {name: amount for name, amount in vars(totals).items() if amount}
+def _script_step(call: ReplicaCall, state: StateId, otherwise: int | None) -> int | None:
+    step = otherwise if call.script_step is None else call.script_step
+    return None if step == state.step else step
 
 
 def _ask_row(job: Job, call: QuorumRequest, request_id: str, state: StateId, asked_ms: int, restarted: bool) -> Ask:
@@ -338,6 +397,6 @@ def _ask_row(job: Job, call: QuorumRequest, request_id: str, state: StateId, ask
         shrink_only=call.shrink_only,
         commit_failures=call.commit_failures,
         heal_failures=call.heal_failures,
-        target_step=call.target_step,
+        target_step=job.meta.finished.step if job.meta.finished and job.meta.finished_early else call.target_step,
         data=call.data,
     )

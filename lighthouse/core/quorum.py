@@ -12,7 +12,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from heapq import nsmallest
 
-from lighthouse.core import history
+from lighthouse.core import history, reports
 from lighthouse.core.job import NEVER, Job
 from lighthouse.core.records import Ask, Settings, StateId
 
@@ -109,7 +109,7 @@ def decide(job: Job, now_ms: int) -> Form | Wait:
 def _between_rounds(job: Job) -> Wait:
     if job.quorum is None or not job.sitting:
         if job.meta.finished:
-            return Wait("finished", f"the job finished at step {job.meta.finished.step}")
+            return Wait("finished", f"the job finished at {reports.job_step_text(job, job.meta.finished.step)}")
         return Wait("idle", "no replica is asking for a quorum")
     if not job.asks and not job.broken:
         return Wait("training", f"{len(job.sitting)} replicas are training in quorum {job.quorum.quorum_id}")
@@ -239,7 +239,7 @@ def _guard(job: Job, now_ms: int, members: list[Ask], mark: StateId) -> tuple[St
         return state, carriers
 
     if (finished := job.meta.finished) and all((ask.target_step or 0) <= finished.step for ask in members):
-        return Wait("finished", f"the job finished at step {finished.step}")
+        return Wait("finished", f"the job finished at {reports.job_step_text(job, finished.step)}")
     holders = {
         name: _gone_ms(job, name)
         for name, beat in job.beats.items()

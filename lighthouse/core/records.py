@@ -84,12 +84,25 @@ class Notice(Record, frozen=True):
     missed: bool = False
 
 
+class Save(Record, frozen=True):
+    """A checkpoint that a replica has reported."""
+
+    step: int
+    at_ms: int
+
+
+class LastIncident(Record, frozen=True):
+    replica_id: str
+    at_ms: int
+
+
 class Meta(Record, frozen=True):
     created_ms: int = 0
     touched_ms: int = 0
     memo: Memo = Memo()
     merged_revision: int = 0
-    group_size: int | None = None
+    group_size: int | None = None  # None until the first request for a quorum, and `protocol` is unknown until then.
+    protocol: int = 1
     highest_quorum_id: int = 0
     broken_quorum_id: int = 0
     broken_ms: int = 0
@@ -97,12 +110,15 @@ class Meta(Record, frozen=True):
     forks: tuple[Fork, ...] = ()
     displaced_step: int = 0  # How far the last history that an older one displaced has been counted as lost.
     finished: StateId | None = None
+    finished_early: bool = False  # A script ended the job, so a higher target step does not reopen it.
     claim: Claim | None = None
     hold_until_ms: int = 0
     streams_doubted_until_ms: int = 0
     notices: tuple[Notice, ...] = ()  # The open one, then at most one that waits its turn.
     event_count: int = 0
     counters: dict[str, float] = {}
+    saved: Save | None = None  # Only from processes that are forgotten: see reports.newest_save.
+    last_incidents: dict[str, LastIncident] = {}  # By kind.
 
 
 class Seat(Record, frozen=True):
@@ -130,6 +146,7 @@ class Replica(Record, frozen=True):
     reported_notice_id: int = 0
     reported_step: int = 0
     reached_notice_id: int = 0
+    incident_number: int = 0  # The last that was recorded. Not in Beat, or two instances could both record one.
 
 
 class Beat(Record, frozen=True):
@@ -150,6 +167,8 @@ class Beat(Record, frozen=True):
     waited_ms: int = 0
     collected_id: str = ""  # The earlier request whose result answers `request_id`.
     peak: StateId = INITIAL  # Kept only for callers with no incarnation, whose restarts show by falling below it.
+    script_step: int | None = None  # Only where it differs from `state.step`.
+    saved: Save | None = None
 
 
 class Ask(Record, frozen=True):

@@ -6,7 +6,7 @@ reported + 1 and the store's time, so none is used twice even if the store forge
 
 from msgspec.structs import replace
 
-from lighthouse.core import history, liveness, memory, preemption
+from lighthouse.core import history, liveness, memory, preemption, reports
 from lighthouse.core.job import Job
 from lighthouse.core.quorum import Form, Wait, decide, name_some
 from lighthouse.core.records import Ask, Quorum
@@ -115,7 +115,7 @@ def _form(job: Job, now_ms: int, form: Form) -> None:
         job.count("formation_s", max(now_ms - form.started_ms, 0) / 1000)
         for name in gone:
             unseat(job, name)
-    if job.meta.finished and not form.closing:
+    if job.meta.finished and not (form.closing or job.meta.finished_early):
         job.update(finished=None)
     for member in form.members:
         job.put("ask", member.replica_id, None)
@@ -137,8 +137,9 @@ def unseat(job: Job, name: str) -> None:
 
 def _announce(job: Job, now_ms: int, quorum: Quorum) -> None:
     plan, step = job.plan, quorum.state.step
-    detail = f"quorum {quorum.quorum_id} ({quorum.cause}) at step {step}: {name_some(job.seats)}"
+    at = reports.job_step_text(job, step)
+    detail = f"quorum {quorum.quorum_id} ({quorum.cause}) at {at}: {name_some(job.seats)}"
     job.record(now_ms, "quorum", detail, step=step)
     heals = [f"{name} from {source}" for name in job.seats if plan and (source := plan.source_of(name))]
     if heals and step:
-        job.record(now_ms, "heal", f"healing to step {step}: {name_some(heals)}", step=step)
+        job.record(now_ms, "heal", f"healing to {at}: {name_some(heals)}", step=step)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from heapq import nsmallest
 from typing import Literal
 
-from lighthouse.core import history, rounds
+from lighthouse.core import history, reports, rounds
 from lighthouse.core.job import Job
 from lighthouse.core.quorum import name_some
 from lighthouse.core.records import Order
@@ -38,17 +38,37 @@ class JobSettings:
 
 @dataclass
 class ReplicaStatus:
-    """One replica. `cause` says why it counts as dead or hung, and `blocked_s` how long it has waited for peers."""
+    """One replica. `cause` says why it counts as dead or hung, and `blocked_s` how long it has waited for peers.
+
+    `script_step` is the script's own step, where `step` counts something else.
+    """
 
     replica_id: str
     role: Role
     step: int
+    script_step: int | None
     lag: int
     heartbeat_age_s: float
     blocked_s: float
     healing_from: str | None
     cause: str | None
     order: Order | None
+
+
+@dataclass
+class SaveStatus:
+    """The newest checkpoint that a replica has written or resumed from."""
+
+    step: int
+    age_s: float
+
+
+@dataclass
+class IncidentStatus:
+    """Which replica last reported an incident of one kind, and how long ago."""
+
+    replica_id: str
+    age_s: float
 
 
 @dataclass
@@ -61,9 +81,12 @@ class JobSummary:
     quorum_size: int
     broken: bool
     max_step: int
+    script_step: int | None
     max_lag: int
     stalled_s: float
     finished_step: int | None
+    saved: SaveStatus | None
+    last_incidents: dict[str, IncidentStatus]
     roles: dict[str, int]
     totals: dict[str, float]
     settings: JobSettings
@@ -126,8 +149,9 @@ def status(job: Job, now_ms: int, limit: int) -> JobStatus:
                 replica_id=name,
                 role=roles[name],
                 step=beat.state.step,
+                script_step=beat.script_step,
                 lag=0 if replica.observer else max(head.max_step - beat.state.step, 0),
-                heartbeat_age_s=max(now_ms - beat.seen_ms, 0) / 1000,
+                heartbeat_age_s=_age_s(now_ms, beat.seen_ms),
                 blocked_s=beat.blocked_ms / 1000 if name in job.sitting else 0,
                 healing_from=plan.source_of(name) if plan and roles[name] == "healing" else None,
                 cause=replica.cause or None,
@@ -149,6 +173,10 @@ def events(job: Job, after: int, limit: int) -> list[EventView]:
 def steps(job: Job) -> list[StepPoint]:
     samples = sorted(job.samples.values(), key=lambda sample: sample.at_ms)
     return [StepPoint(each.at_ms / 1000, each.max_step, each.min_step, each.members) for each in samples]
+
+
+def _age_s(now_ms: int, then_ms: int) -> float:
+    return max(now_ms - then_ms, 0) / 1000
 
 
 def _roles(job: Job, now_ms: int) -> dict[str, Role]:
@@ -178,10 +206,7 @@ def _summary(job: Job, now_ms: int, roles: dict[str, Role]) -> JobSummary:
     counts: dict[str, int] = dict.fromkeys(ROLES, 0)
     for role in roles.values():
         counts[role] += 1
-    totals = dict(job.meta.counters)
-    for beat in job.beats.values():
-        for total, amount in beat.totals.items():
-            totals[total] = totals.get(total, 0) + amount
+    save = reports.newest_save(job)
     return JobSummary(
         job=job.name,
         reason=Reason(wait.code, (wait.code == "training" and _holdup(job, roles)) or wait.detail),
@@ -189,11 +214,17 @@ def _summary(job: Job, now_ms: int, roles: dict[str, Role]) -> JobSummary:
         quorum_size=len(job.seats),
         broken=job.broken,
         max_step=mark.step,
+        script_step=reports.script_step(job, mark.step),
         max_lag=max((max(mark.step - job.beats[name].state.step, 0) for name in job.sitting), default=0),
         stalled_s=_stalled_ms(job, now_ms, mark.step) / 1000,
         finished_step=job.meta.finished.step if job.meta.finished else None,
+        saved=SaveStatus(save.step, _age_s(now_ms, save.at_ms)) if save else None,
+        last_incidents={
+            kind: IncidentStatus(last.replica_id, _age_s(now_ms, last.at_ms))
+            for kind, last in job.meta.last_incidents.items()
+        },
         roles=counts,
-        totals=totals,
+        totals=reports.totals(job),
         settings=settings(job),
     )
 

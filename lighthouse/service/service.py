@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lighthouse.core import control, membership, preemption, status
+from lighthouse.core import control, membership, preemption, reports, status
 from lighthouse.core.calls import Heartbeat, Leave, Preempt, QuorumRequest, SettingsUpdate
 from lighthouse.core.errors import Refusal
 from lighthouse.core.job import Job, Policy
@@ -28,6 +28,7 @@ T = TypeVar("T")
 _RESUBSCRIBE_S = 0.2
 _REFUSED_SUBSCRIPTION_S = 60.0
 _CHECKS_PER_DISCOVERY = 5
+_ALARMING = {"failure", "progress_lost", "deadline_missed", "duplicate_id", "restored", "reset", *reports.INCIDENTS}
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class LogObserver:
     """Writes one line for each change, on the instance that made it."""
 
     def event(self, job: str, event: Event) -> None:
-        alarming = event.kind in ("failure", "progress_lost", "deadline_missed", "duplicate_id", "restored", "reset")
+        alarming = event.kind in _ALARMING
         extra = {"job": job, "kind": event.kind, "replica_id": event.replica_id, "step": event.step}
         logger.log(logging.WARNING if alarming else logging.INFO, "job %s: %s", job, event.detail, extra=extra)
 

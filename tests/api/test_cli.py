@@ -35,6 +35,14 @@ def test_status_says_why_a_job_waits(cli, lighthouse, job):
     assert json.loads(cli("status", job, "--json"))["reason"]["code"] == "below_min_replicas"
 
 
+def test_status_gives_the_scripts_step_and_the_newest_save(cli, lighthouse, job):
+    beat = {"replica_id": "a", "step": 15, "script_step": 47, "saved": {"step": 30, "age_s": 3 * 3600}}
+    lighthouse.http.post(f"/v1/jobs/{job}/heartbeat", json=beat).raise_for_status()
+    lines = cli("status", job).splitlines()
+    assert lines[2].startswith("Step      47 (sync 15)") and lines[3] == "Saved     step 30, 3.0 h ago"
+    assert "47 (sync 15)" in lines[-1]
+
+
 def test_orders_reach_the_replica_and_show_as_events(cli, lighthouse, job):
     with Member(lighthouse.url, job, "pod/0") as member:
         member.ask()

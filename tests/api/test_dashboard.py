@@ -73,6 +73,13 @@ def test_a_thousand_replicas_with_markup_in_their_names_behind_a_path_prefix(pag
     page.get_by_label("Filter replicas").fill("")
     page.get_by_role("button", name="Show more").click()
     expect(page.locator("#replica-rows tr")).to_have_count(1000)
+
+    incident = {"number": 1, "kind": "save_failed", "step": 45, "detail": MARKUP}
+    reports = {"script_step": 47, "saved": {"step": 30, "age_s": 3 * 3600}, "incidents": [incident]}
+    server.http.post(f"{path}/heartbeat", json={"replica_id": "a", "step": 15, **reports}).raise_for_status()
+    expect(page.locator("#event-rows .bad")).to_have_text([f"a could not save at step 45: {MARKUP}"])
+    expect(page.locator("#facts")).to_contain_text("Step47 (sync 15)")
+    expect(page.locator("#facts")).to_contain_text("Newest save30, 3.0 h ago")
     assert page.locator("img").count() == 0
 
 

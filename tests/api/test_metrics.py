@@ -29,6 +29,16 @@ def test_series_do_not_grow_agree_between_instances_and_go_with_their_job(tmp_pa
             assert samples["lighthouse_job_live_replicas", JOB] == 10
             assert samples["lighthouse_job_heals_total", JOB] == 30
             assert samples["lighthouse_job_max_step", JOB] == 29
+
+        for number in range(30):
+            incidents = [{"number": 1, "kind": "drift", "step": 3}]
+            beat = {"replica_id": f"{JOB}{number}", "step": 3, "incidents": incidents, "saved": {"step": 2, "age_s": 9}}
+            for server in (one, other):
+                server.http.post(f"/v1/jobs/{JOB}/heartbeat", json=beat).raise_for_status()
+        samples = job_samples(other)
+        assert samples.keys() - series == {("lighthouse_job_last_incident_age_seconds", JOB, "drift", f"{JOB}29")}
+        assert samples["lighthouse_job_incidents_total", JOB, "drift"] == 30
+        assert samples["lighthouse_job_saved_step", JOB] == 2 and samples["lighthouse_job_save_age_seconds", JOB] >= 9
         subprocess.run(["promtool", "check", "metrics"], input=one.http.get("/metrics").content, check=True)
 
         one.http.delete(f"/v1/jobs/{JOB}").raise_for_status()

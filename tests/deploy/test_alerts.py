@@ -29,6 +29,17 @@ CASES = {
         ('lighthouse_job_replicas{role="healing"}', "0x30", "0x25 1x4"),
     ],
     "LighthouseDivergence": [("lighthouse_job_digest_mismatches_total{}", "0x25 1x4", "4x30")],
+    "LighthouseSaveFailed": [
+        ('lighthouse_job_last_incident_age_seconds{kind="save_failed",replica="b"}', "_x25 0+60x5", "0+60x30"),
+        ('lighthouse_job_last_incident_age_seconds{kind="drift",replica="c"}', "0x30", "0x30"),
+    ],
+    "LighthouseSavesStale": [
+        ("lighthouse_job_save_age_seconds{}", "7000+60x30", "7000+60x30"),
+        ("lighthouse_job_max_step{}", "0+1x30", "7x30"),
+    ],
+    "LighthouseBadWeights": [
+        ('lighthouse_job_last_incident_age_seconds{kind="bad_weights",replica="b"}', "_x25 0+60x5", "0+60x30")
+    ],
 }
 # These are about the service: the second instance fails after a quarter of an hour, and the first from the start.
 SERVICE_CASES = {"LighthouseRedisDown": "lighthouse_store_up{}", "LighthouseDown": 'up{job="lighthouse"}'}
@@ -42,6 +53,7 @@ def series(name, values, **labels):
 def expectation(alert, minute, *firing):
     rule = RULES[alert]
     texts = {name: text.replace("{{ $labels.training_job }}", "troubled") for name, text in rule["annotations"].items()}
+    texts = {name: text.replace("{{ $labels.replica }}", "b") for name, text in texts.items()}
     alerts = [{"exp_labels": {**rule["labels"], **labels}, "exp_annotations": texts} for labels in firing]
     return {"eval_time": f"{minute}m", "alertname": alert, "exp_alerts": alerts}
 
@@ -59,7 +71,8 @@ def test_an_alert_fires_once_and_only_for_the_trouble(tmp_path, alert):
             for job, values in zip(("troubled", "healthy"), both, strict=True)
             for instance in "ab"
         ]
-        expected = [expectation(alert, 30, {"training_job": "troubled"})]
+        named = {"replica": "b"} if "$labels.replica" in RULES[alert]["annotations"]["summary"] else {}
+        expected = [expectation(alert, 30, {"training_job": "troubled", **named})]
     tests = [{"interval": "1m", "input_series": inputs, "alert_rule_test": expected}]
     (path := tmp_path / "test.yml").write_text(
         yaml.dump({"rule_files": [str(CHART / "files/alerts.yml")], "tests": tests})

@@ -5,6 +5,7 @@ import json
 import math
 import re
 
+from lighthouse_client import LighthouseClient
 from tests.deploy.shipped import CHART, make_secrets
 from tests.deploy.stack import Prometheus
 from tests.harness import scenarios
@@ -34,11 +35,15 @@ def test_every_query_returns_data_and_counts_a_failure_once(tmp_path, job):
         a, c = scenarios.kill_in_backward(run, *trainers)
         run.together(a, c, run.start("b"))
 
+        incident = {"number": 1, "kind": "save_failed", "step": 9}
+        with LighthouseClient(instances[0].url, "saving", token=token["LIGHTHOUSE_TOKEN"]) as client:
+            client.heartbeat(9, saved={"step": 5, "age_s": 1}, incidents=[incident])
+
         def without_data():
             return [query for query in QUERIES if not any(map(math.isfinite, values(query)))]
 
         wait_until(lambda: not without_data(), without_data)
-        deaths = 'max by (training_job) (lighthouse_job_failures_total{cause=~"disconnected|restarted"})'
+        deaths = 'max by (training_job) (lighthouse_job_failures_total{cause=~"disconnected|restarted"}) > 0'
         wait_until(lambda: values(deaths) == [1])
         assert {rule["health"] for rule in prometheus.get("rules")["groups"][0]["rules"]} == {"ok"}
 

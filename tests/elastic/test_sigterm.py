@@ -5,6 +5,11 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
+from lighthouse_client import ConfigurationError
+from lighthouse_client.sigterm import parse_signals
+
 PRELUDE = """
 import os, queue, signal, socket, threading
 from lighthouse_client import ConfigurationError
@@ -108,3 +113,30 @@ def test_another_thread_may_stop_a_watch_but_not_start_one():
         terminate()
     """
     assert run(story) == (-signal.SIGTERM, "")
+
+
+def test_a_watch_of_other_signals_hears_those_alone_and_gives_each_back():
+    story = """
+        also = queue.Queue()
+        other = SigtermWatch(lambda: also.put(1), ["usr1", signal.SIGINT])
+        watch.start(), other.start()
+        for number in (signal.SIGUSR1, signal.SIGINT):
+            signal.raise_signal(number)
+            also.get(timeout=30)
+        terminate()
+        heard.get(timeout=30)
+        other.stop()
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        print(heard.qsize(), also.qsize(), flush=True)
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    assert run(story) == (-signal.SIGUSR1, "0 0")
+
+
+def test_signals_as_people_name_them():
+    for given in ("SIGUSR1, term", ["10", signal.SIGTERM], {" usr1 ", 15}):
+        assert parse_signals(given) == {signal.SIGUSR1, signal.SIGTERM}
+    assert parse_signals(signal.SIGUSR2) == {signal.SIGUSR2}
+    for given, message in (("USR3", "'USR3' is not a signal"), (0, "not a signal"), (9, "SIGKILL cannot")):
+        with pytest.raises(ConfigurationError, match=message):
+            parse_signals(given)

@@ -20,6 +20,7 @@ from torch.distributed.elastic.rendezvous import (
 
 from lighthouse_client.client import LighthouseClient
 from lighthouse_client.connection import logger, pause_s
+from lighthouse_client.contact import first_contact
 from lighthouse_client.elastic.link import RoundOverError, listen
 from lighthouse_client.elastic.options import Options
 from lighthouse_client.elastic.round import Round, store_address
@@ -118,21 +119,16 @@ class LighthouseRendezvousHandler(RendezvousHandler):
         return True
 
     def _join(self) -> None:
+        if self._joined:
+            return
         settings = self._options.job_settings(self._parameters.min_nodes, self._parameters.max_nodes)
-        warned = False
-        while not self._joined:
-            try:
-                self._client.configure(**settings)
-            except UnavailableError as error:
-                if time.monotonic() >= self._deadline:
-                    raise RendezvousConnectionError(str(error)) from error
-                if not warned:
-                    logger.warning("%s; trying for up to %g s", error, self._options.join_timeout)
-                warned = True
-            else:
-                self._joined = True
-                self._heartbeats.start()
-                atexit.register(self.shutdown)  # torchrun does not call it when it ends by a signal.
+        try:
+            first_contact(self._client, settings, self._options.join_timeout)
+        except UnavailableError as error:
+            raise RendezvousConnectionError(str(error)) from error
+        self._joined = True
+        self._heartbeats.start()
+        atexit.register(self.shutdown)  # torchrun does not call it when it ends by a signal.
 
     def _next_round(self) -> Round:
         last = self._round

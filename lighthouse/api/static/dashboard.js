@@ -17,7 +17,10 @@ const STATES = {
   would_lose_progress: ["Progress is at risk", "bad"],
 };
 const ROLE_TONES = { training: "good", healing: "warn", waiting: "warn", hung: "bad", dead: "bad" };
-const EVENT_TONES = { failure: "bad", progress_lost: "bad", deadline_missed: "bad", duplicate_id: "bad", heal: "good" };
+const EVENT_TONES = {
+  failure: "bad", progress_lost: "bad", deadline_missed: "bad", duplicate_id: "bad", heal: "good",
+  bad_batch: "warn", bad_weights: "bad", drift: "bad", save_failed: "bad",
+};
 
 let rowLimit = PAGE_ROWS;
 let latestRefresh = 0;
@@ -25,6 +28,8 @@ let timer;
 
 const jobPath = (job) => `/v1/jobs/${encodeURIComponent(job)}`;
 const count = (number) => Math.round(number).toLocaleString();
+const duration = (s) => (s < 120 ? `${count(s)} s` : s < 7200 ? `${count(s / 60)} min` : `${(s / 3600).toFixed(1)} h`);
+const stepText = (step, scriptStep) => (scriptStep == null ? count(step) : `${count(scriptStep)} (sync ${count(step)})`);
 const stateOf = (job) => STATES[job.reason.code] ?? [job.reason.code, "warn"];
 
 function chosenJob() {
@@ -63,7 +68,7 @@ function showJobs(jobs) {
   };
   syncRows(byId("job-rows"), jobs, (job) => job.job, create, ([, state, step, members, why], job) => {
     put(state, ...stateOf(job));
-    put(step, count(job.max_step));
+    put(step, stepText(job.max_step, job.script_step));
     put(members, count(job.quorum_size));
     put(why, job.reason.detail);
   });
@@ -74,8 +79,9 @@ function showFacts(job) {
   // A failed collective is left out, since it is nearly always the echo of one of these.
   const failures = ["disconnected", "silent", "hung", "restarted"].reduce((sum, cause) => sum + (totals[`failures:${cause}`] ?? 0), 0);
   const facts = [
-    ["Step", count(job.max_step)],
-    ["At this step for", job.stalled_s >= 5 ? `${count(job.stalled_s)} s` : "under 5 s"],
+    ["Step", stepText(job.max_step, job.script_step)],
+    ["At this step for", job.stalled_s >= 5 ? duration(job.stalled_s) : "under 5 s"],
+    ["Newest save", job.saved ? `${count(job.saved.step)}, ${duration(job.saved.age_s)} ago` : "none"],
     ["Members", `${count(job.quorum_size)} (at least ${count(job.settings.min_replicas)})`],
     ["Replica failures", count(failures)],
     ["Heals", count(totals.heals ?? 0)],
@@ -124,7 +130,7 @@ function showReplicas(job, filter) {
   );
   const update = ([, role, step, lag, age, note, buttons], replica) => {
     put(role, replica.role, ROLE_TONES[replica.role] ?? "muted");
-    put(step, count(replica.step));
+    put(step, replica.role === "observer" ? count(replica.script_step ?? 0) : stepText(replica.step, replica.script_step));
     put(lag, count(replica.lag));
     put(age, `${replica.heartbeat_age_s.toFixed(1)} s`);
     put(note, noteOn(replica));

@@ -59,6 +59,27 @@ groups:
         annotations:
           summary: "Replicas of job {{ $labels.training_job }} held different weights at the same step"
           runbook: docs/monitoring.md#lighthousedivergence
+      - alert: LighthouseSaveFailed
+        expr: min by (training_job, replica) (lighthouse_job_last_incident_age_seconds{kind="save_failed"}) < 900
+        labels: {severity: warning}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of job {{ $labels.training_job }} could not save"
+          runbook: docs/monitoring.md#lighthousesavefailed
+      - alert: LighthouseSavesStale
+        expr: >-
+          max by (training_job) (lighthouse_job_save_age_seconds) > 7200
+          and max by (training_job) (changes(lighthouse_job_max_step[10m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.training_job }} trains, but has not saved for two hours"
+          runbook: docs/monitoring.md#lighthousesavesstale
+      - alert: LighthouseBadWeights
+        expr: min by (training_job, replica) (lighthouse_job_last_incident_age_seconds{kind="bad_weights"}) < 900
+        labels: {severity: critical}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of job {{ $labels.training_job }} has weights that are not finite"
+          runbook: docs/monitoring.md#lighthousebadweights
       - alert: LighthouseRedisDown
         expr: max(lighthouse_store_up) == 0
         for: 1m
