@@ -26,6 +26,7 @@ def test_each_sample_comes_once_an_epoch_whichever_members_are_lost(seed):
     chance = random.Random(seed)
     for _ in range(20):
         arguments = {"size": chance.randint(1, 40), "batch_size": chance.randint(1, 5), "epochs": 2}
+        arguments["global_batch_size"] = chance.choice([None, None, 7])
         sampler, trained = ElasticSampler(FakeReplica(), **arguments), defaultdict(list)
         while not sampler._exhausted():
             hands = deal(sampler, chance.randint(1, 5))
@@ -59,7 +60,7 @@ def test_a_position_saved_by_the_first_release_goes_on_with_the_same_deal():
     assert deal(sampler, 3) == [order[16:19], order[19:21], order[21:]]
 
 
-def test_a_fixed_global_batch_forbids_salvage():
+def test_a_fixed_global_batch_turns_salvage_off():
     assert ElasticSampler(FakeReplica(), 9, 2)._allows_salvage
     assert not ElasticSampler(FakeReplica(), 9, 2, global_batch_size=4)._allows_salvage
 

@@ -1,6 +1,7 @@
 """Fault-tolerant PyTorch training. It needs the `torch` extra."""
 
 from lighthouse_client.training.data.sampler import ElasticSampler
+from lighthouse_client.training.data.stream import ElasticStream
 from lighthouse_client.training.errors import PeerError, ReplicaError, StateError
 from lighthouse_client.training.options import Options
 from lighthouse_client.training.replica import Replica
@@ -11,6 +12,7 @@ __all__ = [
     "CheckpointTransport",
     "DiLoCo",
     "ElasticSampler",
+    "ElasticStream",
     "HTTPTransport",
     "LocalSGD",
     "Options",

@@ -20,7 +20,10 @@ class DataSource(Protocol):
         """Whether a step may be committed with fewer samples than were dealt."""
 
     def _count(self) -> tuple[int, int]:
-        """How many samples this member has in the present step, and a guess at all members' that all share."""
+        """How many samples this member has in the present step, and a guess at all members' that all share.
+
+        A stream reads the step's data here, which may take long or raise. All members together may have none.
+        """
 
     def _report(self) -> list[int]:
         """What only this member knows of its reading since the last `_share`, the present step included.
@@ -54,5 +57,7 @@ class Consumer(Protocol):
     def world_size(self) -> int: ...
 
     def no_sync(self) -> AbstractContextManager[None]: ...
+
+    def report_progress(self) -> None: ...
 
     def _attach(self, source: DataSource) -> None: ...

@@ -1,0 +1,42 @@
+"""Refusing a loader in `state` whose position cannot be the job's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lighthouse_client.errors import ConfigurationError
+
+# Where torch's samplers, Hugging Face's datasets, Accelerate and torchtitan keep the number of ways that they split.
+_SPLIT_SIZES = ("num_replicas", "world_size", "dp_world_size", "num_processes")
+_PARTS = ("dataset", "sampler", "batch_sampler", "_distributed", "_data")
+
+
+def check_state(state: Mapping[str, Any] | None, ranks: int = 1) -> None:
+    """Refuse a stateful loader that is split among more processes than this replica's `ranks`.
+
+    A heal would give it a peer's position in another part of the data, and a lost replica's part would be skipped.
+    """
+    for name, loader in _loaders(state or {}, "state"):
+        if (ways := _ways(loader)) > ranks:
+            raise ConfigurationError(
+                f"{name} is a {type(loader).__name__} that reads one of {ways} parts of the data. Samples would be "
+                "skipped whenever the replicas change. Use ElasticStream, or ElasticSampler for a dataset with an "
+                "index: both give each sample once"
+            )
+
+
+def _loaders(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, DataLoader) and hasattr(value, "state_dict"):
+        yield name, value
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if not isinstance(item, int | float | str):
+                yield from _loaders(item, f"{name}[{key!r}]")
+
+
+def _ways(part: Any, depth: int = 4) -> int:
+    fields = getattr(part, "__dict__", {})
+    sizes = [size for name in _SPLIT_SIZES if type(size := fields.get(name)) is int]
+    inner = [_ways(fields[name], depth - 1) for name in _PARTS if depth and name in fields]
+    return max([1, *sizes, *inner])

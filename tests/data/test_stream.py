@@ -1,0 +1,307 @@
+"""The stream's deal, on stand-ins for the replica."""
+
+import io
+import itertools
+import os
+import random
+from collections import Counter, defaultdict
+
+import psutil
+import pytest
+import torch
+
+from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.training import ElasticSampler, ElasticStream, StateError
+from lighthouse_client.training.data import readers
+from tests.data.consumers import FakeJob, FakeReplica, numbered, streams, suffer
+from tests.support.waiting import wait_until
+
+
+def as_seekable_file(shard):
+    return io.BytesIO(b"".join(b"%d\n" % sample for sample in shard))
+
+
+def random_streams(chance, in_workers=False, **arguments):
+    """Returns the maker of a stream, and its number of samples."""
+    sizes = [chance.choice([0, 1, 2, 7, 30]) for _ in range(chance.choice([0, 1, 3, 12, 40]))] + [chance.randint(1, 50)]
+    arguments = {
+        "seed": chance.randrange(99),
+        "epochs": 2,
+        "shuffle_block": chance.choice([1, 1, 5]),
+        "num_workers": chance.randint(1, 3),
+        "read": chance.choice([None, as_seekable_file]),
+        "collate_fn": lambda samples: list(map(int, samples)),
+        **(arguments or {"accumulation_steps": chance.randint(1, 3)}),
+    }
+    make = streams(numbered(*sizes), chance.randint(1, 4), **arguments)
+
+    def make_without_processes(replica):
+        stream = make(replica)
+        stream._in_workers = False
+        return stream
+
+    return make if in_workers else make_without_processes, sum(sizes)
+
+
+@pytest.mark.parametrize(("seeds", "in_workers"), [(range(40), False), (range(100, 102), True)])
+def test_each_sample_comes_once_an_epoch_whatever_happens_to_the_members(seeds, in_workers):
+    for seed in seeds:
+        chance = random.Random(seed)
+        fixed = {"global_batch_size": chance.randint(1, 12)} if seed % 3 == 2 else {}
+        make, size = random_streams(chance, in_workers, **fixed)
+        with FakeJob(make, chance.randint(1, 4)) as job:
+            while not job.members[0]._exhausted():
+                suffer(job, chance)
+        assert [sorted(samples) for samples in job.trained.values()] == [list(range(size))] * 2, f"seed {seed}"
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_a_fixed_global_batch_holds_what_one_plain_process_reads_whoever_is_alive(num_workers):
+    make = streams(numbered(9, 0, 31, 1, 20), 2, global_batch_size=7, shuffle=False, epochs=1, num_workers=num_workers)
+    with FakeJob(make, 3) as job:
+        steps = [job.step(), job.step()]
+        job.read()
+        job.remove(0)
+        steps += [job.step(), job.step()]
+        job.join(1)
+        steps += job.finish()
+        assert not job.members[0]._allows_salvage
+    assert [list(itertools.chain(*step)) for step in steps] == [list(range(61))[at : at + 7] for at in range(0, 61, 7)]
+    assert [list(map(len, steps[at])) for at in (0, 2, 8)] == [[3, 2, 2], [4, 3], [2, 2, 1]]
+
+
+def run_diloco(chance, delay):
+    """Returns the samples of each epoch that went into a sync, those read while one travelled, and their number."""
+    make, size = random_streams(chance)
+    job = FakeJob(make, chance.randint(1, 4))
+    unsynced, overlapped = {member: [] for member in job.members}, defaultdict(set)
+
+    def local_steps(count):
+        for _ in range(count):
+            for member, hand in zip(job.members, job.read(), strict=True):
+                if chance.random() < 0.8:  # Otherwise it discards the step, and does it again.
+                    unsynced[member] += hand
+                else:
+                    unsynced[member] += [sample for batch, _ in member for sample in batch]
+                member._advance(None)
+
+    while not job.members[0]._exhausted():
+        local_steps(chance.randint(1, 20))
+        if len(job.members) > 1 and chance.random() < 0.3:
+            job.remove(chance.randrange(len(job.members)))
+        if chance.random() < 0.3:  # It heals, and takes part in the sync with no step of its own.
+            job.join(chance.randint(0, len(job.members)))
+        reports = [member._report() for member in job.members]
+        for member in job.members:
+            job.trained[member.epoch] += unsynced.get(member, [])
+            unsynced[member] = []
+        local_steps(delay)
+        overlapped[job.members[0].epoch].update(*(unsynced[member] for member in job.members))
+        epoch = job.members[0].epoch
+        for member in job.members:
+            member._share(reports)
+            if member.epoch != epoch:
+                job.trained[epoch] += unsynced.pop(member)
+                unsynced[member] = []
+    return job.trained, overlapped, size
+
+
+@pytest.mark.parametrize("delay", [0, 2])
+def test_under_diloco_each_sample_goes_into_a_sync_and_only_those_read_during_one_may_come_again(delay):
+    for seed in range(25):
+        trained, overlapped, size = run_diloco(random.Random(seed), delay)
+        assert [sorted(set(samples)) for samples in trained.values()] == [list(range(size))] * 2, f"seed {seed}"
+        for epoch, samples in trained.items():
+            assert {sample for sample, times in Counter(samples).items() if times > 1} <= overlapped[epoch]
+
+
+def test_under_diloco_a_member_goes_on_from_what_it_read_during_a_sync():
+    (stream,) = (job := FakeJob(streams(numbered(3, 9), 2, shuffle=False))).members
+    assert job.read() == [[0, 1]]
+    stream._advance(None)
+    report = stream._report()
+    assert job.read() == [[2, 3]]
+    stream._advance(None)
+    stream._share([report])
+    assert job.read() == [[4, 5]]
+
+
+def test_a_replica_opens_only_its_own_shards_and_survivors_of_a_loss_read_on():
+    opened = []
+
+    def make(replica):
+        def read(shard):
+            opened.append((stream, shard))
+            return shard
+
+        stream = ElasticStream(replica, numbered(*[20] * 9), 2, read=read, collate_fn=list, shuffle=False)
+        return stream
+
+    job = FakeJob(make, 3)
+    a, b, c = job.members
+    assert job.step() == [[0, 1], [20, 21], [40, 41]]
+    assert job.step(lost=[0]) == [[22, 23], [42, 43]]
+    assert job.step() == [[24, 25], [44, 45]]
+    job.join(2)
+    assert job.step() == [[26, 27], [46, 47], [2, 3]]
+    assert opened == [(a, range(20)), (b, range(20, 40)), (c, range(40, 60)), (job.members[2], range(20))]
+
+
+def test_members_share_one_shard_and_a_change_does_not_make_them_read_it_again():
+    class Counted(torch.utils.data.IterableDataset):
+        opened = 0
+
+        def __iter__(self):
+            self.opened += 1
+            return iter(range(1000))
+
+    job = FakeJob(streams(dataset := Counted(), 2), 2)
+    assert [job.step() for _ in range(20)][:2] == [[[0, 2], [1, 3]], [[4, 6], [5, 7]]]
+    job.read()
+    job.join(0)
+    assert list(map(len, job.step())) == [2, 2, 2]
+    assert dataset.opened == 3
+
+
+@pytest.mark.parametrize("sizes", [(200, 3, 40), [1] * 243])
+def test_uneven_or_tiny_shards_keep_all_members_busy_until_the_last_steps(sizes):
+    steps = FakeJob(streams(numbered(*sizes), 3, epochs=1), 3).finish()
+    assert len(steps) <= 243 / 9 + 2
+    assert all(any(step) for step in steps)
+
+
+def test_the_ranks_of_a_replica_divide_each_pass_and_all_but_the_last_accumulate():
+    passes = []
+    for place in range(2):
+        replica = FakeReplica()
+        stream = ElasticStream(replica, [range(7)], 3, accumulation_steps=3, split=(place, 2))
+        passes.append([(batch.tolist(), round(share * 7), replica.accumulating) for batch, share in stream])
+        assert stream._count() == (7, 9)
+    assert passes == [
+        [([0, 1], 4, True), ([3, 4], 4, True), ([6], 2, False)],
+        [([2], 2, True), ([5], 2, True), ([6], 0, False)],
+    ]
+
+
+def test_a_step_that_is_redone_gets_batches_that_the_script_has_not_changed():
+    def collate(samples):
+        return [sample.pop("text") for sample in samples]
+
+    stream = ElasticStream(FakeReplica(), [[{"text": "a"}, {"text": "b"}]], 2, collate_fn=collate)
+    for batch, _ in stream:
+        batch.clear()
+    assert list(stream) == [(["a", "b"], 1.0)]
+
+
+def test_each_epoch_has_its_own_order_and_tells_the_dataset():
+    class Epochs(list):
+        def set_epoch(self, epoch):
+            told.append(epoch)
+
+    told = []
+    job = FakeJob(streams([Epochs(shard) for shard in numbered(*[8] * 6)], 4, epochs=2, shuffle_block=4))
+    job.finish()
+    first, second = job.trained.values()
+    assert [sample // 8 for sample in first] != [sample // 8 for sample in second]
+    assert any(sorted(first[at : at + 4]) != first[at : at + 4] for at in range(0, 48, 4))
+    assert told == [0] * 6 + [1] * 6
+
+
+def test_workers_load_ahead_and_end_with_the_replica(tmp_path):
+    def collate(samples):
+        (tmp_path / str(samples[0])).touch()
+        return [(os.getpid(), torch.utils.data.get_worker_info(), torch.rand(1).item())] * len(samples)
+
+    with FakeJob(streams(numbered(50, 50), 5, collate_fn=collate, num_workers=2, shuffle=False)) as job:
+        pids, infos, draws = zip(*(job.step()[0][0] for _ in range(2)), strict=True)
+        wait_until(lambda: (tmp_path / "10").exists() and (tmp_path / "60").exists())
+    assert len({*pids, os.getpid()}) == 3 and infos == (None, None) and draws[0] != draws[1]
+    assert not any(map(psutil.pid_exists, pids))
+
+
+def test_a_long_skip_to_a_saved_position_is_reported_as_progress(monkeypatch):
+    job = FakeJob(streams([range(1000)], 10))
+    for _ in range(20):
+        job.step()
+    monkeypatch.setattr(readers, "PROGRESS_EVERY_S", -1)
+    job.join(0)
+    job.remove(1)
+    assert job.step() == [list(range(200, 210))]
+    assert job.members[0]._replica.progress_reports >= 200
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_an_error_in_a_shard_reaches_the_script_each_time_and_is_never_taken_for_its_end(num_workers):
+    def read(shard):
+        yield from range(3)
+        raise OSError("the disk is gone")
+
+    with FakeJob(streams(["shard"], 4, read=read, num_workers=num_workers)) as job:
+        for _ in range(2):
+            with pytest.raises(OSError, match="the disk is gone"):
+                job.step()
+
+
+def test_a_job_can_resume_with_other_workers_and_another_batch_size():
+    shards = numbered(30, 5, 44, 21)
+    with FakeJob(streams(shards, 2, epochs=1, num_workers=2), 2) as job:
+        for _ in range(7):
+            job.step()
+        job.make = streams(shards, 3, epochs=1, global_batch_size=5)
+        job.join(2)
+        job.remove(0)
+        job.remove(0)
+        job.finish()
+    assert Counter(job.trained[0]) == Counter(range(100))
+
+
+def test_a_position_in_format_1_keeps_its_meaning():
+    stream = ElasticStream(FakeReplica(), numbered(*[10] * 4), 8, seed=3, collate_fn=list, shuffle_block=4)
+    hands, waiting = [[[1, 5, 2, 0, 0]]], [[1, 8, 2, 0, 0]]
+    position = {"hand_size": 2, "epoch": 1, "commits": 4, "has_samples": True, "dealt": 2, "trained": ()}
+    stream.load_state_dict(
+        {
+            "stream_format": 1,
+            "data": {"shards": 4, "names": "e3b0c44298fc1c14", "seed": 3, "shuffle_block": 4},
+            "position": {**position, "hands": hands, "waiting": waiting},
+        }
+    )
+    assert list(stream) == [([26, 24, 29, 28, 2, 0, 3, 1], 1.0)]
+
+
+def test_a_position_in_other_data_is_refused():
+    def stream(*names, **arguments):
+        return ElasticStream(FakeReplica(), names, 2, **arguments)
+
+    state = stream("/old/a/0.txt", "/old/b/0.txt").state_dict()
+    stream("a/0.txt", "b/0.txt").load_state_dict(state)
+    for other in (stream("/old/b/0.txt", "/old/a/0.txt"), stream("a/0.txt"), stream("a/0.txt", "b/0.txt", seed=1)):
+        with pytest.raises(StateError, match="same shards"):
+            other.load_state_dict(state)
+    sampler = ElasticSampler(FakeReplica(), 5, 1)
+    with pytest.raises(StateError, match="dealt by an ElasticStream"):
+        sampler.load_state_dict(state)
+    with pytest.raises(StateError, match="dealt by an ElasticSampler"):
+        stream("a.txt").load_state_dict(sampler.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("shards", "arguments", "message"),
+    [
+        ([], {}, "no shards"),
+        ([[], []], {}, "gave no sample in epoch 0"),
+        (iter([1]), {}, "iterated over again"),
+        ({"a.txt"}, {}, "sorted list"),
+        ({"train": []}, {}, r"pick one of its splits, \['train'\]"),
+        ([{"text": "a sample"}], {}, "pass read="),
+        ("s3://bucket/{0..3}.tar", {}, "pass read="),
+        (["a.parquet"], {}, "a.parquet', pass read="),
+        ("nowhere/*.tar", {}, "no file matches"),
+        ([[1]], {"global_batch_size": 4, "accumulation_steps": 2}, "drop accumulation_steps"),
+        ([[1]], {"num_workers": -1}, "num_workers must be a whole number"),
+        ([[1]], {"split": (2, 2)}, "split must be"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(shards, arguments, message):
+    with pytest.raises(ConfigurationError, match=message):
+        FakeJob(streams(shards, 2, **arguments)).step()
