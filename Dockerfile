@@ -14,7 +14,7 @@ FROM build AS build-trainer
 # uv knows where each of torch's builds is kept. The default one brings several gigabytes of CUDA with it.
 ARG TORCH_BACKEND=cpu
 RUN pip install uv \
-    && uv pip install --no-cache --compile-bytecode --python /opt/venv --torch-backend "$TORCH_BACKEND" "torch>=2.13,<3" \
+    && uv pip install --no-cache --compile-bytecode --python /opt/venv --torch-backend "$TORCH_BACKEND" "torch>=2.10,<2.15" \
     && pip uninstall --yes uv
 COPY client client
 RUN pip install "./client[torch]"

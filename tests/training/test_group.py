@@ -1,4 +1,4 @@
-"""Groups of real processes over gloo. This process is rank 0."""
+"""What groups over gloo promise beyond test_group_contract.py. This process is rank 0, and the others are real."""
 
 import contextlib
 import gc
@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -15,13 +14,22 @@ from typing import Any
 import psutil
 import pytest
 import torch
-import torch.distributed as dist
 
 from lighthouse_client.training.collectives import group as group_module
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer
 from lighthouse_client.training.errors import PeerError
-from tests.training.members import HOST, Cluster, Member, join, running_cluster, wait_until
+from tests.training.members import (
+    HOST,
+    Cluster,
+    Member,
+    abort,
+    group_threads,
+    join,
+    reduce,
+    running_cluster,
+    wait_until,
+)
 
 CPU = torch.device("cpu")
 
@@ -32,35 +40,10 @@ def cluster() -> Iterator[Cluster]:
         yield running
 
 
-def reduce(own: Any, size: int = 4) -> float:
-    tensor = torch.full((size,), own.group.rank + 1.0)
-    own.group.all_reduce(tensor).wait()
-    return tensor[-1].item()
-
-
-def abort(own: Any) -> None:
-    own.group.abort("told to")
-
-
-def group_threads() -> int:
-    return sum(thread.name in ("lighthouse-group", "lighthouse-p2p") for thread in threading.enumerate())
-
-
-@pytest.mark.parametrize("host", [HOST, "::1"])
-def test_members_sum_without_a_default_group(host):
-    with running_cluster(host) as cluster:
-        others = [cluster.member(), cluster.member()]
-        group = cluster.form(*others)
-        tensor = torch.ones(4)
-        pending = group.all_reduce(tensor)
-        assert not pending.done()
-        for member in others:
-            member.begin(reduce)
-        wait_until(pending.done)
-        pending.wait()
-        assert [tensor[0].item(), *(member.result() for member in others)] == [6, 6, 6]
-        assert group.failure is None
-        assert not dist.is_initialized()
+def test_members_connect_over_ipv6():
+    with running_cluster("::1") as cluster:
+        cluster.form(cluster.member(), cluster.member())
+        assert cluster.everyone(reduce) == [6, 6, 6]
 
 
 def exchange(own: Any) -> list[float]:
@@ -103,28 +86,6 @@ def test_the_first_abort_is_final_even_before_connecting(cluster):
             call()
 
 
-def test_a_tensor_that_gloo_refuses_fails_at_the_wait(cluster):
-    pending = cluster.form(cluster.member()).send(torch.ones(3, 3).T, 1, 0)
-    with pytest.raises(PeerError, match="contiguous"):
-        pending.wait()
-
-
-def test_an_absent_member_is_waited_for_until_the_abort(cluster):
-    group = Group(cluster.server.address, "waiting", 0, 2, host=HOST, device=CPU)
-    with ThreadPoolExecutor() as pool:
-        connecting = pool.submit(group.connect)
-        wait_until(lambda: cluster.server.get("waiting/0/0"))
-        group.abort("rank 1 is dead")
-        with pytest.raises(PeerError, match="rank 1 is dead"):
-            connecting.result()
-
-
-def test_a_dead_rendezvous_fails_the_connect(cluster):
-    cluster.server.close()
-    with pytest.raises(PeerError, match="rendezvous"):
-        cluster.invite(absent=1).connect()
-
-
 def announced_only(cluster: Cluster, name: str) -> Member:
     """A rank 1 that has published its address and is waiting for rank 0's."""
     member = cluster.member()
@@ -145,19 +106,6 @@ def test_a_member_lost_after_the_addresses_were_exchanged(cluster, monkeypatch, 
             assert fault is Member.freeze, "only a frozen member's kernel still accepts connections"
         group.close()
     wait_until(lambda: group_threads() == 0)
-
-
-def test_a_killed_member_fails_everyone(cluster):
-    survivor, victim = cluster.member(), cluster.member()
-    group = cluster.form(survivor, victim)
-    survivor.begin(reduce)
-    pending = group.all_reduce(torch.ones(4))
-    victim.kill()
-    # Nobody is waiting here, and the group fails all the same.
-    wait_until(lambda: group.failure)
-    for call in (survivor.result, pending.wait):
-        with pytest.raises(PeerError):
-            call()
 
 
 def test_an_abort_releases_the_other_members(cluster):
@@ -184,19 +132,6 @@ def test_a_member_that_closes_after_a_collective_does_not_fail_it_for_the_others
         group.all_reduce(torch.ones(100_000)).wait()
         group.close()
         assert [member.result() for member in others] == [6, 6]
-
-
-def test_a_signal_handler_runs_during_a_wait_for_a_frozen_member(cluster):
-    group = cluster.form(other := cluster.member())
-    other.freeze()
-    before = signal.signal(signal.SIGUSR1, lambda *_: group.abort("the handler ran"))
-    try:
-        pending = group.all_reduce(torch.ones(4))
-        threading.Timer(0.03, os.kill, (os.getpid(), signal.SIGUSR1)).start()
-        with pytest.raises(PeerError, match="the handler ran"):
-            pending.wait()
-    finally:
-        signal.signal(signal.SIGUSR1, before)
 
 
 def join_in_background(own: Any, address: str, name: str) -> None:

@@ -1,11 +1,19 @@
 """What a group needs of gloo or NCCL."""
 
+import contextlib
+import functools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 import torch
+
+from lighthouse_client.connection import logger
+from lighthouse_client.errors import ConfigurationError
+
+OLDEST_TORCH, NEWEST_TORCH = (2, 10), (2, 14)
+"""The releases whose gloo and NCCL wrappers the backends are written for. client/pyproject.toml declares the same."""
 
 BACKSTOP = timedelta(hours=6)
 """The libraries insist on a timeout. It is the lighthouse that decides when a peer is gone."""
@@ -25,6 +33,10 @@ class Operation(ABC):
     def wait(self, timeout_s: float) -> bool:
         """Wait at most this long, and return `finished`. Several threads may wait at once."""
 
+    def glance(self) -> bool:
+        """`wait(0)` for the group's keeper, which looks only for failures and must never block."""
+        return self.wait(0)
+
     @abstractmethod
     def drop(self) -> None:
         """Let go of the library's objects and the tensor."""
@@ -34,17 +46,18 @@ class Operation(ABC):
 
 
 class Backend(ABC):
-    """Its life is connect, operations, release, destroy. All but the operations run on the group's own thread."""
+    """Its life is connect, operations, release, destroy. All but the operations run on the group's keeper thread."""
 
     @abstractmethod
-    def connect(self, on_all_present: Callable[[], None]) -> None: ...
+    def connect(self, on_all_present: Callable[[], None]) -> None:
+        """Raises ConfigurationError if no later attempt could succeed either."""
 
     @abstractmethod
     def interrupt_connect(self) -> None:
         """From another thread, once the rendezvous is aborted: make `connect` end soon."""
 
     @abstractmethod
-    def all_reduce(self, tensor: torch.Tensor) -> Operation: ...
+    def all_reduce(self, tensor: torch.Tensor, provisional: bool) -> Operation: ...
 
     @abstractmethod
     def send(self, tensor: torch.Tensor, peer: int, tag: int) -> Operation: ...
@@ -62,7 +75,37 @@ class Backend(ABC):
 
 
 def describe(error: BaseException) -> str:
-    """The gist of a library's error, without its source location and its advice."""
-    first_line = str(error).strip().partition("\n")[0]
-    gist = re.sub(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] ", "", first_line).partition(". This is typically")[0]
-    return gist or type(error).__name__
+    """The gist of a library's error, without its source location and its advice. NCCL gives the cause last."""
+    text = str(error).strip()
+    gist = re.sub(r"\[[^\]]*\.(?:cc|cpp|h):\d+\] |NCCL error in: \S+, ", "", text.partition("\n")[0])
+    gist = gist.partition(". This is typically")[0] or type(error).__name__
+    cause = text.partition("\nLast error:")[2].strip().partition("\n")[0]
+    return f"{gist}: {cause}" if cause and not cause.startswith("Exception raised from") else gist
+
+
+@functools.cache
+def warn_of_untested_torch(version: str) -> None:
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if not OLDEST_TORCH <= release <= NEWEST_TORCH:
+        logger.warning(
+            "this release of Lighthouse supports %s, and this is torch %s. It relies on details of gloo and NCCL to "
+            "abandon a group, so try killing and freezing a replica before you trust it with a job",
+            _supported(),
+            version,
+        )
+
+
+@contextlib.contextmanager
+def torch_internals(library: str) -> Iterator[None]:
+    """Around the use of torch's private names, which a new release may change."""
+    try:
+        yield
+    except (AttributeError, TypeError) as error:
+        raise ConfigurationError(
+            f"the {library} of torch {torch.__version__} is not as this release of Lighthouse expects "
+            f"({describe(error)}). Install {_supported()}, or a newer Lighthouse client."
+        ) from None
+
+
+def _supported() -> str:
+    return "torch {}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)

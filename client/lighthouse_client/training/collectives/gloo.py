@@ -78,7 +78,7 @@ class GlooBackend(Backend):
                 self._stand_ins.append(socket.create_connection(card.listener, timeout=0.1))
                 self._stand_ins[-1].sendall(struct.pack("n", number))
 
-    def all_reduce(self, tensor: torch.Tensor) -> Operation:
+    def all_reduce(self, tensor: torch.Tensor, provisional: bool) -> Operation:
         # An alias of its own, by which the operation can tell when it is the memory's last user.
         alias = tensor.detach()
         return _Collective(self._group.allreduce([alias], self._options), alias)

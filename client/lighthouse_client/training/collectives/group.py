@@ -3,6 +3,8 @@
 - The first failure, or `abort()`, is final: every unfinished and later operation raises PeerError.
 - No caller blocks inside gloo or NCCL for long. One thread for each group, its keeper, makes the calls that
   can: it connects, watches for failures, closes the connections and destroys the group.
+- On a GPU an operation follows the work already queued on the launching thread's current stream. Its tensor must
+  not be written until it has finished, and may then be used on any stream.
 - The group holds the tensor of an operation until the library is done with it.
 """
 
@@ -16,10 +18,19 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from lighthouse_client.training.collectives.backend import CONNECT_TIMEOUT_S, Backend, Operation, describe
+from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.training.collectives.backend import (
+    CONNECT_TIMEOUT_S,
+    Backend,
+    Operation,
+    describe,
+    warn_of_untested_torch,
+)
 from lighthouse_client.training.collectives.gloo import GlooBackend
+from lighthouse_client.training.collectives.gpu import Gpu
 from lighthouse_client.training.collectives.nccl import NcclBackend
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient
+from lighthouse_client.training.collectives.staged import StagedBackend
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.state.tensors import indexed
 
@@ -29,6 +40,8 @@ MAX_TAG = 2**30 - 2
 _WAIT_SLICE_S = 0.01
 _WATCH_INTERVAL_S = 0.05
 _RELEASE_TIMEOUT_S = 30.0
+# A half-built NCCL communicator cannot be released for minutes, and the job must not wait for that.
+_PREDECESSOR_TIMEOUT_S = 5.0
 _EXIT_TIMEOUT_S = 3.0
 
 _keepers: dict["Group", threading.Thread] = {}
@@ -70,7 +83,7 @@ class Pending:
 
 
 class Group:
-    """Gloo for a CPU `device`, NCCL for a CUDA one. It neither needs nor touches torch's default group.
+    """Gloo for a CPU `device`, and `backend` for a CUDA one. It neither needs nor touches torch's default group.
 
     All members give the same `store_address` and `name`, and no earlier group there may have had that name.
     """
@@ -90,28 +103,37 @@ class Group:
             raise ValueError(f"rank {rank} is not in a group of {size}")
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"only CPU and CUDA devices are supported, not {device}")
+        if backend not in ("nccl", "gloo"):
+            raise ValueError(f'backend must be "nccl" or "gloo", not {backend!r}')
+        warn_of_untested_torch(torch.__version__)
         self.rank = rank
         self.size = size
         self.device = indexed(device)
-        self.backend = backend if device.type == "cuda" else "gloo"
+        self.backend = backend if Gpu.holds(device) else "gloo"
         self.failure: str | None = None
         self._name = name
         self._host = host
         self._client = RendezvousClient(store_address)
         self._backend: Backend | None = None
         self._connected = False
+        self._misconfigured = False
+        self._aborted_at = float("inf")
         self._connect_deadline = float("inf")
         self._operations: set[Operation] = set()
         self._abort_callbacks: list[Callable[[], None]] = []
         self._lock = threading.RLock()
-        # Apart from `_lock`, because an NCCL launch can block and abort() must not.
+        # Apart from `_lock`, because a launch can take a moment and abort() must not.
         self._launching = threading.Lock()
         self._connect_ended = threading.Event()
         self._aborted = threading.Event()
         self._released = threading.Event()
 
     def connect(self) -> None:
-        """Block until every member is connected. An absent member is waited for until `abort()`."""
+        """Block until every member is connected. An absent member is waited for until `abort()`.
+
+        Raises ConfigurationError if no other quorum would connect either, and else PeerError. Close the previous
+        group first: an NCCL group starts only once the closed ones have let go of the GPU.
+        """
         with self._lock:
             self.check()
             if self.size == 1:
@@ -122,17 +144,24 @@ class Group:
             while not self._connect_ended.wait(_WATCH_INTERVAL_S):
                 if time.monotonic() > self._connect_deadline:
                     self.abort(f"all members turned up, but could not connect within {CONNECT_TIMEOUT_S:g} s")
+            if self._misconfigured:
+                raise ConfigurationError(self.failure)
             self.check()
         except BaseException:
             self.abort("connecting was interrupted")
             backend.interrupt_connect()
             raise
 
-    def all_reduce(self, tensor: torch.Tensor) -> Pending:
-        """Start to sum `tensor` over the members, in place. Never raises: errors surface in `wait()`."""
+    def all_reduce(self, tensor: torch.Tensor, *, provisional: bool = False) -> Pending:
+        """Start to sum `tensor` over the members, in place. Never raises: errors surface in `wait()`.
+
+        Over NCCL a member's abort can look like success, so each sum is confirmed, which holds up later launches.
+        A `provisional` sum is not: trust it only once a later sum that is not provisional has succeeded. All members
+        must pass the same value.
+        """
         if self.size == 1:
             return Pending(self, None, self.failure)
-        return self._launch(lambda backend: backend.all_reduce(tensor))
+        return self._launch(lambda backend: backend.all_reduce(tensor, provisional))
 
     def send(self, tensor: torch.Tensor, dst: int, tag: int) -> Pending:
         """Start to send a contiguous tensor. It finishes only if `dst` receives it.
@@ -152,6 +181,7 @@ class Group:
         with self._lock:
             if self.failure is not None:
                 return
+            self._aborted_at = time.monotonic()
             self.failure = reason
             callbacks = list(self._abort_callbacks)
             if self._backend is None:
@@ -212,12 +242,15 @@ class Group:
             operation.drop()
             self._operations.discard(operation)
 
-    def _start_keeper(self) -> Backend:
-        backend: Backend
+    def _make_backend(self) -> Backend:
+        place = (self._client, self._name, self.rank, self.size)
         if self.backend == "nccl":
-            backend = NcclBackend(self._client, self._name, self.rank, self.size, self.device)
-        else:
-            backend = GlooBackend(self._client, self._name, self.rank, self.size, self._host, self.abort)
+            return NcclBackend(*place, Gpu(self.device), self.abort)
+        gloo = GlooBackend(*place, self._host, self.abort)
+        return StagedBackend(gloo, Gpu(self.device), self.abort) if Gpu.holds(self.device) else gloo
+
+    def _start_keeper(self) -> Backend:
+        backend = self._make_backend()
         keeper = threading.Thread(target=self._keep, args=(backend,), name="lighthouse-group", daemon=True)
         _keepers[self] = keeper
         keeper.start()
@@ -225,14 +258,20 @@ class Group:
 
     def _keep(self, backend: Backend) -> None:
         try:
+            if self.backend == "nccl":
+                _await_closed_nccl_groups(self)
             backend.connect(self._on_all_present)
             self._connected = True
             self._connect_ended.set()
             # Peers may be blocked on this member, so a failure must not wait for someone to ask.
             while not self._aborted.wait(_WATCH_INTERVAL_S):
                 for operation in self._operations.copy():
-                    if operation.wait(0):
+                    if operation.glance():
                         self._retire(operation)
+        except ConfigurationError as error:
+            with self._lock:
+                self._misconfigured = self.failure is None
+                self.abort(str(error))
         except Exception as error:
             self.abort(f"could not connect the group: {describe(error)}")
         backend.release()
@@ -260,6 +299,13 @@ class Group:
             operation.drop()
         self._operations.clear()
         return True
+
+
+def _await_closed_nccl_groups(successor: Group) -> None:
+    # An abort frees GPU memory, which waits for every running kernel, and so for the new group's peers.
+    for group in _keepers.copy():
+        if group is not successor and group.backend == "nccl" and group.failure is not None:
+            group._released.wait(max(group._aborted_at + _PREDECESSOR_TIMEOUT_S - time.monotonic(), 0))
 
 
 def _never_destroy(group: Group) -> None:

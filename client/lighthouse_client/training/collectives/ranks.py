@@ -32,12 +32,11 @@ class Ranks:
         self.leader_address = address
         if self.size == 1:
             return
-        on_gpu = "gloo" not in dist.get_backend(self._torch_group) and device.type == "cuda"
         padded = list(address.encode().ljust(_ADDRESS_BYTES))
-        message = torch.tensor(padded, dtype=torch.uint8, device=device if on_gpu else CPU)
+        message = torch.tensor(padded, dtype=torch.uint8, device=broadcast_device(self._torch_group, device))
         dist.broadcast(message, group=self._torch_group, group_src=0)
         self.leader_address = bytes(message.tolist()).decode().strip()
-        self._group = Group(self.leader_address, "ranks", self.rank, self.size, host=host, device=CPU)
+        self._group = Group(self.leader_address, "ranks", self.rank, self.size, host=host, device=CPU, backend="gloo")
         try:
             self._group.connect()
         except PeerError as error:
@@ -77,3 +76,12 @@ class Ranks:
         except PeerError as error:
             raise ReplicaError(f"another rank of this replica has gone, so the replica must restart: {error}") from None
         return tensor.tolist()
+
+
+def broadcast_device(group: dist.ProcessGroup | None, model_device: torch.device) -> torch.device:
+    """Where a tensor must be for torch's `group`. With FSDP's CPU offload, that is not where the model is."""
+    if "cpu:" in dist.get_backend_config(group):
+        return CPU
+    if model_device.type == "cuda":
+        return model_device
+    return getattr(group or dist.group.WORLD, "bound_device_id", None) or torch.device("cuda")

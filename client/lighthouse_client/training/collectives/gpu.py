@@ -1,0 +1,94 @@
+"""What the backends for a model on a GPU share: a CUDA stream and a thread of their own."""
+
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+
+from lighthouse_client.training.collectives.backend import describe
+
+# torch deals streams out of a pool of 32 in turn. A new one for each group would soon be one that the script uses.
+_spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
+
+
+class Gpu:
+    """A side stream on one device. The methods that block release the GIL."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._stream = _spare_streams[device].pop() if _spare_streams[device] else torch.cuda.Stream(device)
+
+    @staticmethod
+    def holds(device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def mark(self) -> torch.cuda.Event:
+        """An event that follows the work queued so far on the calling thread's current stream."""
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self.device))
+        return event
+
+    def adopt_thread(self) -> None:
+        """Make the side stream, and its device, current in the calling thread."""
+        torch.cuda.set_device(self.device)
+        torch.cuda.set_stream(self._stream)
+
+    def follow(self, mark: torch.cuda.Event) -> None:
+        """Have the side stream wait for `mark`. The host does not."""
+        self._stream.wait_event(mark)
+
+    def pinned_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Pinned host memory. torch caches it once it is freed, so later steps and groups get the same buffers."""
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Copy on the side stream, beside the script's kernels, and wait for the end."""
+        with torch.cuda.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+            self.mark().synchronize()
+
+    def close(self) -> None:
+        _spare_streams[self.device].append(self._stream)
+
+
+class Launcher:
+    """A thread that runs jobs in the order given, and that nobody has to wait for.
+
+    After `stop()`, and after a job has raised, it runs no more of them.
+    """
+
+    def __init__(self, first: Callable[[], None], on_error: Callable[[str], None]) -> None:
+        self.stopped = False
+        self._on_error = on_error
+        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue()
+        self._jobs.put(first)
+        self._thread = threading.Thread(target=self._run, name="lighthouse-launcher", daemon=True)
+        self._thread.start()
+
+    @property
+    def idle(self) -> bool:
+        return self._jobs.unfinished_tasks == 0
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def stop(self) -> None:
+        self.stopped = True
+        self._jobs.put(lambda: None)
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self.stopped:
+            job = self._jobs.get()
+            try:
+                if not self.stopped:
+                    job()
+            except Exception as error:
+                self._on_error(describe(error))
+                self.stopped = True
+            del job
+            self._jobs.task_done()
