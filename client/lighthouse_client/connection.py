@@ -28,7 +28,7 @@ logger = logging.getLogger("lighthouse_client")
 INSTANCE = "lighthouse_instance"  # In a response's extensions: the URL that gave it.
 _FIRST_PAUSE_S = 0.02
 _LONGEST_PAUSE_S = 1.0
-_PASSING = frozenset({408, 500, 502, 503, 504})
+_TRANSIENT = frozenset({408, 500, 502, 503, 504})
 _ERRORS = {
     "unauthorized": AuthenticationError,
     "forbidden": AuthenticationError,
@@ -97,7 +97,7 @@ class Connection:
             response = self._http.send(request, stream=stream_s is not None)
             if response.is_success:
                 response.extensions[INSTANCE] = url
-                # Only now: a frozen instance must not get a stream's patience for its headers.
+                # Set only after the headers have come, so that a frozen instance is given up on after `timeout_s`.
                 request.extensions["timeout"]["read"] = stream_s
                 return response
             response.read()
@@ -109,7 +109,7 @@ class Connection:
         if response.status_code == 401 and (self._token.reload() or self._token.value != token):
             return self.send(method, path, body, timeout_s=timeout_s, stream_s=stream_s)
         problem = _problem(response)
-        if response.status_code in _PASSING or problem["code"] in ("overloaded", "http_429"):
+        if response.status_code in _TRANSIENT or problem["code"] in ("overloaded", "http_429"):
             raise self._give_up_on(url, problem["detail"])
         raise refusal(problem, response.status_code)
 

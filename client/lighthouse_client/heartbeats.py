@@ -43,7 +43,7 @@ class Heartbeats:
         self.signal: Signal | None = None
         self.error: LighthouseError | None = None
         self._client = client
-        self._session = client._session  # Private to this package, whose two halves share it.
+        self._session = client._session  # Shared with the client, and private to this package.
         self._connection = self._session.connection
         self._report = report
         self._on_signal = on_signal
@@ -156,9 +156,9 @@ class Heartbeats:
             except SupersededError as error:
                 self._fail(error)
                 return
-            except Exception as error:  # Whatever lasts also meets the heartbeats, which report it.
+            except Exception as error:  # A lasting fault also fails the heartbeats, which log it.
                 logger.debug("the event stream ended: %s", error)
-            # One that closes as soon as it opens is a failure too, or a proxy that does so would make us spin.
+            # A stream that closes at once counts as a failure too, or a proxy that does that would make us spin.
             if heard_at and time.monotonic() - heard_at >= _LASTING_STREAM_S:
                 failures = 0
             # The first tries come at once: the lighthouse gives a closed stream only a short grace.
@@ -189,7 +189,7 @@ class Heartbeats:
             old = self.signal
             if old is not None:
                 age_ms = old.as_of_ms - values["as_of_ms"]
-                # Within one millisecond the stream has the last word, because it also brings whatever comes after.
+                # Of two signals from one millisecond, keep the stream's: if that is stale, the stream brings more.
                 if 0 < age_ms < _REORDER_MS or (age_ms == 0 and self._pushed and not pushed and self._stream):
                     return old
             signal = self.signal = self._session.take_signal(values)
@@ -201,7 +201,7 @@ class Heartbeats:
             if self._on_signal is not None:
                 try:
                     self._on_signal(signal)
-                except Exception:  # It would close the stream, which says that the replica is dead.
+                except Exception:  # Raising would close the stream, and the replica would count as dead.
                     logger.exception("on_signal failed")
         return signal
 
@@ -224,4 +224,6 @@ class Heartbeats:
     def _cut_stream(self) -> None:
         if stream := self._stream:
             with contextlib.suppress(OSError):
-                socket.socket.shutdown(stream[1], socket.SHUT_RDWR)  # Under any TLS layer, which another thread reads.
+                socket.socket.shutdown(
+                    stream[1], socket.SHUT_RDWR
+                )  # Bypasses TLS, whose state the reading thread owns.

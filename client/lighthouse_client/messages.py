@@ -133,7 +133,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Signal:
-    """The state of affairs between quorums."""
+    """What the lighthouse tells a replica between quorums."""
 
     as_of_ms: int
     quorum_id: int

@@ -148,8 +148,8 @@ class _Member:
         self._step = 0
         self._answer: _Answer | None = None
         self._reached_notice_id = 0
-        self._owed = False  # Our own notice has not led to a sync step yet.
-        self._messenger: threading.Thread | None = None
+        self._notice_open = False  # Our own notice has not led to a sync step yet.
+        self._notice_thread: threading.Thread | None = None
         self._heartbeats = Heartbeats(client, self._report, on_signal=self._hear)
 
     @property
@@ -162,8 +162,8 @@ class _Member:
         self._heartbeats.start()
 
     def leave(self) -> None:
-        if self._messenger is not None:  # The others should save, even if we cannot stay for it.
-            self._messenger.join(_GOODBYE_S)
+        if self._notice_thread is not None:  # Let our notice go out first, so that the others still save.
+            self._notice_thread.join(_GOODBYE_S)
         self._left.set()
         self._heartbeats.silence()
         if self._joined:
@@ -173,11 +173,11 @@ class _Member:
 
     def give_notice(self) -> None:
         with self._changed:
-            self.preempted = self._owed = True
-            if self._messenger is None or not self._messenger.is_alive():
-                messenger = threading.Thread(target=self._deliver_notice, name="lighthouse-notice", daemon=True)
-                messenger.start()
-                self._messenger = messenger
+            self.preempted = self._notice_open = True
+            if self._notice_thread is None or not self._notice_thread.is_alive():
+                thread = threading.Thread(target=self._deliver_notice, name="lighthouse-notice", daemon=True)
+                thread.start()
+                self._notice_thread = thread
 
     def pass_step(self, step: int, timeout_s: float) -> bool:
         with self._changed:
@@ -225,10 +225,10 @@ class _Member:
     def _follow(self, notice: Notice | None) -> None:
         answer = self._answer
         if answer is not None and answer.sync_step is not None:
-            return  # It holds whatever the lighthouse says now, since others may have acted on it.
+            return  # A sync step that was named stands, since others may have saved at it.
         if answer is not None and (notice is None or notice.notice_id != answer.notice_id):
             answer = self._answer = None  # The store has lost the notice.
-            if self._owed:
+            if self._notice_open:
                 self.give_notice()
         if notice is None or notice.notice_id <= self._reached_notice_id:
             return
@@ -238,7 +238,7 @@ class _Member:
         if notice.sync_step is None:
             return
         if self._joined and self._step < notice.sync_step:
-            answer.sync_step, self._owed = notice.sync_step, False
+            answer.sync_step, self._notice_open = notice.sync_step, False
             return
         if self._joined:
             logger.warning("step %d was named as the sync point after this process had passed it", notice.sync_step)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from lighthouse.api import browsers
 from lighthouse.api.browsers import Headers
 from lighthouse.api.tokens import Jobs, Tokens, digest
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.errors import Refusal
 
 OPEN_ROUTES = frozenset({"healthz", "readyz", "dashboard", "docs"})  # The two pages hold no data.
 ADMIN_ROUTES = frozenset({"reset", "kill", "drain", "delete"})

@@ -18,7 +18,7 @@ from starlette.types import Message, Receive, Scope, Send
 from lighthouse.api import errors, job_routes, metrics, pages, replica_routes
 from lighthouse.api.access import OPEN_ROUTES, Access
 from lighthouse.api.asgi import CALLER, MAX_BODY_BYTES, HungUp, closing, read_body, refusal_headers, send_refusal
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.errors import Refusal
 from lighthouse.service.service import Service
 
 

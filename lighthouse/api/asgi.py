@@ -7,7 +7,7 @@ import msgspec
 from starlette.types import Message, Receive, Send
 
 from lighthouse.api.errors import status_of
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.errors import Refusal
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ class HungUp(Exception):
 
 
 class Caller(Protocol):
-    """What our server offers beyond ASGI, whose way costs a trainer's call a second task and a second write."""
+    """Shortcuts of our server. In plain ASGI, a trainer's call would need a second task and a second write."""
 
     async def hold(self, work: Awaitable[T]) -> T:
         """Await `work`, but cancel it and raise HungUp if the caller goes."""

@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Collection
 
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.errors import Refusal
 
 Headers = dict[bytes, bytes]
 

@@ -1,4 +1,4 @@
-"""One HTTP connection: uvicorn's, with bounds on slow callers and a short way for trainers' calls."""
+"""One HTTP connection: uvicorn's, with bounds on slow callers and a fast path for trainers' calls."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -15,7 +15,7 @@ _ANSWER = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length:
 class Connection(HttpToolsProtocol):
     # Sweeps are counted instead of seconds, so that a pause of this process is not held against its callers.
     sweeps_waited: int | None = 0  # None: no request is on its way in.
-    sweeps_idle: int | None = None  # Since an answer that went the short way, which sets no timer of uvicorn's.
+    sweeps_idle: int | None = None  # Since the last `answer`, which does not start uvicorn's idle timer.
     _head_bytes: int | None = 0  # None: the head is complete.
     _held: "asyncio.Task[Any] | None" = None
     _lost = False

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.errors import Refusal
 
 STATUS = {
     "invalid_json": 400,

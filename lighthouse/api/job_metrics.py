@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from lighthouse.core.liveness import FAILURES
-from lighthouse.core.quorum import WAIT_CODES
-from lighthouse.core.reports import INCIDENTS
-from lighthouse.core.rounds import CAUSES
-from lighthouse.core.status import JobSummary
+from lighthouse.core.rules.liveness import FAILURES
+from lighthouse.core.rules.quorum import WAIT_CODES
+from lighthouse.core.rules.reports import INCIDENTS
+from lighthouse.core.rules.rounds import CAUSES
+from lighthouse.core.views.status import JobSummary
 
 PREFIX = "lighthouse_job_"
 

@@ -8,10 +8,11 @@ from fastapi import APIRouter, Path, Query, Request
 
 from lighthouse.api.errors import documented
 from lighthouse.api.tokens import Jobs
-from lighthouse.core import status
-from lighthouse.core.calls import MAX_INTEGER, MAX_REPLICAS, JobName, Preempt, SettingsUpdate, Target
-from lighthouse.core.errors import invalid
-from lighthouse.core.job import EVENTS_KEPT
+from lighthouse.core.model.calls import MAX_INTEGER, MAX_REPLICAS, JobName, Preempt, Target
+from lighthouse.core.model.errors import invalid
+from lighthouse.core.model.job import EVENTS_KEPT
+from lighthouse.core.model.settings import JobSettings, SettingsUpdate
+from lighthouse.core.views import status
 from lighthouse.service.service import Service
 
 VISIBLE = "lighthouse.visible"  # The key in a call's scope of the jobs that its caller may see.
@@ -93,7 +94,7 @@ def steering(service: Service, torchft: TorchftJob | None) -> APIRouter:
     router = APIRouter(prefix="/v1/jobs", tags=["control"], responses=documented())
 
     @router.put("/{job}")
-    async def configure(job: JobPath, call: SettingsUpdate) -> status.JobSettings:
+    async def configure(job: JobPath, call: SettingsUpdate) -> JobSettings:
         """Create the job if need be, and set the settings that are given."""
         return await service.configure(job, call)
 

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from lighthouse.api import errors, job_metrics, job_routes
 from lighthouse.api.tokens import Jobs
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.errors import Refusal
 from lighthouse.service.service import LogObserver, Service
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -17,11 +17,11 @@ from starlette.types import Send
 from lighthouse.api import errors
 from lighthouse.api.asgi import Caller, encode_json, send_json
 from lighthouse.api.job_routes import Done, JobPath
-from lighthouse.core.calls import Call, Heartbeat, JobName, Leave, QuorumRequest
-from lighthouse.core.errors import invalid
-from lighthouse.core.quorum import Wait
-from lighthouse.core.recovery import QuorumResult
-from lighthouse.core.signals import Signal
+from lighthouse.core.model.calls import Call, Heartbeat, JobName, Leave, QuorumRequest
+from lighthouse.core.model.errors import invalid
+from lighthouse.core.model.heal_plan import QuorumResult
+from lighthouse.core.rules.quorum import Wait
+from lighthouse.core.views.signals import Signal
 from lighthouse.service.service import Service
 
 KEEPALIVE_S = 10.0  # Well under the idle timeout of common proxies.

@@ -59,7 +59,9 @@ class Certificate:
             return  # The files are being swapped.
         if self._content != before:
             try:
-                self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))  # A failure would leave ours half changed.
+                self._load(
+                    ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+                )  # A trial, since a failed load leaves a context half changed.
                 self._load(self.context)
             except ValueError as error:
                 logger.error("%s; the earlier certificate stays in use", error)

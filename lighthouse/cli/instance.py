@@ -21,8 +21,8 @@ from lighthouse.api.job_routes import TorchftJob
 from lighthouse.api.metrics import StoreObserver
 from lighthouse.api.server import Certificate, HttpServer, listen
 from lighthouse.cli.torchft_flags import TorchftSettings
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Policy
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.job import Policy
 from lighthouse.service.service import Limits, Service
 from lighthouse.store.base import Store
 from lighthouse.store.memory import MemoryStore

@@ -12,9 +12,9 @@ import click
 from lighthouse.cli.options import Seconds
 from lighthouse.cli.remote import NotNow, Remote, remote_command
 from lighthouse.cli.text import printable, table
-from lighthouse.core.calls import MAX_REPLICAS
-from lighthouse.core.job import EVENTS_KEPT
-from lighthouse.core.reports import step_text
+from lighthouse.core.model.calls import MAX_REPLICAS
+from lighthouse.core.model.job import EVENTS_KEPT
+from lighthouse.core.rules.reports import step_text
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
 _interval = click.option(

@@ -15,8 +15,8 @@ from lighthouse.api.browsers import host_name
 from lighthouse.api.tokens import Tokens
 from lighthouse.cli import logs, torchft_flags
 from lighthouse.cli.options import DEFAULT_PORT, F, Seconds, given, setting
-from lighthouse.core.job import Policy
-from lighthouse.core.records import Settings
+from lighthouse.core.model.job import Policy
+from lighthouse.core.model.settings import DEFAULTS
 from lighthouse.service.service import Limits
 from lighthouse.store.base import Store
 
@@ -109,7 +109,7 @@ def _check_timeouts(values: dict[str, Any]) -> None:
             "the store drops every idle job by then"
         )
     grace_s = values["stream_grace_s"]
-    if grace_s >= (timeout_s := Settings().heartbeat_timeout_s):
+    if grace_s >= (timeout_s := DEFAULTS.heartbeat_timeout_s):
         logger.warning(
             "--stream-grace-s is %g, so jobs with the default heartbeat_timeout_s of %g notice a dead replica "
             "only by its silence",

@@ -7,7 +7,8 @@ import click
 from pydantic import TypeAdapter, ValidationError
 
 from lighthouse.cli.options import F, setting
-from lighthouse.core.calls import MAX_REPLICAS, MAX_TIMEOUT_S, JobName, SettingsUpdate
+from lighthouse.core.model.calls import MAX_REPLICAS, MAX_TIMEOUT_S, JobName
+from lighthouse.core.model.settings import SettingsUpdate
 
 PORT = click.IntRange(0, 65_535)
 _MILLISECONDS = click.IntRange(0, int(MAX_TIMEOUT_S * 1000))

@@ -14,7 +14,7 @@ _RECHECK_S = 0.1
 
 
 class Health:
-    """Anybody may start an outage. Only the service's own check ends it."""
+    """Any failed call to the store begins an outage. Only a successful check by `Service` ends it."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self.outage: str | None = None  # Why the store is out of reach.

@@ -10,10 +10,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from lighthouse.core import history, liveness, rounds, signals
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Job, Key, Policy
-from lighthouse.core.records import UNGUARDED_KINDS, Beat, Event, Record, StateId
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.job import Job, Key, Policy
+from lighthouse.core.model.records import UNGUARDED_KINDS, Beat, Event, Record, StateId
+from lighthouse.core.rules import history
+from lighthouse.core.rules.schedule import Schedule, poll_ms
+from lighthouse.core.views import signals
 from lighthouse.service.health import Health
 from lighthouse.store import rows
 from lighthouse.store.base import Store, Synced, Turn, Write
@@ -21,7 +23,7 @@ from lighthouse.store.base import Store, Synced, Turn, Write
 Command = Callable[[Job, int], Any]  # Takes the job and the time. May be applied more than once.
 
 _MAX_ATTEMPTS = 200
-_RACES_BEFORE_TURN = 2
+_RACES_BEFORE_TURN = 2  # After this many lost races, ask the store for a turn in which no other instance writes.
 _TURN_MS = (50, 500)  # The shortest and the longest. An instance that dies in its turn holds the job up that long.
 _FRESH_MS = 1000  # The store's time is carried forward on our own clock for at most this long.
 _TOMBSTONE_MS = 60_000  # A deleted job's log stays this long, so that other instances see a deletion, not a loss.
@@ -38,7 +40,11 @@ class Observer(Protocol):
 
 class Mirror:
     def __init__(self, name: str, store: Store, policy: Policy, observer: Observer, health: Health) -> None:
-        self.job = Job(name, policy)
+        self.job = Job(name, policy, self._note_change)
+        self.schedule = Schedule()
+        # For the runner, which empties them: replicas whose waiting callers, and whose streams, may have news.
+        self.closed_asks: set[str] = set()
+        self.changed_replicas: set[str] = set()
         self.signal = signals.for_job(self.job)
         self._store = store
         self._observer = observer
@@ -46,7 +52,7 @@ class Mirror:
         self._reached = (-1.0, 0)
         self._cursor = ""
         self._deferred = False
-        self._overwritten: list[StateId] = []  # States from others' heartbeats, on their way to the high-water mark.
+        self._overwritten: list[StateId] = []  # Newer states that our writes replaced: see _note_overwritten.
         self._clock = _loop_clock()
         self._store_ms = 0
         self._store_ms_at = self._clock()
@@ -65,8 +71,8 @@ class Mirror:
         faults: dict[int, Exception] = {}
         started_ms, turn = self.now_ms(), None
         for attempt in range(1, _MAX_ATTEMPTS + 1):
-            sweep_due_ms, cursor, attempt_at = job.sweep_due_ms, self._cursor, self._clock()
-            retired = len(self._overwritten)
+            sweep_due_ms, cursor, attempt_at = self.schedule.sweep_due_ms, self._cursor, self._clock()
+            raised = len(self._overwritten)
             try:
                 outcomes = self._apply(commands, faults)
                 changes = job.changes()
@@ -76,19 +82,18 @@ class Mirror:
                 else:
                     done = fresh or await self._sync({}) or cursor == self._cursor
                 if done:
-                    del self._overwritten[:retired]
+                    del self._overwritten[:raised]
                     self.signal = signals.for_job(job)
                     for event in job.commit():
                         self._observer.event(job.name, event)
                     if not changes and attempt > _RACES_BEFORE_TURN + 1:
-                        await self._call(self._cursor, None)  # Gives up the turn. What it brings comes again.
+                        await self._call(self._cursor, None)  # Releases our turn. The next sync fetches its rows again.
                     return outcomes
             except BaseException:
                 job.rollback()
-                job.sweep_by(sweep_due_ms)
+                self.schedule.sweep_by(sweep_due_ms)
                 raise
-            job.sweep_by(sweep_due_ms)
-            job.reason = None
+            self.schedule.sweep_by(sweep_due_ms)
             fresh = True
             if attempt >= _RACES_BEFORE_TURN:
                 length_ms = round(4000 * (self._clock() - attempt_at))
@@ -96,6 +101,13 @@ class Mirror:
             if self._deferred:
                 await asyncio.sleep(min(attempt, 20) / 1000)
         raise Refusal("overloaded", f"job {job.name} is changing faster than this instance can follow")
+
+    def _note_change(self, kind: str, name: str, old: Record | None) -> None:
+        self.schedule.note_change(self.job, kind, name, old)
+        if kind == "replica":
+            self.changed_replicas.add(name)
+        elif kind == "ask" and old is not None:
+            self.closed_asks.add(name)
 
     def _apply(self, commands: Sequence[Command], faults: dict[int, Exception]) -> list[Any]:
         job, now_ms = self.job, self.now_ms()
@@ -111,8 +123,8 @@ class Mirror:
                 job.rollback()
                 outcomes.clear()
         for state in self._overwritten if job.exists else ():
-            history.retire(job, state)
-        rounds.advance(job, now_ms)
+            history.raise_high_water(job, state)
+        self.schedule.advance(job, now_ms)
         return outcomes
 
     async def _sync(self, changes: dict[Key, Record | None], turn: Turn | None = None) -> bool:
@@ -132,16 +144,15 @@ class Mirror:
         if synced.whole:
             missed = {**dict.fromkeys(job.rows()), **missed}
         if synced.whole or synced.now_ms < job.synced_ms:  # After a failover, the store's clock may be behind.
-            job.sweep_due_ms, job.decide_after_ms, job.reason = 0, 0, None
+            self.schedule.restart()
+        self._cursor, job.synced_ms = synced.cursor, synced.now_ms
         for key, record in missed.items():
             if not (synced.written and key in changes):
                 job.load(*key, record)
-            elif isinstance(record, Beat):  # Ours came later.
+            elif isinstance(record, Beat):  # Our write has replaced another instance's heartbeat.
                 self._note_overwritten(record.state, job.undo[key], changes[key])
-        if any(kind == "replica" for kind, _ in missed):
-            job.sweep_by(synced.now_ms + liveness.stream_grace_ms(job))
-        self._cursor, job.synced_ms = synced.cursor, synced.now_ms
-        # The store notices only an outage that outlasts the job's last promise, and an idle job's is long.
+        # The store notices an outage only if a sync comes later than promised, and an idle job promises rare syncs.
+        # So this instance's own last outage counts too.
         job.resumed_ms = max(synced.resumed_ms, self._reached_ms())
         return synced.written and bool(changes)
 
@@ -149,7 +160,7 @@ class Mirror:
         """Heartbeats are not guarded, so a late one may replace a newer one. The progress in that must still count."""
         if all(history.newer(self.job, state, beat.state) for beat in seen if isinstance(beat, Beat)):
             self._overwritten.append(state)
-            self.job.sweep_by(0)
+            self.schedule.sweep_by(0)
 
     def _reached_ms(self) -> int:
         """Since when this instance has had the store, by the store's clock."""
@@ -174,8 +185,8 @@ class Mirror:
 
     async def _call(self, cursor: str, write: Write | None) -> Synced:
         job, started, failed = self.job, self._clock(), True
-        # With heartbeats at least three to a timeout, an outage too short to be noticed is too short to evict.
-        promise_ms = max(job.settings.heartbeat_timeout_ms // 2, 2 * rounds.poll_ms(job))
+        # A sync later than this counts as an outage. A shorter gap evicts nobody, at three heartbeats to a timeout.
+        promise_ms = max(job.settings.heartbeat_timeout_ms // 2, 2 * poll_ms(job))
         try:
             synced = await self._store.sync(job.name, cursor, write, promise_ms)
             failed = False

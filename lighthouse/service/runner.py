@@ -11,13 +11,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from lighthouse.core import membership, rounds, signals
-from lighthouse.core.calls import Heartbeat, QuorumRequest
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Job
-from lighthouse.core.quorum import Wait
-from lighthouse.core.recovery import Plan
-from lighthouse.core.signals import Signal
+from lighthouse.core.model.calls import Heartbeat, QuorumRequest
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.heal_plan import HealPlan
+from lighthouse.core.model.job import Job
+from lighthouse.core.rules import admission, membership
+from lighthouse.core.rules.quorum import Wait
+from lighthouse.core.views import signals
+from lighthouse.core.views.reasons import CallerReasons
+from lighthouse.core.views.signals import Signal
 from lighthouse.service.health import Health
 from lighthouse.service.mirror import Command, Mirror
 from lighthouse.store.base import StoreRefused, StoreUnavailable
@@ -36,21 +38,21 @@ class Waiter:
 
     call: QuorumRequest
     request_id: str
-    outcome: "asyncio.Future[Plan | Wait]"
+    outcome: "asyncio.Future[HealPlan | Wait]"
     before: Command | None = None
     outlasts_drain: bool = False
     first_ms: int | None = None
     expired: bool = False
 
-    def ask(self, job: Job, now_ms: int) -> int | Wait:
-        """The command that files the request, and later keeps it alive."""
+    def ask(self, job: Job, now_ms: int) -> int | None:
+        """The command that files the request, and later keeps it alive. Returns the time, or None once expired."""
         if not self.outcome.done():
             if self.before is not None:
                 self.before(job, now_ms)
             membership.ask(job, now_ms, self.call, self.request_id, self.first_ms)
             if self.expired and self.first_ms is not None:
                 membership.park(job, self.call, self.request_id)
-        return rounds.explain(job, now_ms, self.call.replica_id) if self.expired else now_ms
+        return None if self.expired else now_ms
 
 
 @dataclass(eq=False, slots=True)
@@ -83,8 +85,9 @@ class Runner:
         self.waiters: dict[str, list[Waiter]] = {}
         self.streams: dict[str, list[Stream]] = {}
         self._health = health
-        self._failures = 0  # Batches in a row.
-        self._hung_up: list[Waiter] = []  # Kept through an outage, until the store has heard of them.
+        self._reasons = CallerReasons()
+        self._failures = 0  # Batches that have failed in a row.
+        self._hung_up: list[Waiter] = []  # Callers that hung up in an outage, to be withdrawn after it.
         self._loop = asyncio.get_running_loop()
         self._woken = asyncio.Event()
         self._pushed = mirror.signal
@@ -139,7 +142,7 @@ class Runner:
         if waiter.outcome.cancelled():
             self._withdraw(waiter)
         elif not self.job.exists:
-            self.wake()  # It may have been the last caller.
+            self.wake()  # So that `run` ends, if this was the last caller.
 
     def dismiss_waiters(self, error: Exception, *, draining: bool = False) -> None:
         """Answer every held call with the error. Their requests stand, so that a retry finds its result."""
@@ -211,7 +214,7 @@ class Runner:
             await asyncio.sleep(_RETRY_S)
             return
         if not (self.queue or self._woken.is_set()):
-            delay_ms = self.job.sweep_due_ms - self.mirror.now_ms()
+            delay_ms = self.mirror.schedule.sweep_due_ms - self.mirror.now_ms()
             timer = self._loop.call_later(max(delay_ms, 1) / 1000, self._woken.set)
             try:
                 await self._woken.wait()
@@ -223,7 +226,7 @@ class Runner:
         """One line for a run of failures. An error that only this job meets is no outage for the others."""
         if isinstance(error, StoreRefused):
             self._health.doubt()
-            if self._failures == 2:  # If it were an outage, that would have been found by now.
+            if self._failures == 2:  # By the second failure, the health check has ruled out an outage.
                 logger.error("job %s: %s", self.job.name, error)
         elif isinstance(error, StoreUnavailable):
             self._health.fail(error)
@@ -245,17 +248,17 @@ class Runner:
         self.post(lambda job, now_ms: membership.withdraw(job, waiter.call.replica_id, waiter.request_id), reply)
 
     def _ask(self, waiter: Waiter) -> None:
-        def reply(outcome: int | Wait | Exception) -> None:
+        def reply(outcome: int | Exception | None) -> None:
             if waiter.outcome.done():
                 return
             if isinstance(outcome, Exception):
                 waiter.outcome.set_exception(outcome)
-            elif plan := membership.answer(self.job, waiter.call.replica_id, waiter.request_id):
+            elif plan := membership.find_result(self.job, waiter.call.replica_id, waiter.request_id):
                 waiter.outcome.set_result(plan)
-            elif isinstance(outcome, Wait) and waiter.first_ms is not None:
-                waiter.outcome.set_result(outcome)
+            elif outcome is None and waiter.first_ms is not None:
+                waiter.outcome.set_result(self._reasons.explain(self.job, self.mirror.now_ms(), waiter.call.replica_id))
             else:
-                waiter.first_ms = waiter.first_ms or (outcome if isinstance(outcome, int) else self.job.synced_ms)
+                waiter.first_ms = waiter.first_ms or outcome or self.job.synced_ms
                 if waiter.expired:
                     self._ask(waiter)
 
@@ -275,12 +278,12 @@ class Runner:
 
     def _answer_waiters(self) -> None:
         job = self.job
-        names, job.closed_asks = job.closed_asks, set()
+        names, self.mirror.closed_asks = self.mirror.closed_asks, set()
         for name in sorted(names & self.waiters.keys()):
             for waiter in self.waiters[name]:
                 if waiter.outcome.done() or waiter.first_ms is None:
                     continue
-                if plan := membership.answer(job, name, waiter.request_id):
+                if plan := membership.find_result(job, name, waiter.request_id):
                     waiter.outcome.set_result(plan)
                 elif not job.exists:
                     waiter.outcome.set_exception(Refusal("unknown_job", f"job {job.name} was deleted"))
@@ -289,14 +292,14 @@ class Runner:
 
     def _push_signals(self) -> None:
         job = self.job
-        changed, job.changed_replicas = job.changed_replicas, set()
+        changed, self.mirror.changed_replicas = self.mirror.changed_replicas, set()
         everyone, self._pushed = self.mirror.signal != self._pushed, self.mirror.signal
         for name in self.streams if everyone else sorted(changed & self.streams.keys()):
             replica, signal = job.replicas.get(name), self.signal_for(name)
             for stream in self.streams[name]:
                 old = stream.signal
                 if replica is not None and stream.call.incarnation in replica.superseded:
-                    stream.end(membership.superseded(name))
+                    stream.end(admission.superseded(name))
                 elif everyone or old is None or (old.order, old.contested) != (signal.order, signal.contested):
                     stream.signal = signal
                     stream.changed.set()

@@ -1,4 +1,4 @@
-"""The service's whole face, for every front. Methods raise `Refusal`, with the code `unavailable` in an outage."""
+"""What the REST and gRPC fronts call. Methods raise `Refusal`, with the code `unavailable` in an outage."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,16 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lighthouse.core import control, membership, preemption, reports, status
-from lighthouse.core.calls import Heartbeat, Leave, Preempt, QuorumRequest, SettingsUpdate
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Job, Policy
-from lighthouse.core.quorum import Wait
-from lighthouse.core.records import Event, Notice, Order
-from lighthouse.core.recovery import Plan
-from lighthouse.core.signals import Signal
+from lighthouse.core.model.calls import Heartbeat, Leave, Preempt, QuorumRequest
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.heal_plan import HealPlan
+from lighthouse.core.model.job import Job, Policy
+from lighthouse.core.model.records import Event, Notice, Order
+from lighthouse.core.model.settings import JobSettings, SettingsUpdate
+from lighthouse.core.rules import control, membership, preemption, reports
+from lighthouse.core.rules.quorum import Wait
+from lighthouse.core.views import status
+from lighthouse.core.views.signals import Signal
 from lighthouse.service.health import Health
 from lighthouse.service.mirror import Command, Mirror, Observer
 from lighthouse.service.runner import Runner, Stream, Waiter
@@ -69,7 +71,7 @@ class Service:
         self.runners: dict[str, Runner] = {}
         self.draining = False
         self.held_calls = 0
-        self._counted: set[str] = set()  # Toward `max_jobs`. Looking up a name that does not exist takes no place.
+        self._counted: set[str] = set()  # The jobs that count toward `max_jobs`: not names that were only looked up.
         self._held: dict[str, int] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._request_ids = (f"~{prefix}{number}" for prefix in [secrets.token_hex(4)] for number in itertools.count())
@@ -119,7 +121,7 @@ class Service:
 
     async def quorum(
         self, job: str, call: QuorumRequest, *, before: Command | None = None, outlasts_drain: bool = False
-    ) -> Plan | Wait:
+    ) -> HealPlan | Wait:
         """Wait for a quorum. Cancel the call if its caller hangs up, so that no quorum counts on it.
 
         `before` runs in the same transaction, each time that the request is filed or kept alive. `outlasts_drain`
@@ -180,7 +182,7 @@ class Service:
         runner = self._runner(job, creates=False)
         await self._submit(runner, lambda job, now_ms: membership.leave(job, now_ms, call), lambda _: None)
 
-    async def configure(self, job: str, call: SettingsUpdate) -> status.JobSettings:
+    async def configure(self, job: str, call: SettingsUpdate) -> JobSettings:
         runner = self._runner(job)
         return await self._submit(
             runner, lambda job, now_ms: control.configure(job, now_ms, call), lambda _: status.settings(runner.job)

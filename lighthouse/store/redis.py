@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from redis.asyncio.sentinel import MasterNotFoundError, SentinelConnectionPool
 from redis.exceptions import NoScriptError, RedisError, ResponseError
 
-from lighthouse.core.records import FORMAT_VERSION
+from lighthouse.core.model.records import FORMAT_VERSION
 from lighthouse.store import redis_url
 from lighthouse.store.base import LOG_BYTES, LOG_ENTRIES, Store, StoreRefused, StoreUnavailable, Synced, Write
 

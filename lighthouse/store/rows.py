@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from lighthouse.core.job import Key
-from lighthouse.core.records import ROW_TYPES, Record
+from lighthouse.core.model.job import Key
+from lighthouse.core.model.records import ROW_TYPES, Record
 
 _encode = msgspec.json.Encoder().encode
 _DECODERS = {kind: msgspec.json.Decoder(row_type).decode for kind, row_type in ROW_TYPES.items()}

@@ -2,10 +2,14 @@
 
 import itertools
 
-from lighthouse.core import control, membership, preemption, rounds, signals, status
-from lighthouse.core.calls import Heartbeat, Leave, Preempt, QuorumRequest, SettingsUpdate
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Job, Policy
+from lighthouse.core.model.calls import Heartbeat, Leave, Preempt, QuorumRequest
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.job import Job, Policy
+from lighthouse.core.model.settings import SettingsUpdate
+from lighthouse.core.rules import control, membership, preemption
+from lighthouse.core.rules.schedule import Schedule
+from lighthouse.core.views import signals, status
+from lighthouse.core.views.reasons import CallerReasons
 from lighthouse.store import rows
 
 START_MS = 1_800_000_000_000
@@ -16,7 +20,7 @@ class Story:
 
     def __init__(self, policy=None, **settings):
         self.now_ms = START_MS
-        self.job = Job("demo", policy or Policy())
+        self._start_instance(policy or Policy())
         self.held = {}  # Quorum calls that are waiting: the call, its id, and when it came.
         self.results = {}
         self.refusals = {}
@@ -31,9 +35,9 @@ class Story:
         try:
             outcome = command(job, self.now_ms)
         finally:
-            rounds.advance(job, self.now_ms)
+            self.schedule.advance(job, self.now_ms)
             job.commit()
-        closed, job.closed_asks = job.closed_asks, set()
+        closed, self._closed_asks = self._closed_asks, set()
         for name in sorted(closed & self.held.keys()):
             self._collect(name)
         return outcome
@@ -110,7 +114,7 @@ class Story:
         until_ms = self.now_ms + round(seconds * 1000)
         while self.now_ms < until_ms:
             next_beat_ms = self.now_ms + signals.heartbeat_interval_ms(self.job)
-            self.now_ms = max(min(until_ms, next_beat_ms, self.job.sweep_due_ms), self.now_ms + 1)
+            self.now_ms = max(min(until_ms, next_beat_ms, self.schedule.sweep_due_ms), self.now_ms + 1)
             self.do(self._signs_of_life)
 
     def outage(self, seconds):
@@ -122,14 +126,15 @@ class Story:
     def wipe(self):
         """The store turns up empty, and no instance has a copy."""
         self.now_ms += 10
-        self.job = Job(self.job.name, self.job.policy)
+        self._start_instance(self.job.policy)
         self.job.store_born_ms = self.now_ms
         self.held.clear()
         self.steady.clear()
 
     def reload(self):
         """A new instance takes over, with nothing but the stored rows."""
-        old, self.job = self.job, Job(self.job.name, self.job.policy)
+        old = self.job
+        self._start_instance(old.policy)
         for key, record in rows.decode(rows.encode(old.rows())).items():
             self.job.load(*key, record)
 
@@ -155,7 +160,7 @@ class Story:
 
     def waits(self, name):
         """The code that a 202 would carry, or None if the caller has its answer."""
-        return rounds.explain(self.job, self.now_ms, name).code if name in self.held else None
+        return self._reasons.explain(self.job, self.now_ms, name).code if name in self.held else None
 
     def source(self, name):
         rank = self.results[name].ranks[0].recover_src_rank
@@ -167,8 +172,17 @@ class Story:
     def total(self, counter):
         return self.status.totals.get(counter, 0)
 
+    def _start_instance(self, policy):
+        self.job, self.schedule = Job("demo", policy, self._note_change), Schedule()
+        self._reasons, self._closed_asks = CallerReasons(), set()
+
+    def _note_change(self, kind, name, old):
+        self.schedule.note_change(self.job, kind, name, old)
+        if kind == "ask":
+            self._closed_asks.add(name)
+
     def _collect(self, name):
-        if name in self.held and (plan := membership.answer(self.job, name, self.held[name][1])):
+        if name in self.held and (plan := membership.find_result(self.job, name, self.held[name][1])):
             self.results[name] = plan.result(name)
             del self.held[name]
 

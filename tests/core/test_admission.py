@@ -2,7 +2,7 @@
 
 import pytest
 
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.errors import Refusal
 from tests.core.story import Story
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Policy
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.job import Policy
 from tests.core.story import Story
 
 

@@ -2,9 +2,10 @@
 
 import pytest
 
-from lighthouse.core import control, signals
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Policy
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.job import Policy
+from lighthouse.core.rules import control
+from lighthouse.core.views import signals
 from tests.core.story import Story
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from lighthouse.core.records import Ask, Quorum, StateId
-from lighthouse.core.recovery import compute_quorum_results
+from lighthouse.core.model.heal_plan import compute_quorum_results
+from lighthouse.core.model.records import Ask, Quorum, StateId
 from tests.core.story import Story
 
 RECORDED = [json.loads(line) for line in (Path(__file__).parents[1] / "data/recovery_plans.jsonl").open()]

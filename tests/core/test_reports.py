@@ -3,7 +3,7 @@
 import pytest
 from pydantic import ValidationError
 
-from lighthouse.core.calls import Heartbeat
+from lighthouse.core.model.calls import Heartbeat
 from tests.core.story import Story
 
 

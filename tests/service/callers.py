@@ -2,9 +2,10 @@
 
 import asyncio
 
-from lighthouse.core import status
-from lighthouse.core.calls import Heartbeat, QuorumRequest, SettingsUpdate
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.calls import Heartbeat, QuorumRequest
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.settings import SettingsUpdate
+from lighthouse.core.views import status
 from lighthouse.store.base import Store, StoreUnavailable
 from tests.support.waiting import eventually
 

@@ -3,7 +3,7 @@ import functools
 
 import pytest
 
-from lighthouse.core.job import Policy
+from lighthouse.core.model.job import Policy
 from lighthouse.service.service import Service
 from lighthouse.store.memory import Memory, MemoryStore
 from lighthouse.store.redis import RedisStore

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import pytest
 import redis
 
-from lighthouse.core.records import FORMAT_VERSION
+from lighthouse.core.model.records import FORMAT_VERSION
 from lighthouse.store import redis_url
 from lighthouse.store.base import Write
 from lighthouse.store.redis import RedisStore

@@ -6,9 +6,10 @@ import logging
 
 import pytest
 
-from lighthouse.core import history, status
-from lighthouse.core.calls import Leave
-from lighthouse.core.job import Policy
+from lighthouse.core.model.calls import Leave
+from lighthouse.core.model.job import Policy
+from lighthouse.core.rules import history
+from lighthouse.core.views import status
 from lighthouse.service.runner import BATCH_SIZE, Runner
 from lighthouse.service.service import Limits, Service
 from lighthouse.store.memory import Memory, MemoryStore

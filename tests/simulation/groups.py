@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lighthouse.core.records import INITIAL, StateId
+from lighthouse.core.model.records import INITIAL, StateId
 from tests.simulation.clock import settle
 
 

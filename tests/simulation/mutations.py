@@ -5,7 +5,8 @@ import inspect
 import textwrap
 from typing import NamedTuple
 
-from lighthouse.core import history, liveness, quorum, recovery, rounds
+from lighthouse.core.model import heal_plan
+from lighthouse.core.rules import history, liveness, quorum, rounds
 from lighthouse.store.memory import MemoryStore
 
 
@@ -17,10 +18,13 @@ class Mutation(NamedTuple):
     first_seed: int = 0  # Where to begin looking, for those that few seeds show.
 
 
-ROLES = recovery.Plan._roles.func
+ROLES = heal_plan.HealPlan._roles.func
 MUTATIONS = {
     "ids follow the clock": Mutation(
-        rounds._form, "max(job.meta.highest_quorum_id + 1, now_ms)", "job.meta.highest_quorum_id + 1", "one membership"
+        rounds.form_quorum,
+        "max(job.meta.highest_quorum_id + 1, now_ms)",
+        "job.meta.highest_quorum_id + 1",
+        "one membership",
     ),
     "a restart gives a new id": Mutation(
         rounds._cause,
@@ -37,27 +41,27 @@ MUTATIONS = {
         ROLES, "member.state == quorum.state", "member.state.step == quorum.state.step", "same state"
     ),
     "the later commit wins": Mutation(
-        history.rank, "*state)", "state.step, state.quorum_id)", "abandoned history", 1153
+        history.precedence, "*state)", "state.step, state.quorum_id)", "abandoned history", 1153
     ),
     "step 0 is copied from one member": Mutation(
         ROLES, "holders[:1] if first_sync else holders", "holders", "same state"
     ),
     "a partial state is not served": Mutation(ROLES, "member.has_state and ", "", "same state", 1002),
     "the last copy has a stand-in": Mutation(ROLES, "if len(sources) == 1 else None", "and None", "last copy"),
-    "the guard on lost progress": Mutation(quorum._guard, "if carriers or not", "if True or not", "guard"),
-    "the wait before founding": Mutation(quorum._may_have_forgotten, "now_ms >= until_ms", "True", "guard", 506),
-    "step 0 displaces no history": Mutation(history.rank, "-generation", "0", "abandoned history", 1739),
-    "lost steps give an event": Mutation(history.lose, '"progress_lost"', '"nothing"', "silent loss"),
+    "the guard on lost progress": Mutation(quorum._guard_progress, "if carriers or not", "if True or not", "guard"),
+    "the wait before founding": Mutation(quorum._wait_after_outage, "now_ms >= until_ms", "True", "guard", 506),
+    "step 0 displaces no history": Mutation(history.precedence, "-generation", "0", "abandoned history", 1739),
+    "lost steps give an event": Mutation(history.record_loss, '"progress_lost"', '"nothing"', "silent loss"),
     "a returning history is counted": Mutation(
-        history.take_up, "_count_superseded(job, now_ms, quorum)", "pass", "silent loss"
+        history.record_quorum, "_count_superseded(job, now_ms, quorum)", "pass", "silent loss"
     ),
     "time to call in after an outage": Mutation(
         liveness.sweep, "max(beat.seen_ms, resumed_ms)", "beat.seen_ms", "no false eviction"
     ),
     "silence is death": Mutation(liveness.sweep, 'fail(job, now_ms, name, "silent")', "pass", "progress"),
-    "a hung member is left behind": Mutation(liveness._judge_blocked, "or not waiting", "or True", "progress"),
+    "a hung member is left behind": Mutation(liveness._find_hung_members, "or not waiting", "or True", "progress"),
     "a displaced history is counted": Mutation(
-        history.take_up, "_count_displaced(job, now_ms, winner)", "pass", "silent loss"
+        history.record_quorum, "_count_displaced(job, now_ms, winner)", "pass", "silent loss"
     ),
 }
 

@@ -1,6 +1,6 @@
 """The invariants. The referee knows what really descends from what, and reads every write that reaches the store."""
 
-from lighthouse.core.records import StateId
+from lighthouse.core.model.records import StateId
 from lighthouse.store import rows
 from tests.simulation.groups import Group, State
 

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import dataclasses
 
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.errors import Refusal
 from lighthouse.service.service import Service
 from lighthouse.store.base import StoreUnavailable
 from lighthouse.store.memory import Memory, MemoryStore

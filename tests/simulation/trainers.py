@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import itertools
 
-from lighthouse.core.calls import Heartbeat, Leave, QuorumRequest
-from lighthouse.core.errors import Refusal
-from lighthouse.core.quorum import Wait
+from lighthouse.core.model.calls import Heartbeat, Leave, QuorumRequest
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.rules.quorum import Wait
 from tests.simulation.clock import settle
 from tests.simulation.groups import Broken, Seat, State
 from tests.simulation.servers import JOB, call

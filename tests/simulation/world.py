@@ -5,8 +5,9 @@ import itertools
 import logging
 import random
 
-from lighthouse.core import history, status
-from lighthouse.core.calls import SettingsUpdate
+from lighthouse.core.model.settings import SettingsUpdate
+from lighthouse.core.rules import history
+from lighthouse.core.views import status
 from tests.simulation import faults
 from tests.simulation.clock import VirtualLoop, settle
 from tests.simulation.referee import Referee, Violation

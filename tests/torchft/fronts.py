@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import grpc
 
 from lighthouse.api.torchft import TorchftFront, torchft_front, wire
-from lighthouse.core import status
-from lighthouse.core.calls import SettingsUpdate
-from lighthouse.core.job import Policy
+from lighthouse.core.model.job import Policy
+from lighthouse.core.model.settings import SettingsUpdate
+from lighthouse.core.views import status
 from lighthouse.service.service import Service
 from lighthouse.store.memory import MemoryStore
 from lighthouse.store.redis import RedisStore

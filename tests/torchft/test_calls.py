@@ -10,8 +10,9 @@ import grpc
 import pytest
 
 from lighthouse.api.torchft import members, torchft_front
-from lighthouse.core.calls import QuorumRequest, SettingsUpdate
-from lighthouse.core.errors import Refusal
+from lighthouse.core.model.calls import QuorumRequest
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.settings import SettingsUpdate
 from tests.support.servers import free_port
 from tests.support.waiting import eventually
 from tests.torchft.fronts import HOST, instance, steps

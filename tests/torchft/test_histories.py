@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from lighthouse.core.calls import SettingsUpdate
+from lighthouse.core.model.settings import SettingsUpdate
 from tests.torchft.fronts import instance, steps
 
 

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from lighthouse.core.calls import SettingsUpdate
+from lighthouse.core.model.settings import SettingsUpdate
 from tests.support.servers import LighthouseServer, RedisServer, free_port
 from tests.torchft.fronts import instance
 from tests.torchft.trainers import Trainer, TrainerProcess

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from lighthouse.api.torchft import torchft_front
-from lighthouse.core.calls import SettingsUpdate
+from lighthouse.core.model.settings import SettingsUpdate
 from tests.support.servers import RedisServer, free_port
 from tests.support.waiting import eventually
 from tests.torchft.fronts import HOST, Caller, instance, steps

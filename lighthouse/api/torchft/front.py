@@ -18,13 +18,14 @@ import grpc
 
 from lighthouse.api.torchft import kill, members, wire
 from lighthouse.api.torchft.upkeep import Upkeep
-from lighthouse.core import memory
-from lighthouse.core.calls import QuorumRequest, SettingsUpdate
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Job
-from lighthouse.core.quorum import Wait
-from lighthouse.core.records import Quorum
-from lighthouse.core.recovery import Plan
+from lighthouse.core.model.calls import QuorumRequest
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.heal_plan import HealPlan
+from lighthouse.core.model.job import Job
+from lighthouse.core.model.records import Quorum
+from lighthouse.core.model.settings import SettingsUpdate, check_settings
+from lighthouse.core.rules import history
+from lighthouse.core.rules.quorum import Wait
 from lighthouse.service.service import Service
 
 logger = logging.getLogger("lighthouse")
@@ -98,10 +99,10 @@ class TorchftFront:
             self._encoded = (outcome.quorum, members.encode(outcome.quorum))
         return self._encoded[1]
 
-    async def _wait(self, call: QuorumRequest, deadline: float) -> Plan | Wait:
+    async def _wait(self, call: QuorumRequest, deadline: float) -> HealPlan | Wait:
         def prepare(job: Job, now_ms: int) -> None:
             self._upkeep.apply_due(job, now_ms)
-            call.committed_quorum_id = members.committed_quorum_id(job, call)
+            call.committed_quorum_id = history.infer_committed_quorum_id(job, call.replica_id, call.step)
 
         while True:
             call.timeout_s = max(min(deadline - time.monotonic(), _LOOK_S), 0)
@@ -112,7 +113,7 @@ class TorchftFront:
                     raise
                 outcome = Wait(refusal.code, refusal.detail)
                 await asyncio.sleep(_RETRY_S)
-            if isinstance(outcome, Plan):
+            if isinstance(outcome, HealPlan):
                 return outcome
             self._warn(outcome)
             if time.monotonic() >= deadline:
@@ -155,7 +156,7 @@ async def torchft_front(
 
     Raises OSError if the port cannot be had, and Refusal if the settings cannot work.
     """
-    memory.check_settings(settings.model_dump(exclude_unset=True))
+    check_settings(settings.model_dump(exclude_unset=True))
     upkeep = Upkeep(service, job, settings)
     front = TorchftFront(service, job, upkeep)
     methods = {"Quorum": _handler(front._quorum), "Heartbeat": _handler(front._heartbeat)}

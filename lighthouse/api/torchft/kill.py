@@ -6,19 +6,17 @@ from urllib.parse import urlsplit
 import grpc
 
 from lighthouse.api.torchft import members, wire
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Job
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.job import Job
+from lighthouse.core.views import torchft
 
 TIMEOUT_S = 5.0
 
 
 def address_of(job: Job, replica_id: str) -> str:
     """The address in the replica's latest request that the job still has. Empty if there is none."""
-    if replica_id not in job.replicas:
-        raise Refusal("unknown_replica", f"job {job.name} has no replica {replica_id}")
-    plans = sorted(job.plans.values(), key=lambda plan: -plan.quorum.round)
-    requests = (job.asks.get(replica_id), *(plan.member(replica_id) for plan in plans))
-    return next((members.extras_of(request).address for request in requests if request), "")
+    request = torchft.latest_request(job, replica_id)
+    return members.extras_of(request).address if request else ""
 
 
 async def send_kill(replica_id: str, address: str) -> None:

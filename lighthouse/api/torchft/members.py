@@ -1,12 +1,4 @@
-"""torchft's members as our requests, and our quorums as its member lists.
-
-torchft's trainers plan their own recovery: those listed at the highest step are the sources, and the others copy
-from them and take that step. So the listed steps are our only means to say who heals.
-
-Invariants:
-- The members listed at the highest step are exactly those that hold the quorum's state.
-- A member counts as healed only once its step shows it. Nothing else in its calls does.
-"""
+"""torchft's members as our requests, and our quorums as its member lists."""
 
 from typing import Any, NamedTuple
 
@@ -16,11 +8,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from lighthouse.api import errors
 from lighthouse.api.torchft import wire
-from lighthouse.core import history
-from lighthouse.core.calls import Name, QuorumRequest
-from lighthouse.core.errors import Refusal, invalid
-from lighthouse.core.job import Job
-from lighthouse.core.records import Ask, Quorum
+from lighthouse.core.model.calls import Name, QuorumRequest
+from lighthouse.core.model.errors import Refusal, invalid
+from lighthouse.core.model.records import Ask, Quorum
+from lighthouse.core.views.torchft import listed_steps
 
 MAX_ADDRESS_CHARACTERS = 512
 MAX_DATA_CHARACTERS = 15_000  # With the address, this fits in a request's `data`.
@@ -83,29 +74,6 @@ def to_request(body: bytes, request_id: str) -> QuorumRequest:
         )
     except ValidationError as error:
         raise errors.from_validation(error.errors(include_input=False, include_url=False)) from None
-
-
-def committed_quorum_id(job: Job, call: QuorumRequest) -> int | None:
-    """The quorum that committed the caller's step, as far as its seats tell.
-
-    A call at an unchanged step may be the retry of one whose answer was lost, so it is no sign of a heal even
-    without a commit failure.
-    """
-    if call.replica_id not in job.replicas:
-        return None
-    return history.identify(job, call.replica_id, call.step, None, failed=True).quorum_id or None
-
-
-def listed_steps(quorum: Quorum) -> list[int]:
-    """Each member's own step, but below the holders' for one whose history was abandoned."""
-    top = quorum.state.step
-    stale = [member.state != quorum.state or not member.has_state for member in quorum.members]
-    members = list(zip(quorum.members, stale, strict=True))
-    # A heal to the step that a member already has shows only in the next commit. If the holders alone are too few
-    # to commit, that never comes. So after a failure it heals to the step before, and from there like any other.
-    if top and any(heals and member.state.step == top and member.commit_failures for member, heals in members):
-        top -= 1
-    return [min(member.state.step, top - 1) if heals else top for member, heals in members]
 
 
 def encode(quorum: Quorum) -> bytes:

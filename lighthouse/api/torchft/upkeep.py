@@ -6,14 +6,11 @@ import logging
 import time
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from lighthouse.api.torchft import members
-from lighthouse.core import control, membership
-from lighthouse.core.calls import Heartbeat, SettingsUpdate
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Job
-from lighthouse.core.records import Settings
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.job import Job
+from lighthouse.core.model.settings import DEFAULTS, SettingsUpdate
+from lighthouse.core.rules import control, membership
 from lighthouse.service.service import Service
 
 logger = logging.getLogger("lighthouse")
@@ -23,40 +20,17 @@ _LONGEST_INTERVAL_S = 0.5
 _HEARTBEATS_PER_S = 500  # What the pacing aims at, for all replicas together.
 
 
-def touch(job: Job, now_ms: int, replica_id: str, age_ms: int = 0) -> None:
-    """A sign of life that says nothing of the replica's state or progress, and so changes neither."""
-    replica, beat = job.replicas.get(replica_id), job.beats.get(replica_id)
-    if replica is None or beat is None:
-        membership.heartbeat(job, now_ms, Heartbeat(replica_id=replica_id, step=0))
-    elif replica.status in ("dead", "left"):
-        call = Heartbeat(
-            replica_id=replica_id,
-            step=beat.state.step,
-            committed_quorum_id=beat.state.quorum_id,
-            has_state=beat.has_state,
-        )
-        membership.heartbeat(job, now_ms, call)
-    elif now_ms - age_ms > beat.seen_ms:
-        job.put("beat", replica_id, replace(beat, seen_ms=now_ms - age_ms))
-
-
 class Upkeep:
     def __init__(self, service: Service, job: str, settings: SettingsUpdate) -> None:
         self._service = service
         self._job = job
-        self._settings = settings.model_dump(exclude_unset=True)
+        self._settings = settings
         self._started = False  # The settings have been written once.
-        self._timeout_s = Settings().heartbeat_timeout_s
+        self._timeout_s = DEFAULTS.heartbeat_timeout_s
         self._heard: dict[str, float] = {}  # When, for the heartbeats since the last batch.
         self._written: set[str] = set()  # Those in the last batch.
         self._withdrawn: set[tuple[str, str]] = set()
         self._woken = asyncio.Event()
-
-    def configure(self, job: Job, now_ms: int) -> None:
-        """Write the settings at the start, and later any that the job has lost. An operator's changes stand."""
-        stored = job.meta.memo.settings
-        if due := {name: value for name, value in self._settings.items() if not (self._started and name in stored)}:
-            control.configure(job, now_ms, SettingsUpdate(**due))
 
     async def start(self) -> None:
         """Raises Refusal if the settings cannot work. If the store is down, they are written later."""
@@ -68,7 +42,7 @@ class Upkeep:
             return
         members.check_replica_id(replica_id)
         # A newcomer is written at once, so that no quorum forms without waiting for it after this call returns.
-        if await self._write(lambda job, now_ms: touch(job, now_ms, replica_id)):
+        if await self._write(lambda job, now_ms: membership.touch(job, now_ms, replica_id)):
             self._heard[replica_id] = time.monotonic()
 
     def pause_s(self) -> float:
@@ -85,7 +59,8 @@ class Upkeep:
 
     def apply_due(self, job: Job, now_ms: int) -> None:
         """What must come before any request is filed."""
-        self.configure(job, now_ms)
+        # Settings are written at the start, and later only if the job has lost them: an operator's changes stand.
+        control.configure_defaults(job, now_ms, self._settings, overwrite=not self._started)
         for replica_id, request_id in self._withdrawn:
             membership.withdraw(job, replica_id, request_id)
 
@@ -108,7 +83,7 @@ class Upkeep:
         def touch_all(job: Job, now_ms: int) -> None:
             for replica_id, age_ms in ages_ms.items():
                 with contextlib.suppress(Refusal):  # One that is refused must not take the rest with it.
-                    touch(job, now_ms, replica_id, age_ms)
+                    membership.touch(job, now_ms, replica_id, age_ms)
 
         if ages_ms or self._withdrawn or not self._started:
             await self._write(touch_all)

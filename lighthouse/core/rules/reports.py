@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from lighthouse.core import history
-from lighthouse.core.calls import IncidentKind, Reports
-from lighthouse.core.job import Job
-from lighthouse.core.records import LastIncident, Save
+from lighthouse.core.model.calls import IncidentKind, Reports
+from lighthouse.core.model.job import Job
+from lighthouse.core.model.records import LastIncident, Save
+from lighthouse.core.rules import history
 
 INCIDENTS: dict[IncidentKind, str] = {
     "bad_batch": "had a bad batch",

@@ -1,10 +1,10 @@
 """What operators do to a job."""
 
-from lighthouse.core import history, memory, rounds
-from lighthouse.core.calls import SettingsUpdate
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import Job
-from lighthouse.core.records import INITIAL, Order
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.job import Job
+from lighthouse.core.model.records import INITIAL, Order
+from lighthouse.core.model.settings import SettingsUpdate, check_settings
+from lighthouse.core.rules import history, rounds
 
 
 def require(job: Job) -> None:
@@ -15,11 +15,17 @@ def require(job: Job) -> None:
 def configure(job: Job, now_ms: int, call: SettingsUpdate) -> None:
     given = call.model_dump(exclude_unset=True)
     settings = {**job.meta.memo.settings, **given}
-    memory.check_settings(settings)
+    check_settings(settings)
     job.create(now_ms)
     if settings != job.meta.memo.settings:
         history.revise(job, now_ms, settings=settings)
         job.record(now_ms, "configured", ", ".join(f"{name} = {value}" for name, value in given.items()))
+
+
+def configure_defaults(job: Job, now_ms: int, call: SettingsUpdate, *, overwrite: bool) -> None:
+    """Set those of the settings that nobody has set yet, or with `overwrite` all of them."""
+    if due := {name for name in call.model_fields_set if overwrite or name not in job.meta.memo.settings}:
+        configure(job, now_ms, SettingsUpdate(**call.model_dump(include=due)))
 
 
 def reset(job: Job, now_ms: int) -> None:
@@ -30,10 +36,10 @@ def reset(job: Job, now_ms: int) -> None:
         rounds.unseat(job, name)
     for slot in list(job.plans):
         job.put("quorum", slot, None)
-    # Quorums that the store has lost have ids up to the present time, and their states must go too.
+    # The store may have lost quorums, whose ids are at most the present time. Their states are voided too.
     last_void_id = max(job.meta.highest_quorum_id, now_ms)
     history.void(job, now_ms, 1, last_void_id + 1)
-    history.write_off(job, INITIAL)
+    history.lower_high_water(job, INITIAL)
     job.update(
         highest_quorum_id=last_void_id,
         broken_quorum_id=last_void_id,

@@ -3,24 +3,15 @@
 import msgspec
 from pydantic import ValidationError
 
-from lighthouse.core import history, liveness
-from lighthouse.core.calls import MAX_INTEGER, SettingsUpdate, StateCall
-from lighthouse.core.errors import Refusal, invalid
-from lighthouse.core.job import Job
-from lighthouse.core.records import INITIAL, Ask, Claim, Memo, Quorum, Settings
+from lighthouse.core.model.calls import MAX_INTEGER, StateCall
+from lighthouse.core.model.errors import Refusal, invalid
+from lighthouse.core.model.job import NEVER, Job
+from lighthouse.core.model.records import INITIAL, Ask, Claim, Memo, Quorum
+from lighthouse.core.model.settings import SettingsUpdate, check_settings
+from lighthouse.core.rules import history, liveness
 
 # Ids are times in milliseconds. Refusing those far beyond leaves room for every later one.
 MAX_NEW_QUORUM_ID = 2**52
-
-
-def check_settings(values: dict[str, int | float | None]) -> None:
-    """Refuse a combination with which no quorum could ever form."""
-    settings = msgspec.convert(values, Settings)
-    low, high, unit = settings.min_replicas, settings.max_replicas, settings.replica_unit
-    if high is not None and high < low:
-        raise invalid("max_replicas", f"{high} is below min_replicas, which is {low}")
-    if high is not None and high - high % unit < low:
-        raise invalid("replica_unit", f"no multiple of {unit} lies between min_replicas {low} and max_replicas {high}")
 
 
 def check_ids(job: Job, **ids: int | None) -> None:
@@ -29,8 +20,8 @@ def check_ids(job: Job, **ids: int | None) -> None:
             raise invalid(field, f"{value} is too large to be a quorum id")
 
 
-def check(job: Job, call: StateCall) -> Memo | None:
-    """Refuse a call whose memories cannot be true. Returns its memo, if that differs from the job's."""
+def check_memories(job: Job, call: StateCall) -> Memo | None:
+    """Refuse a quorum id or a memo that no lighthouse gave out. Returns the memo, if it differs from the job's."""
     check_ids(job, last_quorum_id=call.last_quorum_id, committed_quorum_id=call.committed_quorum_id)
     if not call.memo or call.memo == job.memo:
         return None
@@ -50,7 +41,7 @@ def recall_memo(job: Job, now_ms: int, memo: Memo) -> None:
     if memo.revision > ours.revision:
         settings = {**ours.settings, **memo.settings}
     elif job.meta.merged_revision < memo.revision < job.meta.created_ms:
-        settings = {**memo.settings, **ours.settings}  # From before the loss, so whatever was set since wins.
+        settings = {**memo.settings, **ours.settings}  # The memo predates the loss, so settings made since then win.
     else:
         return
     try:
@@ -83,20 +74,26 @@ def recall_quorum(job: Job, now_ms: int, call: StateCall) -> None:
     claim = job.meta.claim
     if claim and claim.quorum_id == last_id and job.replicas[call.replica_id].claimed_quorum_id != last_id:
         job.update_replica(call.replica_id, claimed_quorum_id=last_id)
-        job.put("ask", call.replica_id, None)  # The store has kept the request, and lost that it was answered.
-        job.sweep_by(now_ms + len(job.replicas) // 100)
+        job.put("ask", call.replica_id, None)  # That quorum answered the request, but the store lost the answer.
 
 
-def settle_claim(job: Job, now_ms: int) -> None:
-    """Put the claimed quorum back once all of its members have called in, or have had the time to."""
+def settle_claim(job: Job, now_ms: int) -> int:
+    """Put the claimed quorum back once all its members have called in, or have had the time to.
+
+    Returns when to look again.
+    """
     if (claim := job.meta.claim) is None:
-        return
+        return NEVER
     names = sorted(name for name, replica in job.replicas.items() if replica.claimed_quorum_id == claim.quorum_id)
     deadline_ms = max(claim.since_ms, job.resumed_ms) + job.settings.heartbeat_timeout_ms
     if len(names) < claim.size and now_ms < deadline_ms:
-        job.sweep_by(deadline_ms)
-        return
+        return deadline_ms
     job.update(claim=None)
+    _rebuild_quorum(job, now_ms, claim, names)
+    return NEVER
+
+
+def _rebuild_quorum(job: Job, now_ms: int, claim: Claim, names: list[str]) -> None:
     members = tuple(
         Ask(name, beat.state, incarnation=job.replicas[name].incarnation, has_state=beat.has_state, init_sync=False)
         for name in names

@@ -6,11 +6,11 @@ not pass the next one until it knows the answer. The sync step is the highest re
 
 from msgspec.structs import replace
 
-from lighthouse.core.calls import Preempt, SyncReport
-from lighthouse.core.errors import Refusal
-from lighthouse.core.job import NEVER, Job
-from lighthouse.core.quorum import name_some
-from lighthouse.core.records import Notice
+from lighthouse.core.model.calls import Preempt, SyncReport
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.job import NEVER, Job
+from lighthouse.core.model.records import Notice
+from lighthouse.core.rules.quorum import name_some
 
 
 def give_notice(job: Job, now_ms: int, call: Preempt) -> Notice:
@@ -21,7 +21,7 @@ def give_notice(job: Job, now_ms: int, call: Preempt) -> Notice:
         if job.replicas[name].order not in ("kill", "preempt_job"):
             job.update_replica(name, order="preempt_job" if call.replica_id is None else "preempt")
 
-    # Notices that come together share a sync point: any that still lies ahead of every target will do.
+    # Join the last notice, and so share its sync point, unless one of the targets has passed that point already.
     notices = list(job.meta.notices)
     if not notices or any(job.replicas[name].reached_notice_id >= notices[-1].notice_id for name in targets):
         used = max((replica.reported_notice_id for replica in job.replicas.values()), default=0)
@@ -33,7 +33,6 @@ def give_notice(job: Job, now_ms: int, call: Preempt) -> Notice:
     job.count("preemptions")
     within = "" if call.deadline_s is None else f" within {call.deadline_s:g} s"
     job.record(now_ms, "preemption", f"{call.replica_id or 'the whole job'} will be preempted{within}", call.replica_id)
-    job.sweep_by(now_ms + len(job.replicas) // 100)
     return notices[-1]
 
 
@@ -44,7 +43,7 @@ def _named(job: Job, replica_id: str | None) -> list[str]:
     return [name for name in job.replicas if replica_id is None or name.startswith(f"{replica_id}/")]
 
 
-def report(job: Job, now_ms: int, name: str, call: SyncReport | None) -> None:
+def take_report(job: Job, name: str, call: SyncReport | None) -> None:
     old = job.replicas[name]
     new = replace(old, syncs=call is not None)
     if call is not None:
@@ -53,13 +52,15 @@ def report(job: Job, now_ms: int, name: str, call: SyncReport | None) -> None:
             new = replace(new, reported_notice_id=call.notice_id, reported_step=call.step)
     if new != old:
         job.put("replica", name, new)
-        job.sweep_by(now_ms + len(job.replicas) // 100)
 
 
-def advance(job: Job, now_ms: int) -> None:
-    """Fix the sync step once all have reported, and close the notice once all have acted on it."""
+def advance(job: Job, now_ms: int) -> int:
+    """Fix the sync step once all have reported, and close the notice once all have acted on it.
+
+    Returns when to look again.
+    """
     if not job.meta.notices:
-        return
+        return NEVER
     notice, *later = job.meta.notices
     alive = {name: replica for name, replica in job.replicas.items() if replica.status in ("live", "hung")}
     syncing = {name: replica for name, replica in alive.items() if replica.syncs}
@@ -76,14 +77,12 @@ def advance(job: Job, now_ms: int) -> None:
     pending += [name for name, each in alive.items() if not each.syncs and each.order in ("preempt", "preempt_job")]
     if not pending:
         job.update(notices=tuple(later))
-        job.sweep_by(now_ms + 1)
-        return
-    if notice.deadline_ms is not None and not notice.missed:
-        if now_ms < notice.deadline_ms:
-            job.sweep_by(notice.deadline_ms)
-        else:
-            notice = replace(notice, missed=True)
-            job.count("missed_deadlines")
-            job.record(now_ms, "deadline_missed", f"the preemption deadline passed; not ready: {name_some(pending)}")
+        return NEVER
+    due_ms = NEVER if notice.deadline_ms is None or notice.missed else notice.deadline_ms
+    if now_ms >= due_ms:
+        notice, due_ms = replace(notice, missed=True), NEVER
+        job.count("missed_deadlines")
+        job.record(now_ms, "deadline_missed", f"the preemption deadline passed; not ready: {name_some(pending)}")
     if notice != job.meta.notices[0]:
         job.update(notices=(notice, *later))
+    return due_ms

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from heapq import nsmallest
 from typing import Literal
 
-from lighthouse.core import history, reports, rounds
-from lighthouse.core.job import Job
-from lighthouse.core.quorum import name_some
-from lighthouse.core.records import Order
+from lighthouse.core.model.job import Job
+from lighthouse.core.model.records import Order
+from lighthouse.core.model.settings import JobSettings
+from lighthouse.core.rules import history, reports
+from lighthouse.core.rules.quorum import Wait, name_some
+from lighthouse.core.views import reasons
 
 Role = Literal["hung", "dead", "healing", "waiting", "spare", "starting", "training", "observer", "left"]
 # Those that need attention come first, so that a cut list still shows them.
@@ -21,19 +23,6 @@ class Reason:
 
     code: str
     detail: str
-
-
-@dataclass
-class JobSettings:
-    """A job's settings, as they apply."""
-
-    min_replicas: int
-    max_replicas: int | None
-    join_timeout_s: float
-    heartbeat_timeout_s: float
-    progress_grace_s: float
-    replica_unit: int
-    last_call_s: float
 
 
 @dataclass
@@ -122,25 +111,18 @@ class StepPoint:
 
 
 def settings(job: Job) -> JobSettings:
-    values = job.settings
-    return JobSettings(
-        min_replicas=values.min_replicas,
-        max_replicas=values.max_replicas,
-        join_timeout_s=values.join_timeout_s,
-        heartbeat_timeout_s=values.heartbeat_timeout_s,
-        progress_grace_s=values.progress_grace_ms / 1000,
-        replica_unit=values.replica_unit,
-        last_call_s=values.last_call_s,
-    )
+    return job.settings.model_copy(update={"progress_grace_s": job.settings.progress_grace_ms / 1000})
 
 
 def summary(job: Job, now_ms: int) -> JobSummary:
-    return _summary(job, now_ms, _roles(job, now_ms))
+    wait = reasons.for_job(job)
+    return _summary(job, now_ms, wait, _roles(job, now_ms, wait))
 
 
 def status(job: Job, now_ms: int, limit: int) -> JobStatus:
-    roles = _roles(job, now_ms)
-    head, plan = _summary(job, now_ms, roles), job.plan
+    wait = reasons.for_job(job)
+    roles = _roles(job, now_ms, wait)
+    head, plan = _summary(job, now_ms, wait, roles), job.plan
     replicas = []
     for name in nsmallest(limit, roles, key=lambda name: (ROLES.index(roles[name]), name)):
         replica, beat = job.replicas[name], job.beats[name]
@@ -179,10 +161,9 @@ def _age_s(now_ms: int, then_ms: int) -> float:
     return max(now_ms - then_ms, 0) / 1000
 
 
-def _roles(job: Job, now_ms: int) -> dict[str, Role]:
+def _roles(job: Job, now_ms: int, wait: Wait) -> dict[str, Role]:
     """Every replica that is worth showing: the departed stay for six heartbeat timeouts, a minute at most."""
     shown_since_ms = now_ms - min(60_000, 6 * job.settings.heartbeat_timeout_ms)
-    unseated = rounds.explain(job, now_ms).unseated
     roles: dict[str, Role] = {}
     for name, replica in job.replicas.items():
         if replica.status != "live":
@@ -191,7 +172,7 @@ def _roles(job: Job, now_ms: int) -> dict[str, Role]:
         elif replica.observer:
             roles[name] = "observer"
         elif name in job.asks:
-            roles[name] = "spare" if name in unseated else "waiting"
+            roles[name] = "spare" if name in wait.unseated else "waiting"
         elif name in job.sitting and job.quorum:
             beat = job.beats[name]
             behind = beat.state != job.quorum.state and history.newer(job, job.quorum.state, beat.state)
@@ -201,15 +182,15 @@ def _roles(job: Job, now_ms: int) -> dict[str, Role]:
     return roles
 
 
-def _summary(job: Job, now_ms: int, roles: dict[str, Role]) -> JobSummary:
-    wait, mark = rounds.explain(job, now_ms), history.high_water(job)
+def _summary(job: Job, now_ms: int, wait: Wait, roles: dict[str, Role]) -> JobSummary:
+    mark = history.high_water(job)
     counts: dict[str, int] = dict.fromkeys(ROLES, 0)
     for role in roles.values():
         counts[role] += 1
     save = reports.newest_save(job)
     return JobSummary(
         job=job.name,
-        reason=Reason(wait.code, (wait.code == "training" and _holdup(job, roles)) or wait.detail),
+        reason=Reason(wait.code, (wait.code == "training" and _who_holds_up(job, roles)) or wait.detail),
         quorum_id=job.quorum.quorum_id if job.quorum else None,
         quorum_size=len(job.seats),
         broken=job.broken,
@@ -229,7 +210,7 @@ def _summary(job: Job, now_ms: int, roles: dict[str, Role]) -> JobSummary:
     )
 
 
-def _holdup(job: Job, roles: dict[str, Role]) -> str | None:
+def _who_holds_up(job: Job, roles: dict[str, Role]) -> str | None:
     """Whom the members are waiting for, once that has taken long enough to wonder."""
     blocked_ms = {name: job.beats[name].blocked_ms for name in job.sitting}
     if (longest_ms := max(blocked_ms.values(), default=0)) < _NOTABLE_WAIT_MS:

@@ -1,10 +1,10 @@
-"""What callers may say, with its limits. A call that exists is well formed, whichever front it came through."""
+"""What callers may say, with its limits. Making a call validates it, whether it came by REST or by gRPC."""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-MAX_INTEGER = 2**53 - 1  # Every JSON reader holds these exactly.
+MAX_INTEGER = 2**53 - 1  # Every JSON reader holds integers up to this one exactly.
 MAX_GROUP_SIZE = 4096
 MAX_REPLICAS = 1_000_000
 MAX_WAIT_S = 3600.0
@@ -50,26 +50,6 @@ Seconds = Annotated[float, Field(ge=0, le=MAX_TIMEOUT_S)]
 class Call(BaseModel):
     # A misspelt field would otherwise change the job's behaviour in silence.
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
-
-class SettingsUpdate(Call):
-    """Settings of a job. Those left out stay as they are."""
-
-    min_replicas: Size = 1
-    """The fewest replicas that may train."""
-    max_replicas: Size | None = None
-    """The most replicas that may train. Others wait as spares. Null lifts the limit."""
-    join_timeout_s: Seconds = 60.0
-    """How long a round waits for live replicas that have not asked."""
-    heartbeat_timeout_s: Annotated[float, Field(ge=0.05, le=MAX_TIMEOUT_S)] = 5.0
-    """How long a replica may be silent before it counts as dead."""
-    progress_grace_s: Seconds | None = None
-    """How long the holders of the newest state may be silent before older checkpoints go on. Null: six
-    heartbeat timeouts."""
-    replica_unit: Size = 1
-    """A quorum's size is rounded down to a multiple of this."""
-    last_call_s: Seconds = 0.0
-    """With no member left to carry on, how long a round that has `min_replicas` waits for more."""
 
 
 class Totals(Call):

@@ -12,9 +12,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from heapq import nsmallest
 
-from lighthouse.core import history, reports
-from lighthouse.core.job import NEVER, Job
-from lighthouse.core.records import Ask, Settings, StateId
+from lighthouse.core.model.job import NEVER, Job
+from lighthouse.core.model.records import Ask, StateId
+from lighthouse.core.model.settings import JobSettings
+from lighthouse.core.rules import history, reports
 
 WAIT_CODES = (
     "idle",
@@ -42,7 +43,7 @@ class Wait:
     until_ms: int = NEVER  # When the passing of time alone may change the answer.
     hung: Collection[str] = ()
     unseated: Collection[str] = ()
-    shrink_only: bool = False  # Why they are unseated, if not for want of a seat.
+    shrink_only: bool = False  # `unseated` are left out because a member admits no newcomer, not for lack of seats.
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def name_some(names: Collection[str]) -> str:
     return shown if len(names) <= 5 else f"{shown} and {len(names) - 5} more"
 
 
-def seats_for(settings: Settings, callers: int) -> int:
+def seats_for(settings: JobSettings, callers: int) -> int:
     seats = min(callers, settings.max_replicas or callers)
     return seats - seats % settings.replica_unit
 
@@ -93,10 +94,10 @@ def decide(job: Job, now_ms: int) -> Form | Wait:
     started_ms = min(job.asks[name].asked_ms for name in job.sitting_asks or job.asks)
     absent = _absent(job, now_ms, started_ms, len(queue), shrink_only)
 
-    wait = _may_have_forgotten(job, now_ms)
-    if wait is None and not _fast(job, members, closing):
-        wait = _enough(job, now_ms, members, absent, closing)
-    outcome = wait or _guard(job, now_ms, members, mark)
+    wait = _wait_after_outage(job, now_ms)
+    if wait is None and not _forms_at_once(job, members, closing):
+        wait = _wait_for_more(job, now_ms, members, absent, closing)
+    outcome = wait or _guard_progress(job, now_ms, members, mark)
     if isinstance(outcome, Wait):
         unseated = job.asks.keys() - {ask.replica_id for ask in queue[: job.settings.max_replicas]}
         until_ms = min(outcome.until_ms, absent.recheck_ms)
@@ -128,7 +129,7 @@ def has_room(job: Job) -> bool:
 def _queue(job: Job, mark: StateId, shrink_only: bool) -> list[Ask]:
     """The callers in the order in which they get seats: members by rank, then the others by arrival."""
     asks = [ask for ask in job.asks.values() if not shrink_only or ask.replica_id in job.seats]
-    queue = history.resolve(job, asks, mark)
+    queue = history.lend_quorum_ids(job, asks, mark)
     if seats_for(job.settings, len(queue)) < len(queue):
         queue.sort(key=lambda ask: (0 if ask.replica_id in job.seats else ask.asked_ms, ask.replica_id))
         # A spare that alone holds the newest state must get in, or nobody could go on.
@@ -147,8 +148,8 @@ def _closes(job: Job, queue: list[Ask]) -> bool:
     return state is not None and all((ask.target_step or 0) <= state.step for ask in queue)
 
 
-def _may_have_forgotten(job: Job, now_ms: int) -> Wait | None:
-    """A store that has been away may have lost its last writes: who is running, and which requests were answered."""
+def _wait_after_outage(job: Job, now_ms: int) -> Wait | None:
+    """Wait after an outage: the store may have lost who is running, and which requests were answered."""
     if now_ms < job.resumed_ms + job.settings.heartbeat_timeout_ms and any(
         job.beats[name].waited_ms < job.resumed_ms and not ask.parked for name, ask in job.asks.items()
     ):
@@ -161,7 +162,7 @@ def _may_have_forgotten(job: Job, now_ms: int) -> Wait | None:
     )
 
 
-def _fast(job: Job, members: list[Ask], closing: bool) -> bool:
+def _forms_at_once(job: Job, members: list[Ask], closing: bool) -> bool:
     if job.quorum is None or not members or not job.seats.keys() <= job.asks.keys():
         return False
     # The exemption from min_replicas is for those who were already training together.
@@ -194,7 +195,7 @@ def _absent(job: Job, now_ms: int, started_ms: int, callers: int, shrink_only: b
     return _Absent(awaited, count, hung, deadline_ms, min((hung_ms[name] for name in awaited), default=NEVER))
 
 
-def _enough(job: Job, now_ms: int, members: list[Ask], absent: _Absent, closing: bool) -> Wait | None:
+def _wait_for_more(job: Job, now_ms: int, members: list[Ask], absent: _Absent, closing: bool) -> Wait | None:
     settings = job.settings
     if not closing and len(members) < settings.min_replicas:
         detail = f"{len(members)} of the {settings.min_replicas} replicas that min_replicas requires can be seated"
@@ -217,7 +218,7 @@ def _enough(job: Job, now_ms: int, members: list[Ask], absent: _Absent, closing:
     return None
 
 
-def _guard(job: Job, now_ms: int, members: list[Ask], mark: StateId) -> tuple[StateId, set[str]] | Wait:
+def _guard_progress(job: Job, now_ms: int, members: list[Ask], mark: StateId) -> tuple[StateId, set[str]] | Wait:
     """The winning state and those who carry the last quorum's, unless going on would lose progress."""
     whole = [ask for ask in members if ask.has_state]
     if not whole:
@@ -225,7 +226,7 @@ def _guard(job: Job, now_ms: int, members: list[Ask], mark: StateId) -> tuple[St
     state = history.best(job, (ask.state for ask in whole))
     if state is None:
         return Wait("state_void", "the job was reset, and every caller holds a state from before; start one at step 0")
-    # Callers with equal states, then and now, get equal answers: a large job has only a few kinds.
+    # `carries` depends only on these three values, and a large job has few combinations of them, so cache it.
     kinds: dict[tuple[StateId, StateId, bool], bool] = {}
     carriers = set()
     for ask in whole:
@@ -241,7 +242,7 @@ def _guard(job: Job, now_ms: int, members: list[Ask], mark: StateId) -> tuple[St
     if (finished := job.meta.finished) and all((ask.target_step or 0) <= finished.step for ask in members):
         return Wait("finished", f"the job finished at {reports.job_step_text(job, finished.step)}")
     holders = {
-        name: _gone_ms(job, name)
+        name: _given_up_ms(job, name)
         for name, beat in job.beats.items()
         if beat.has_state and history.newer(job, beat.state, state) and job.replicas[name].status != "left"
     }
@@ -257,7 +258,7 @@ def _guard(job: Job, now_ms: int, members: list[Ask], mark: StateId) -> tuple[St
     return state, carriers
 
 
-def _gone_ms(job: Job, name: str) -> int:
+def _given_up_ms(job: Job, name: str) -> int:
     """When the job stops waiting for a holder of newer state."""
     replica, settings = job.replicas[name], job.settings
     if replica.status == "live":

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from lighthouse.core.job import Job
-from lighthouse.core.quorum import has_room, seats_for
-from lighthouse.core.records import Order
+from lighthouse.core.model.job import Job
+from lighthouse.core.model.records import Order
+from lighthouse.core.rules.quorum import has_room, seats_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class JobSignal:
 
 @dataclass(slots=True)
 class Signal:
-    """The state of affairs for one replica.
+    """What one replica needs to know of its job.
 
     Quorums below `job.quorum_id` are over. If `job.broken`, so is that one, and members abandon a blocked
     collective. If `job.wanted`, they ask for a quorum before their next step.

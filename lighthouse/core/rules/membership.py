@@ -7,12 +7,12 @@ Invariants:
 
 from msgspec.structs import replace
 
-from lighthouse.core import history, liveness, memory, preemption, reports
-from lighthouse.core.calls import Heartbeat, Leave, QuorumRequest, ReplicaCall, StateCall
-from lighthouse.core.errors import Refusal, invalid
-from lighthouse.core.job import Job
-from lighthouse.core.records import INITIAL, Ask, Beat, Replica, StateId
-from lighthouse.core.recovery import Plan
+from lighthouse.core.model.calls import Heartbeat, Leave, QuorumRequest, ReplicaCall, StateCall
+from lighthouse.core.model.errors import Refusal
+from lighthouse.core.model.heal_plan import HealPlan
+from lighthouse.core.model.job import Job
+from lighthouse.core.model.records import INITIAL, Ask, Beat, Replica, StateId
+from lighthouse.core.rules import admission, history, liveness, preemption, reports, store_loss
 
 INCARNATIONS_KEPT = 16
 
@@ -27,7 +27,7 @@ def heartbeat(job: Job, now_ms: int, call: Heartbeat) -> None:
         return
 
     state = INITIAL if call.observer else history.identify(job, name, call.step, call.committed_quorum_id)
-    released = old.blocked_ms > 0 and not call.blocked_s  # The time that it waited for peers is not held against it.
+    released = old.blocked_ms > 0 and not call.blocked_s  # The end of a wait for peers counts as progress.
     moved = state.step != old.state.step or call.progress != old.progress or released
     _write_beat(
         job,
@@ -50,10 +50,30 @@ def heartbeat(job: Job, now_ms: int, call: Heartbeat) -> None:
     if call.failed_quorum_id and job.quorum and call.failed_quorum_id == job.quorum.quorum_id:
         _report_collective(job, now_ms, name)
     if call.preemption or replica.syncs:
-        preemption.report(job, now_ms, name, call.preemption)
+        preemption.take_report(job, name, call.preemption)
 
 
-def answer(job: Job, replica_id: str, request_id: str) -> Plan | None:
+def touch(job: Job, now_ms: int, replica_id: str, age_ms: int = 0) -> None:
+    """A sign of life that says nothing of the replica's state or progress, and so changes neither.
+
+    It is all that a heartbeat of torchft's says. `age_ms` is how long ago it came.
+    """
+    replica, beat = job.replicas.get(replica_id), job.beats.get(replica_id)
+    if replica is None or beat is None:
+        heartbeat(job, now_ms, Heartbeat(replica_id=replica_id, step=0))
+    elif replica.status in ("dead", "left"):
+        call = Heartbeat(
+            replica_id=replica_id,
+            step=beat.state.step,
+            committed_quorum_id=beat.state.quorum_id,
+            has_state=beat.has_state,
+        )
+        heartbeat(job, now_ms, call)
+    elif now_ms - age_ms > beat.seen_ms:
+        job.put("beat", replica_id, replace(beat, seen_ms=now_ms - age_ms))
+
+
+def find_result(job: Job, replica_id: str, request_id: str) -> HealPlan | None:
     """The quorum that answered this very request, if one of the last few did."""
     if (replica := job.replicas.get(replica_id)) is None:
         return None
@@ -73,13 +93,10 @@ def ask(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: i
     `first_ms` is when this same call was first applied, if it has been held since.
     """
     name = call.replica_id
-    _check_incarnation(job, now_ms, call)
-    if _repeats(job, now_ms, call, request_id, first_ms):
+    admission.check_incarnation(job, now_ms, call)
+    if _take_repeat(job, now_ms, call, request_id, first_ms):
         return
-    _check_current(job, call, request_id, first_ms)
-    _check_protocol(job, call)
-    _check_group_size(job, call)
-    _check_finished(job, call)
+    admission.check_request(job, call, request_id, first_ms)
 
     _admit(job, now_ms, call, observer=False)
     if job.replicas[name].status != "live":
@@ -111,9 +128,8 @@ def ask(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: i
     # A caller that polls keeps its place in the queue, and the join timeout keeps running.
     queued_ms = job.asks[name].asked_ms if name in job.asks else asked_ms
     job.put("ask", name, _ask_row(job, call, request_id, state, queued_ms, restarted))
-    job.sweep_by(now_ms + max(job.settings.join_timeout_ms, len(job.replicas) // 100))
     if restarted and name in job.seats and job.seats[name].incarnation is None:
-        liveness.break_quorum(job, now_ms)  # With an incarnation, the takeover has seen to that.
+        liveness.break_quorum(job, now_ms)  # A new incarnation has broken it already, in _supersede.
     elif job.quorum and name in job.sitting:
         missed_it = call.sequence > 0 and (call.last_quorum_id or 0) < job.quorum.quorum_id
         if call.commit_failures or missed_it:
@@ -123,7 +139,7 @@ def ask(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: i
 def park(job: Job, call: QuorumRequest, request_id: str) -> None:
     """The caller is being told to ask again. Its next poll gets the quorum that forms meanwhile, whatever its id.
 
-    Callers that number their calls resend the request id, and need none of this.
+    Callers that send `sequence` also resend their request id, so their requests are not parked.
     """
     filed = job.asks.get(call.replica_id)
     if not call.sequence and filed is not None and filed.request_id == request_id and not filed.parked:
@@ -138,8 +154,8 @@ def withdraw(job: Job, replica_id: str, request_id: str) -> None:
 
 def leave(job: Job, now_ms: int, call: Leave) -> None:
     name = call.replica_id
-    _check_incarnation(job, now_ms, call)
-    memory.check_ids(job, committed_quorum_id=call.committed_quorum_id)
+    admission.check_incarnation(job, now_ms, call)
+    store_loss.check_ids(job, committed_quorum_id=call.committed_quorum_id)
     replica = job.replicas.get(name)
     if replica is None or replica.status == "left" or call.incarnation not in (None, replica.incarnation):
         return
@@ -162,8 +178,6 @@ def leave(job: Job, now_ms: int, call: Leave) -> None:
         _finish(job, now_ms, state, early=call.early)
     if job.meta.finished and not job.sitting:
         _refile_asks(job)
-    if job.meta.notices or job.meta.finished:
-        job.sweep_by(now_ms + len(job.replicas) // 100)
 
 
 def open_stream(job: Job, now_ms: int, call: Heartbeat) -> int:
@@ -182,11 +196,6 @@ def close_stream(job: Job, now_ms: int, call: Heartbeat, number: int) -> None:
         return
     if call.incarnation == replica.incarnation and number >= replica.stream:
         job.update_replica(call.replica_id, stream_closed_ms=now_ms)
-        job.sweep_by(now_ms + liveness.stream_grace_ms(job))
-
-
-def superseded(replica_id: str) -> Refusal:
-    return Refusal("superseded", f"a newer process has taken over replica_id {replica_id}; each needs an id of its own")
 
 
 def _finish(job: Job, now_ms: int, own_state: StateId, *, early: bool) -> None:
@@ -209,15 +218,15 @@ def _refile_asks(job: Job) -> None:
         job.put("ask", name, None)
 
 
-def _repeats(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: int | None) -> bool:
-    """Deal with a request that the job has already, as a waiting one or as a seat."""
+def _take_repeat(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: int | None) -> bool:
+    """Returns True, and notes the sign of life, if this request is waiting already or has been given a seat."""
     name = call.replica_id
     replica = job.replicas.get(name)
     if replica is None or call.incarnation not in (None, replica.incarnation):
         return False
     beat, filed, seat = job.beats[name], job.asks.get(name), job.seats.get(name)
     if filed is not None and filed.request_id == request_id:
-        _check_finished(job, call)
+        admission.check_finished(job, call)
         if filed.parked and first_ms is None:
             job.put("ask", name, replace(filed, parked=False))
         job.put("beat", name, replace(beat, seen_ms=now_ms, waited_ms=now_ms))
@@ -225,7 +234,7 @@ def _repeats(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_
     uncollected = seat is not None and seat.parked and seat.request_id == beat.request_id and not beat.collected_id
     if seat and uncollected and name in job.sitting and not job.broken and _same_request(seat, call):
         job.put("beat", name, replace(beat, seen_ms=now_ms, request_id=request_id, collected_id=seat.request_id))
-    return answer(job, name, request_id) is not None
+    return find_result(job, name, request_id) is not None
 
 
 def _same_request(seat: Ask, call: QuorumRequest) -> bool:
@@ -236,15 +245,15 @@ def _same_request(seat: Ask, call: QuorumRequest) -> bool:
 def _admit(job: Job, now_ms: int, call: StateCall, *, observer: bool) -> None:
     """Make sure that the job and the caller's process have their rows, and take in what the caller remembers."""
     name = call.replica_id
-    _check_incarnation(job, now_ms, call)
-    memo = memory.check(job, call)
+    admission.check_incarnation(job, now_ms, call)
+    memo = store_loss.check_memories(job, call)
     replica = job.replicas.get(name)
     if replica is None and len(job.replicas) >= job.policy.max_replicas_per_job:
         raise Refusal("too_many_replicas", f"a job may have {job.policy.max_replicas_per_job} replicas at most")
 
     job.create(now_ms)
     if memo:
-        memory.recall_memo(job, now_ms, memo)
+        store_loss.recall_memo(job, now_ms, memo)
     if replica is None or call.incarnation not in (None, replica.incarnation):
         earlier = _supersede(job, now_ms, name) if replica else ()
         job.put("replica", name, Replica(now_ms, call.incarnation, earlier, observer=observer))
@@ -252,11 +261,10 @@ def _admit(job: Job, now_ms: int, call: StateCall, *, observer: bool) -> None:
         job.record(
             now_ms, "joined", f"{name} called in at {reports.step_text(call.step, call.script_step)}", name, call.step
         )
-        job.sweep_by(now_ms + min(500, job.settings.heartbeat_timeout_ms // 5))
     elif replica.observer and not observer:
         job.update_replica(name, observer=False)
     if call.last_quorum_id or call.committed_quorum_id:
-        memory.recall_quorum(job, now_ms, call)
+        store_loss.recall_quorum(job, now_ms, call)
 
 
 def _supersede(job: Job, now_ms: int, name: str) -> tuple[str, ...]:
@@ -266,74 +274,6 @@ def _supersede(job: Job, now_ms: int, name: str) -> tuple[str, ...]:
     liveness.forget_process(job, name)
     earlier = (*replica.superseded, replica.incarnation) if replica.incarnation else replica.superseded
     return earlier[-INCARNATIONS_KEPT:]
-
-
-def _check_incarnation(job: Job, now_ms: int, call: ReplicaCall) -> None:
-    name = call.replica_id
-    replica = job.replicas.get(name)
-    if replica is None or call.incarnation not in replica.superseded:
-        return
-    if not replica.contested:  # The one refusal that leaves a trace: the newer process must hear of it too.
-        job.update_replica(name, contested=True)
-        job.record(now_ms, "duplicate_id", f"two processes have called as {name}; the older one is refused", name)
-    raise superseded(name)
-
-
-def _check_current(job: Job, call: QuorumRequest, request_id: str, first_ms: int | None) -> None:
-    """Refuse a request that the same process has since replaced, or followed with a goodbye."""
-    replica = job.replicas.get(call.replica_id)
-    if replica is None or call.incarnation not in (None, replica.incarnation):
-        return
-    beat = job.beats[call.replica_id]
-    held = first_ms is not None
-    if held and replica.status == "left" and replica.since_ms >= (first_ms or 0):
-        raise Refusal("stale_request", f"{call.replica_id} has left the job")
-    overtaken = held and beat.request_id != request_id and beat.asked_ms >= (first_ms or 0)
-    if overtaken or 0 < call.sequence < beat.request_sequence:
-        raise Refusal("stale_request", f"a later call from {call.replica_id} has replaced this one")
-
-
-def _sits(job: Job, call: ReplicaCall) -> bool:
-    return call.replica_id in job.sitting and call.incarnation in (None, job.replicas[call.replica_id].incarnation)
-
-
-def _others_take_part(job: Job, call: ReplicaCall) -> bool:
-    return any(name != call.replica_id for names in (job.asks, job.sitting) for name in names)
-
-
-def _check_protocol(job: Job, call: QuorumRequest) -> None:
-    """A member is never refused: after a loss of the store, a newcomer may have been the first to name a protocol."""
-    theirs = job.meta.protocol
-    if job.meta.group_size is None or theirs == call.protocol or _sits(job, call) or not _others_take_part(job, call):
-        return
-    raise Refusal(
-        "mixed_releases",
-        f"trainers of different releases cannot share a job: {call.replica_id} speaks protocol {call.protocol}, and "
-        f"the other replicas of job {job.name} speak {theirs}. Give it their release of the client. Or stop them all "
-        "with SIGTERM, which makes them save, and start them all on one release, which resumes from that checkpoint",
-    )
-
-
-def _check_group_size(job: Job, call: QuorumRequest) -> None:
-    size = job.meta.group_size
-    if size not in (None, call.group_size) and _others_take_part(job, call):
-        raise invalid("group_size", f"is {call.group_size}, but the job's other replicas have {size} ranks each")
-
-
-def _check_finished(job: Job, call: QuorumRequest) -> None:
-    finished = job.meta.finished
-    if finished is None:
-        return
-    state = StateId(call.committed_quorum_id or finished.quorum_id, call.step)
-    behind = not call.has_state or history.newer(job, finished, state)
-    if job.meta.finished_early:
-        trains_on = call.target_step is None or call.target_step > finished.step
-        refused = not _sits(job, call) and (behind or trains_on)
-    else:
-        refused = behind and not job.sitting and (call.target_step or 0) <= finished.step
-    if refused:
-        advice = f"to run it again, use another job name or `lighthouse reset {job.name}`"
-        raise Refusal("finished", f"job {job.name} finished at {reports.job_step_text(job, finished.step)}; {advice}")
 
 
 def _restarted(job: Job, call: QuorumRequest, state: StateId) -> bool:
@@ -352,24 +292,24 @@ def _restarted(job: Job, call: QuorumRequest, state: StateId) -> bool:
 
 def _revive(job: Job, now_ms: int, name: str) -> None:
     if name in job.seats and not job.sitting and len(job.seats) > 1 and job.replicas[name].cause == "silent":
-        # All were silent, so the fault was probably on the way here. The first one back must not leave the rest out.
+        # All members were silent, so the network or the service was probably at fault. Give the others time to
+        # return before the first one back forms a quorum without them.
         job.update(hold_until_ms=now_ms + job.settings.heartbeat_timeout_ms)
     order = None if job.replicas[name].status == "left" else job.replicas[name].order
     job.update_replica(name, status="live", cause="", since_ms=now_ms, order=order)
     job.record(now_ms, "returned", f"{name} is back", name)
-    job.sweep_by(now_ms + min(500, job.settings.heartbeat_timeout_ms // 5))
 
 
 def _report_collective(job: Job, now_ms: int, name: str) -> None:
     if not job.broken:
         liveness.break_quorum(job, now_ms)
-        liveness.report(job, now_ms, name, "collective")
+        liveness.record_failure(job, now_ms, name, "collective")
 
 
 def _write_beat(job: Job, name: str, state: StateId, **fields: object) -> None:
     old = job.beats[name]
     if state < old.state or (state.quorum_id != old.state.quorum_id and history.newer(job, old.state, state)):
-        history.retire(job, old.state)
+        history.raise_high_water(job, old.state)
     if state > old.peak and job.replicas[name].incarnation is None:
         fields["peak"] = state
     job.put("beat", name, replace(old, state=state, **fields))

@@ -5,9 +5,9 @@ Invariants:
 - A wrong suspicion may cost a heal, never correctness: a step needs every member of its quorum.
 """
 
-from lighthouse.core import history, reports
-from lighthouse.core.job import NEVER, Job
-from lighthouse.core.records import Sample, Status
+from lighthouse.core.model.job import NEVER, Job
+from lighthouse.core.model.records import Sample, Status
+from lighthouse.core.rules import history, reports
 
 SAMPLE_INTERVAL_MS = 2000
 SAMPLES_KEPT = 900
@@ -25,10 +25,9 @@ FAILURES = {
 def break_quorum(job: Job, now_ms: int) -> None:
     if job.quorum and not job.broken:
         job.update(broken_quorum_id=job.quorum.quorum_id, broken_ms=now_ms)
-        job.sweep_by(now_ms + len(job.replicas) // 100)  # Closed streams that were in doubt count from now on.
 
 
-def report(job: Job, now_ms: int, name: str, cause: str) -> None:
+def record_failure(job: Job, now_ms: int, name: str, cause: str) -> None:
     job.count(f"failures:{cause}")
     job.record(now_ms, "failure", f"{name} {FAILURES[cause]}", name, job.beats[name].state.step)
 
@@ -43,17 +42,17 @@ def fail(job: Job, now_ms: int, name: str, cause: str) -> None:
     if name in job.sitting:
         break_quorum(job, now_ms)
     remove(job, now_ms, name, "hung" if cause == "hung" else "dead", cause)
-    report(job, now_ms, name, cause)
+    record_failure(job, now_ms, name, cause)
 
 
 def forget_process(job: Job, name: str) -> None:
     """Keep what the job must remember of a process whose heartbeat row is about to go."""
-    history.retire(job, job.beats[name].state)
+    history.raise_high_water(job, job.beats[name].state)
     reports.keep(job, name)
 
 
-def sweep(job: Job, now_ms: int) -> None:
-    """Apply every deadline that has passed, and note the next. O(N)."""
+def sweep(job: Job, now_ms: int) -> int:
+    """Apply every deadline that has passed, and return the next. O(N)."""
     timeout_ms, resumed_ms = job.settings.heartbeat_timeout_ms, job.resumed_ms
     timeout_ms += min(job.backlog_ms, 2 * timeout_ms)  # A heartbeat may be waiting in our own queue.
     keep_ms = max(round(job.policy.replica_ttl_s * 1000), job.settings.progress_grace_ms)
@@ -73,24 +72,24 @@ def sweep(job: Job, now_ms: int) -> None:
             if replica.stream_closed_ms is not None and beat.seen_ms >= resumed_ms:
                 closed.append(name)
             ask = job.asks.get(name)
-            # Nobody holds this request any more. A parked one stands while its caller lives, however rarely it polls.
+            # Drop a request that no instance is holding. A parked request stays as long as its caller lives.
             if ask is not None and not ask.parked and now_ms >= max(beat.waited_ms, resumed_ms) + timeout_ms:
                 job.put("ask", name, None)
-    job.sweep_by(max(due_ms, now_ms + len(job.replicas) // 50))
-    _judge_streams(job, now_ms, closed)
-    _judge_deserted(job, now_ms)
-    _judge_blocked(job, now_ms)
+    due_ms = min(due_ms, _find_disconnected(job, now_ms, closed))
+    _break_if_split(job, now_ms)
+    _find_hung_members(job, now_ms)
     _sample(job, now_ms)
-    _expire(job, now_ms)
+    return min(due_ms, _expire(job, now_ms))
 
 
 def stream_grace_ms(job: Job) -> int:
-    """A closed stream leaves little doubt once a collective has failed too, and then everyone is waiting."""
+    """The grace is a fifth as long once the quorum is broken: the death is then likely, and every member is waiting."""
     return round(job.policy.stream_grace_s * (200 if job.broken else 1000))
 
 
-def _judge_streams(job: Job, now_ms: int, closed: list[str]) -> None:
-    grace_ms = stream_grace_ms(job)
+def _find_disconnected(job: Job, now_ms: int, closed: list[str]) -> int:
+    """Fail the replicas whose stream has stayed closed for the grace. Returns when the next one's grace ends."""
+    grace_ms, due_ms = stream_grace_ms(job), NEVER
     overdue = []
     for name in closed:
         closed_ms = job.replicas[name].stream_closed_ms or 0
@@ -100,30 +99,34 @@ def _judge_streams(job: Job, now_ms: int, closed: list[str]) -> None:
         elif now_ms >= closed_ms + grace_ms:
             overdue.append(name)
         else:
-            job.sweep_by(closed_ms + grace_ms)
+            due_ms = min(due_ms, closed_ms + grace_ms)
     if overdue and not job.broken:
         # When most streams close at once and no survivor complains, a proxy has restarted. Heartbeats will tell.
         if now_ms < job.meta.streams_doubted_until_ms:
-            return
+            return due_ms
         if len(closed) > 1 and 2 * len(closed) > len(job.live):
             job.update(streams_doubted_until_ms=now_ms + job.settings.heartbeat_timeout_ms)
-            return
+            return due_ms
     for name in overdue:
         fail(job, now_ms, name, "disconnected")
+    return due_ms
 
 
-def _judge_deserted(job: Job, now_ms: int) -> None:
-    """A step needs every member, so those who wait in a collective for one that is asking would wait in vain."""
+def _break_if_split(job: Job, now_ms: int) -> None:
+    """Break the quorum if some members wait in a collective while another asks for a quorum: neither can finish."""
     timeout_ms = job.settings.heartbeat_timeout_ms
     if job.broken or not any(now_ms >= job.asks[name].asked_ms + timeout_ms for name in job.sitting_asks):
         return
     if stuck := [name for name in job.sitting - job.sitting_asks if job.beats[name].blocked_ms >= timeout_ms]:
         break_quorum(job, now_ms)
-        report(job, now_ms, min(stuck), "stalled")
+        record_failure(job, now_ms, min(stuck), "stalled")
 
 
-def _judge_blocked(job: Job, now_ms: int) -> None:
-    """Members that wait in a collective cannot ask for a quorum, so their heartbeats start the join timeout."""
+def _find_hung_members(job: Job, now_ms: int) -> None:
+    """Fail the members that keep the others waiting in a collective for the join timeout, and make no progress.
+
+    Blocked members cannot ask for a quorum, so the time is taken from their heartbeats.
+    """
     patience_ms = max(job.settings.join_timeout_ms, job.settings.heartbeat_timeout_ms)
     beats = {name: job.beats[name] for name in job.sitting - job.sitting_asks}
     waiting = [name for name, beat in beats.items() if beat.blocked_ms >= patience_ms]
@@ -139,7 +142,7 @@ def _judge_blocked(job: Job, now_ms: int) -> None:
         fail(job, now_ms, name, "hung")
     if still.intersection(waiting) == beats.keys():
         break_quorum(job, now_ms)
-        report(job, now_ms, min(waiting), "stalled")
+        record_failure(job, now_ms, min(waiting), "stalled")
 
 
 def _sample(job: Job, now_ms: int) -> None:
@@ -150,11 +153,12 @@ def _sample(job: Job, now_ms: int) -> None:
         job.put("sample", slot, Sample(now_ms, max(steps), min(steps), len(job.sitting)))
 
 
-def _expire(job: Job, now_ms: int) -> None:
+def _expire(job: Job, now_ms: int) -> int:
+    """Delete a job that nobody has used for its time to live. Returns when that time ends."""
     ttl_s = job.policy.finished_job_ttl_s if job.meta.finished else job.policy.job_ttl_s
     if job.live or any(replica.status in ("live", "hung") for replica in job.replicas.values()):
-        return
-    if now_ms >= (due_ms := job.meta.touched_ms + round(ttl_s * 1000)):
-        job.clear()
-    else:
-        job.sweep_by(due_ms)
+        return NEVER
+    if now_ms < (due_ms := job.meta.touched_ms + round(ttl_s * 1000)):
+        return due_ms
+    job.clear()
+    return NEVER

@@ -28,28 +28,6 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     pass
 
 
-class Settings(Record, frozen=True):
-    min_replicas: int = 1
-    max_replicas: int | None = None
-    join_timeout_s: float = 60.0
-    heartbeat_timeout_s: float = 5.0
-    progress_grace_s: float | None = None
-    replica_unit: int = 1
-    last_call_s: float = 0.0
-
-    @property
-    def join_timeout_ms(self) -> int:
-        return round(self.join_timeout_s * 1000)
-
-    @property
-    def heartbeat_timeout_ms(self) -> int:
-        return round(self.heartbeat_timeout_s * 1000)
-
-    @property
-    def progress_grace_ms(self) -> int:
-        return 6 * self.heartbeat_timeout_ms if self.progress_grace_s is None else round(self.progress_grace_s * 1000)
-
-
 class Memo(Record, frozen=True):
     """What trainers keep on the job's behalf, and hand back if the store has lost it."""
 
@@ -100,21 +78,21 @@ class Meta(Record, frozen=True):
     created_ms: int = 0
     touched_ms: int = 0
     memo: Memo = Memo()
-    merged_revision: int = 0
+    merged_revision: int = 0  # Of the last memo that a trainer handed back and that was merged into `memo`.
     group_size: int | None = None  # None until the first request for a quorum, and `protocol` is unknown until then.
     protocol: int = 1
     highest_quorum_id: int = 0
     broken_quorum_id: int = 0
     broken_ms: int = 0
-    high_water: StateId = INITIAL  # Only of holders that are gone: see history.high_water.
+    high_water: StateId = INITIAL  # The newest state that no Beat shows any more: see history.high_water.
     forks: tuple[Fork, ...] = ()
-    displaced_step: int = 0  # How far the last history that an older one displaced has been counted as lost.
+    displaced_step: int = 0  # The steps already counted as lost of the last history that an older one displaced.
     finished: StateId | None = None
     finished_early: bool = False  # A script ended the job, so a higher target step does not reopen it.
     claim: Claim | None = None
-    hold_until_ms: int = 0
-    streams_doubted_until_ms: int = 0
-    notices: tuple[Notice, ...] = ()  # The open one, then at most one that waits its turn.
+    hold_until_ms: int = 0  # All members fell silent at once, so no smaller quorum forms before this time.
+    streams_doubted_until_ms: int = 0  # Most streams closed at once, so until then a closed one is no sign of death.
+    notices: tuple[Notice, ...] = ()  # The open notice, then at most one that is handled after it.
     event_count: int = 0
     counters: dict[str, float] = {}
     saved: Save | None = None  # Only from processes that are forgotten: see reports.newest_save.
@@ -132,17 +110,17 @@ class Seat(Record, frozen=True):
 class Replica(Record, frozen=True):
     since_ms: int
     incarnation: str | None = None
-    superseded: tuple[str, ...] = ()
-    contested: bool = False
+    superseded: tuple[str, ...] = ()  # Earlier incarnations, whose calls are refused.
+    contested: bool = False  # One of those is still calling.
     status: Status = "live"
     cause: str = ""
     observer: bool = False
-    stream: int = 0
+    stream: int = 0  # The number of its latest stream.
     stream_closed_ms: int | None = None
     seat: Seat | None = None
     claimed_quorum_id: int = 0
     order: Order | None = None
-    syncs: bool = False
+    syncs: bool = False  # It takes part in preemption sync points.
     reported_notice_id: int = 0
     reported_step: int = 0
     reached_notice_id: int = 0
@@ -150,7 +128,7 @@ class Replica(Record, frozen=True):
 
 
 class Beat(Record, frozen=True):
-    """The part of a replica that changes with every call. Writing it conflicts with nobody."""
+    """The part of a replica that changes with every call. It is written without compare-and-set."""
 
     seen_ms: int
     progress_ms: int
@@ -164,9 +142,9 @@ class Beat(Record, frozen=True):
     request_id: str = ""
     request_sequence: int = 0
     asked_ms: int = 0
-    waited_ms: int = 0
+    waited_ms: int = 0  # When its caller was last known to be waiting on that request.
     collected_id: str = ""  # The earlier request whose result answers `request_id`.
-    peak: StateId = INITIAL  # Kept only for callers with no incarnation, whose restarts show by falling below it.
+    peak: StateId = INITIAL  # Its newest state, if it has no incarnation: a state below this shows a restart.
     script_step: int | None = None  # Only where it differs from `state.step`.
     saved: Save | None = None
 
@@ -197,7 +175,7 @@ class Ask(Record, frozen=True):
 class Quorum(Record, frozen=True):
     quorum_id: int
     members: tuple[Ask, ...]  # By replica id.
-    state: StateId  # The winning one.
+    state: StateId  # The newest of the members' states, from which the quorum goes on.
     round: int = 0
     formed_ms: int = 0
     cause: str = ""

@@ -3,17 +3,18 @@
 Invariants:
 - Every change goes through `put`, so the indexes always match the rows and `rollback` restores both.
 - A replica has a `replica` row exactly if it has a `beat` row, and an `ask` row only while it is live.
-- Attributes under "Not stored" are hints or come with every answer of the store. Losing one only delays.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from lighthouse.core.records import Ask, Beat, Event, Meta, Quorum, Record, Replica, Sample, Settings
-from lighthouse.core.recovery import Plan
+from lighthouse.core.model.heal_plan import HealPlan
+from lighthouse.core.model.records import Ask, Beat, Event, Meta, Quorum, Record, Replica, Sample
+from lighthouse.core.model.settings import DEFAULTS, JobSettings
 
 NEVER = 2**62
 EVENTS_KEPT = 500
@@ -21,6 +22,7 @@ ROUNDS_KEPT = 4  # How far back a retried request still finds its result.
 ABSENT = Meta()
 
 Key = tuple[str, str]  # The kind of a row, and its name within the kind.
+OnChange = Callable[[str, str, Any], None]  # Takes a row's kind, its name, and the record that it held before.
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,10 @@ class Policy:
 
 
 class Job:
-    def __init__(self, name: str, policy: Policy) -> None:
+    """`on_change` hears of each change to a meta, quorum, replica or ask row: written, loaded or rolled back."""
+
+    def __init__(self, name: str, policy: Policy, on_change: OnChange = lambda kind, name, old: None) -> None:
+        self._on_change = on_change
         self.name = name
         self.policy = policy
         self.meta = ABSENT
@@ -55,29 +60,23 @@ class Job:
             "sample": self.samples,
         }
         self.undo: dict[Key, Record | None] = {}
-        self.new_events: list[Event] = []
+        self._new_events: list[Event] = []
 
         # Indexes.
-        self.settings = Settings()
+        self.settings = DEFAULTS
         self.memo = ""
         self.quorum: Quorum | None = None
-        self.plans: dict[str, Plan] = {}
+        self.plans: dict[str, HealPlan] = {}
         self.seats: dict[str, Ask] = {}  # The members of the last quorum, as they asked for it.
         self.live: set[str] = set()  # Live replicas, observers aside.
         self.sitting: set[str] = set()  # Live members that are still the process that took the seat.
         self.sitting_asks: set[str] = set()
 
-        # Not stored.
+        # What this instance knows of the store. The service keeps these current, and the rules only read them.
         self.synced_ms = 0  # Every write up to this time is in these rows.
         self.resumed_ms = 0  # When the last outage ended.
         self.backlog_ms = 0  # For how long calls have been piling up at this instance.
         self.store_born_ms = 0  # When the store last turned up empty.
-        self.sweep_due_ms = 0
-        self.decide_after_ms = 0
-        self.undecided = False  # Something has changed that a decision depends on.
-        self.reason: tuple[int, Any] | None = None  # The last reason to wait, and until when it may be quoted.
-        self.closed_asks: set[str] = set()  # Whose waiting callers need a look.
-        self.changed_replicas: set[str] = set()  # Whose streams need a look.
 
     @property
     def exists(self) -> bool:
@@ -97,17 +96,15 @@ class Job:
         old = table.pop(name, None)
         if record is not None:
             table[name] = record
-        if kind == "ask":
-            if old is not None:
-                self.closed_asks.add(name)
-            self._index_replica(name)
-        elif kind == "replica":
-            self.changed_replicas.add(name)
+        if kind in ("ask", "replica"):
             self._index_replica(name)
         elif kind == "quorum":
             self._index_quorum(name)
         elif kind == "meta":
             self._index_meta(table.get(name, ABSENT))
+        else:
+            return
+        self._on_change(kind, name, old)
 
     def changes(self) -> dict[Key, Record | None]:
         """The rows that differ from the store's."""
@@ -115,7 +112,8 @@ class Job:
         return {key: new for key, old in self.undo.items() if (new := tables[key[0]].get(key[1])) is not old}
 
     def commit(self) -> list[Event]:
-        events, self.new_events, self.undo = self.new_events, [], {}
+        """End the transaction, and return its events."""
+        events, self._new_events, self.undo = self._new_events, [], {}
         return events
 
     def rollback(self) -> None:
@@ -151,13 +149,10 @@ class Job:
         event = Event(self.meta.event_count + 1, now_ms, kind, detail, replica_id, step)
         self.update(event_count=event.number, touched_ms=now_ms)
         self.put("event", str(event.number % EVENTS_KEPT), event)
-        self.new_events.append(event)
-
-    def sweep_by(self, due_ms: int) -> None:
-        self.sweep_due_ms = min(self.sweep_due_ms, due_ms)
+        self._new_events.append(event)
 
     @property
-    def plan(self) -> Plan | None:
+    def plan(self) -> HealPlan | None:
         return self.plans[str(self.quorum.round % ROUNDS_KEPT)] if self.quorum else None
 
     @property
@@ -166,7 +161,6 @@ class Job:
 
     def _index_replica(self, name: str) -> None:
         replica, seat = self.replicas.get(name), self.seats.get(name)
-        self.undecided = True
         self.live.discard(name)
         self.sitting.discard(name)
         self.sitting_asks.discard(name)
@@ -181,18 +175,15 @@ class Job:
     def _index_quorum(self, slot: str) -> None:
         self.plans.pop(slot, None)
         if slot in self.tables["quorum"]:
-            self.plans[slot] = Plan(self.tables["quorum"][slot])
+            self.plans[slot] = HealPlan(self.tables["quorum"][slot])
         self.quorum = max(self.tables["quorum"].values(), key=lambda quorum: quorum.round, default=None)
         self.seats = {member.replica_id: member for member in self.quorum.members} if self.quorum else {}
         self.sitting, self.sitting_asks = set(), set()
         for name in self.seats:
             self._index_replica(name)
-        self.undecided = True
 
     def _index_meta(self, meta: Meta) -> None:
         if meta.memo is not self.meta.memo and meta.memo != self.meta.memo:
-            self.settings = msgspec.convert(meta.memo.settings, Settings)
+            self.settings = JobSettings.stored(meta.memo.settings)
             self.memo = msgspec.json.encode(meta.memo).decode() if meta.memo.revision else ""
-            self.sweep_due_ms = 0
         self.meta = meta
-        self.undecided = True

@@ -11,14 +11,14 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from lighthouse.core.job import NEVER, Job
-from lighthouse.core.records import INITIAL, Ask, Fork, Memo, Quorum, Seat, StateId
+from lighthouse.core.model.job import NEVER, Job
+from lighthouse.core.model.records import INITIAL, Ask, Fork, Memo, Quorum, Seat, StateId
 
 FORKS_KEPT = 64
 MARKS_KEPT = 16  # Of voided ranges and of origins, each.
 
-Rank = tuple[int, int, int, int]
-VOID: Rank = (0, 0, 0, 0)
+Precedence = tuple[int, int, int, int]
+VOID: Precedence = (0, 0, 0, 0)
 
 
 def is_void(memo: Memo, quorum_id: int) -> bool:
@@ -30,7 +30,7 @@ def reset_ms(job: Job) -> int:
     return max((high - 1 for low, high in job.meta.memo.voids if low <= 1), default=0)
 
 
-def rank(memo: Memo, state: StateId) -> Rank:
+def precedence(memo: Memo, state: StateId) -> Precedence:
     """A key by which the better of two states is the greater."""
     if state.step == 0:
         return (1, 0, 0, 0)
@@ -43,12 +43,12 @@ def rank(memo: Memo, state: StateId) -> Rank:
 def best(job: Job, states: Iterable[StateId]) -> StateId | None:
     """The newest of the states that a reset has not voided."""
     memo = job.meta.memo
-    top = max(set(states), key=lambda state: rank(memo, state), default=None)
-    return None if top is None or rank(memo, top) == VOID else top
+    top = max(set(states), key=lambda state: precedence(memo, state), default=None)
+    return None if top is None or precedence(memo, top) == VOID else top
 
 
 def newer(job: Job, state: StateId, than: StateId) -> bool:
-    return rank(job.meta.memo, state) > rank(job.meta.memo, than)
+    return precedence(job.meta.memo, state) > precedence(job.meta.memo, than)
 
 
 def high_water(job: Job) -> StateId:
@@ -57,8 +57,8 @@ def high_water(job: Job) -> StateId:
     return best(job, (*states, job.meta.high_water, job.quorum.state if job.quorum else INITIAL)) or INITIAL
 
 
-def retire(job: Job, state: StateId) -> None:
-    """Keep the mark of a state that is about to vanish from the heartbeats."""
+def raise_high_water(job: Job, state: StateId) -> None:
+    """Store a state as the high-water mark, if it is newer, before the heartbeat row that shows it is replaced."""
     if newer(job, state, job.meta.high_water):
         job.update(high_water=state)
 
@@ -89,8 +89,19 @@ def identify(job: Job, replica_id: str, step: int, quorum_id: int | None, *, fai
     return StateId(seat.own_state.quorum_id, step)
 
 
-def resolve(job: Job, asks: Sequence[Ask], mark: StateId) -> list[Ask]:
-    """Let steps alone decide for callers whose committing quorum is not known, by lending them an id."""
+def infer_committed_quorum_id(job: Job, replica_id: str, step: int) -> int | None:
+    """For a caller that names neither its requests nor its quorums, as torchft's trainers do not.
+
+    Its call at an unchanged step may be the retry of one whose answer was lost. So that call is no sign of a heal,
+    even without a commit failure.
+    """
+    if replica_id not in job.replicas:
+        return None
+    return identify(job, replica_id, step, None, failed=True).quorum_id or None
+
+
+def lend_quorum_ids(job: Job, asks: Sequence[Ask], mark: StateId) -> list[Ask]:
+    """Give a quorum id to the furthest callers that have none, so that comparing states compares their steps."""
     steps = [ask.state.step for ask in asks if ask.has_state and ask.state.step and not ask.state.quorum_id]
     if not steps:
         return list(asks)
@@ -119,19 +130,21 @@ def _lost_steps(job: Job, state: StateId, winner: StateId) -> int:
     """How many steps of `state` the winning history does not contain, and nobody has counted yet."""
     forks = job.meta.forks
     parents = {fork.quorum_id: fork.state for fork in forks}
-    line = _line(parents, state)
+    line = _ancestry(parents, state)
 
     def shared_with(other: StateId) -> list[int]:
-        return [min(step, line[quorum_id]) for quorum_id, step in _line(parents, other).items() if quorum_id in line]
+        return [
+            min(step, line[quorum_id]) for quorum_id, step in _ancestry(parents, other).items() if quorum_id in line
+        ]
 
-    # Where the store does not know the descent, any later quorum may be where the two parted.
+    # If the stored forks do not link the two states, assume that they parted at the lowest step of any later fork.
     since_id = min(filter(None, (state.quorum_id, winner.quorum_id)), default=NEVER)
     guess = min((winner.step, *(fork.state.step for fork in forks if fork.quorum_id > since_id)))
     counted = [step for fork in forks if fork.counted.step for step in shared_with(fork.counted)]
     return max(state.step - max((*(shared_with(winner) or [guess]), *counted)), 0)
 
 
-def _line(parents: dict[int, StateId], state: StateId) -> dict[int, int]:
+def _ancestry(parents: dict[int, StateId], state: StateId) -> dict[int, int]:
     """For each quorum that the state descends from, the last of its steps that it contains."""
     line: dict[int, int] = {}
     while state.quorum_id and state.quorum_id not in line:
@@ -153,7 +166,7 @@ def void(job: Job, now_ms: int, low: int, high: int) -> None:
     revise(job, now_ms, voids=voids[-MARKS_KEPT:], origins=origins)
 
 
-def write_off(job: Job, winner: StateId) -> None:
+def lower_high_water(job: Job, winner: StateId) -> None:
     """Bring the high-water mark down to `winner`. A holder that returns raises it again."""
     for replica_id, beat in list(job.beats.items()):
         if newer(job, beat.state, winner):
@@ -161,8 +174,8 @@ def write_off(job: Job, winner: StateId) -> None:
     job.update(high_water=winner)
 
 
-def take_up(job: Job, now_ms: int, quorum: Quorum, mark: StateId, carried: bool) -> None:
-    """Book what a quorum with a new id does to the job's history. Call it before the quorum is added."""
+def record_quorum(job: Job, now_ms: int, quorum: Quorum, mark: StateId, carried: bool) -> None:
+    """Record what a quorum with a new id does to the job's history. Call it before the quorum is added."""
     winner, counted = quorum.state, INITIAL
     _count_superseded(job, now_ms, quorum)
     if newer(job, mark, winner):
@@ -170,36 +183,41 @@ def take_up(job: Job, now_ms: int, quorum: Quorum, mark: StateId, carried: bool)
             job.record(now_ms, "step_redone", f"step {mark.step} is done again: its holder is gone", step=winner.step)
         else:
             counted = mark
-            lose(job, now_ms, _lost_steps(job, mark, winner), f"nobody holds step {mark.step} any more", winner.step)
-        write_off(job, winner)
+            record_loss(
+                job, now_ms, _lost_steps(job, mark, winner), f"nobody holds step {mark.step} any more", winner.step
+            )
+        lower_high_water(job, winner)
     origins = job.meta.memo.origins
     if winner.step == 0 and not carried:
         revise(job, now_ms, origins=(*origins, quorum.quorum_id)[-MARKS_KEPT:])
     elif winner.quorum_id and (younger := [origin for origin in origins if origin > winner.quorum_id]):
-        # This quorum's commits will carry higher ids than the younger history's, which must go on losing.
+        # An older history has won over one begun at step 0. This quorum's commits will have higher ids than that
+        # younger origin, and would be taken for its descendants unless the younger history is voided.
         void(job, now_ms, younger[0], quorum.quorum_id)
         job.update(displaced_step=0)
     _count_displaced(job, now_ms, winner)
     job.update(forks=(*job.meta.forks, Fork(quorum.quorum_id, winner, counted))[-FORKS_KEPT:])
 
 
-def lose(job: Job, now_ms: int, steps: int, why: str, step: int, replica_id: str | None = None) -> None:
+def record_loss(job: Job, now_ms: int, steps: int, why: str, step: int, replica_id: str | None = None) -> None:
     job.count("lost_steps", steps)
     job.record(now_ms, "progress_lost", f"{steps} steps lost: {why}; going on from step {step}", replica_id, step)
 
 
 def _count_displaced(job: Job, now_ms: int, winner: StateId) -> None:
-    """Count the steps of a history that an older one has displaced. Its holders may own up to more of them later."""
+    """Count the steps of a history that an older one has displaced. Its holders may report further steps later."""
     voids = job.meta.memo.voids
     low, high = voids[-1] if voids else (0, 0)
-    if low <= 1:  # A reset, which has its own event.
+    if low <= 1:  # The range was voided by a reset, which has its own event.
         return
     states = [job.meta.high_water, *(beat.state for beat in job.beats.values())]
     states += [plan.quorum.state for plan in job.plans.values()]
     step = max((state.step for state in states if low <= state.quorum_id < high), default=0)
     if (steps := step - job.meta.displaced_step) > 0:
         job.update(displaced_step=step)
-        lose(job, now_ms, steps, "an older history has come back, and displaces one begun at step 0", winner.step)
+        record_loss(
+            job, now_ms, steps, "an older history has come back, and displaces one begun at step 0", winner.step
+        )
 
 
 def _count_superseded(job: Job, now_ms: int, quorum: Quorum) -> None:
@@ -210,9 +228,9 @@ def _count_superseded(job: Job, now_ms: int, quorum: Quorum) -> None:
         seat = seat_of(job, member.replica_id)
         counted = seat is not None and seat.own_state == member.state and newer(job, seat.quorum_state, member.state)
         # A history with another origin is counted as a whole, when it is voided.
-        if member.has_state and not counted and rank(memo, member.state)[:2] == rank(memo, winner)[:2]:
+        if member.has_state and not counted and precedence(memo, member.state)[:2] == precedence(memo, winner)[:2]:
             longest[member.state.quorum_id] = member
     for member in longest.values():
         if member.state.quorum_id and (steps := _lost_steps(job, member.state, winner)):
             why = f"{member.replica_id} holds step {member.state.step} of a superseded history"
-            lose(job, now_ms, steps, why, winner.step, member.replica_id)
+            record_loss(job, now_ms, steps, why, winner.step, member.replica_id)

@@ -9,7 +9,7 @@ leave parameters that are replicated inside a group unequal.
 from dataclasses import dataclass
 from functools import cached_property
 
-from lighthouse.core.records import Ask, Quorum
+from lighthouse.core.model.records import Ask, Quorum
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class _Roles:
     stager: int | None
 
 
-class Plan:
+class HealPlan:
     """A quorum, prepared once so that each member's result costs only its own size."""
 
     def __init__(self, quorum: Quorum) -> None:
@@ -95,7 +95,7 @@ class Plan:
     def _roles(self) -> _Roles:
         quorum, members = self.quorum, self.quorum.members
         holders = [rank for rank, member in enumerate(members) if member.has_state and member.state == quorum.state]
-        # If every holder calls itself diverged, one of them still has to set the standard.
+        # If every holder calls itself diverged, the first must still serve as the source.
         holders = [rank for rank in holders if not members[rank].diverged] or holders[:1]
         first_sync = quorum.state.step == 0 and any(member.init_sync for member in members)
         sources = holders[:1] if first_sync else holders
@@ -128,5 +128,5 @@ class Plan:
 
 def compute_quorum_results(quorum: Quorum) -> dict[str, QuorumResult]:
     """Every member's result, by replica id."""
-    plan = Plan(quorum)
+    plan = HealPlan(quorum)
     return {replica_id: plan.result(replica_id) for replica_id in plan.ranks}

@@ -1,4 +1,4 @@
-"""How the rules say no."""
+"""The error with which the rules refuse a call."""
 
 
 class Refusal(Exception):

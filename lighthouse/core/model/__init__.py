@@ -1,0 +1,1 @@
+"""What a job is: the calls that come in, the rows that are stored, and the indexes over them."""

@@ -1,0 +1,1 @@
+"""What calls and the passing of time do to a job. Only these modules change one."""

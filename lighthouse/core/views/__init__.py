@@ -1,0 +1,1 @@
+"""What callers are told of a job. No view changes one."""
