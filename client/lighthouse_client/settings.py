@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from lighthouse_client.errors import ConfigurationError
 
 DEFAULT_PORT = 29510
+STOP_FILE_VARIABLE = "LIGHTHOUSE_STOP_FILE"  # Names the file in which a replica tells lighthouse-run why it stopped.
 _LONGEST_NAME = 256
 
 

@@ -95,6 +95,7 @@ class ElasticStream:
         self._step: _Step | None = None
         self._unshared: _Progress | None = None  # Under DiLoCo: the local steps since the last sync.
         self._before_sync: _Progress | None = None
+        self._has_trained = False
         replica._attach(self)
 
     @property
@@ -159,6 +160,7 @@ class ElasticStream:
             self._step = None
         else:
             self._share(reports)
+        self._has_trained = True
 
     def _share(self, reports: Reports) -> None:
         # A report names its own seat, since under DiLoCo the members may have changed between the deal and the sync.
@@ -191,6 +193,8 @@ class ElasticStream:
     def _present_step(self) -> _Step:
         step, seat = self._step, self._unshared or self._replica
         if step is None or (step.progress.rank, step.progress.world_size) != (seat.rank, seat.world_size):
+            if not self._has_trained:
+                self._close()  # Workers from a warm-up would have the seeds of rank 0, in every replica.
             step = self._step = self._load_step()
         return step
 

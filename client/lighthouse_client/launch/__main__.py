@@ -1,0 +1,5 @@
+import sys
+
+from lighthouse_client.launch.cli import main
+
+sys.exit(main())

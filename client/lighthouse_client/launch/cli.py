@@ -1,0 +1,113 @@
+"""The command's flags, and the checks that refuse a launch that cannot work."""
+
+import argparse
+import contextlib
+import math
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from lighthouse_client import settings
+from lighthouse_client.client import LighthouseClient
+from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.launch import placement
+from lighthouse_client.launch.processes import Guard, announce
+from lighthouse_client.launch.replicas import Limits, LocalReplica
+from lighthouse_client.launch.service import LocalService
+from lighthouse_client.launch.supervisor import Supervisor
+from lighthouse_client.launch.watch import StatusWatch
+
+MAX_PROCESSES = 1024
+USAGE_ERROR = 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    flags = _parser().parse_args(argv)
+    try:
+        return _run(flags)
+    except ConfigurationError as error:
+        announce(str(error))
+        return USAGE_ERROR
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lighthouse-run",
+        usage="%(prog)s [OPTIONS] SCRIPT [ARGUMENTS]",
+        description="Start replicas of a training script on this machine, and restart those that fail or hang.",
+        epilog="Exit status: 0 finished, 75 preempted (run it again to go on), 1 failed, 2 could not start.",
+        allow_abbrev=False,
+    )
+
+    def number(flag: str, kind: Callable[[str], float], minimum: int, default: float | None, text: str) -> None:
+        shown = "" if default is None else f" (default: {default})"
+        metavar = "N" if kind is int else "SECONDS"
+        parser.add_argument(flag, type=_at_least(kind, minimum), default=default, metavar=metavar, help=text + shown)
+
+    number("--replicas", int, 1, 1, "replicas on this machine")
+    number("--ranks", int, 1, None, "processes in each replica, with the variables that torchrun would set")
+    parser.add_argument("--url", help="the lighthouse (default: LIGHTHOUSE_URL, or else one is started here)")
+    parser.add_argument("--job", help="the job's name (default: LIGHTHOUSE_JOB)")
+    number("--max-restarts", int, 0, Limits.max_restarts, "restarts of one replica in a row before it is given up")
+    number("--backoff-s", float, 0, Limits.backoff_s, "the pause before a restart, which doubles up to a minute")
+    number("--hung-s", float, 0, Limits.hung_s, "how long an evicted replica has to come back by itself; inf: no limit")
+    number("--grace-s", float, 0, Limits.grace_s, "how long replicas have to stop after a signal")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module, as for python -m")
+    kind.add_argument("--no-python", action="store_true", help="SCRIPT is a program of its own")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _at_least(kind: Callable[[str], float], minimum: int) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if (value := kind(text)) >= minimum:
+                return value
+        raise argparse.ArgumentTypeError(f"needs a {'whole ' * (kind is int)}number, {minimum} or more, not {text!r}")
+
+    return parse
+
+
+def _run(flags: argparse.Namespace) -> int:
+    command, url = _command(flags), settings.setting(flags.url, "LIGHTHOUSE_URL")
+    if flags.replicas * (flags.ranks or 1) > MAX_PROCESSES:
+        raise ConfigurationError(f"--replicas times --ranks must be {MAX_PROCESSES} at most")
+    if url is None and (task := placement.scheduler_task(os.environ)):
+        raise ConfigurationError(
+            f"{task} is one task of several, which would each start a lighthouse and train apart: set LIGHTHOUSE_URL"
+        )
+    # Only in a lighthouse of its own can a made-up name not meet another job's.
+    job = settings.job_name(settings.setting(flags.job, "LIGHTHOUSE_JOB") or (None if url else "local"))
+    limits = Limits(flags.max_restarts, flags.backoff_s, flags.hung_s, flags.grace_s)
+    with contextlib.ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lighthouse-run-")))
+        guard = stack.enter_context(Guard(directory))
+        service = None if url else LocalService(guard)
+        variables = {"LIGHTHOUSE_URL": service.url if service else str(url), "LIGHTHOUSE_JOB": job}
+        client = stack.enter_context(LighthouseClient(variables["LIGHTHOUSE_URL"], job, "launcher", retry_s=0))
+        places = placement.places({**os.environ, **variables}, flags.replicas, flags.ranks)
+        replicas = [LocalReplica(place, command, limits, guard, directory) for place in places]
+        watch = StatusWatch(client, min(max(limits.hung_s / 4, 0.1), 5))
+        if service or limits.hung_s < math.inf:
+            stack.enter_context(watch)
+        return Supervisor(replicas, service, watch).run()
+
+
+def _command(flags: argparse.Namespace) -> list[str]:
+    words: list[str] = flags.command[1:] if flags.command[:1] == ["--"] else flags.command
+    if not words:
+        raise ConfigurationError("name the script to run, as in: lighthouse-run --replicas 3 train.py")
+    if flags.module:
+        return [sys.executable, "-m", *words]
+    if flags.no_python or Path(words[0]).name.rstrip("0123456789.") == "python":
+        if not shutil.which(words[0]):
+            raise ConfigurationError(f"there is no program {words[0]!r} that can be run")
+        return words
+    if not os.path.exists(words[0]):
+        hint = "; for a program, add --no-python" if shutil.which(words[0]) else ""
+        raise ConfigurationError(f"there is no file {words[0]!r}{hint}")
+    return [sys.executable, *words]

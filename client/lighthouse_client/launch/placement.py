@@ -1,0 +1,108 @@
+"""Each replica's id, GPUs and environment."""
+
+import os
+import re
+import socket
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lighthouse_client import settings
+from lighthouse_client.launch.processes import announce
+
+# Left over from an outer launcher, these would make a framework look for ranks that do not exist.
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Place:
+    number: int
+    replica_id: str
+    ranks: int | None
+    """None for a plain process, which gets none of torchrun's variables."""
+    environment: dict[str, str]
+
+    def rank_environments(self) -> list[dict[str, str]]:
+        """With a new port for each start, so that the ranks never meet what their last attempt left behind."""
+        if self.ranks is None:
+            return [self.environment]
+        size = str(self.ranks)
+        shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+        shared = {**self.environment, **shared, "MASTER_PORT": str(free_port())}
+        return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(self.ranks)]
+
+
+def places(environment: Mapping[str, str], replicas: int, ranks: int | None) -> list[Place]:
+    shared = {"PYTHONUNBUFFERED": "1"}
+    if (processes := replicas * (ranks or 1)) > 1:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        # Kubernetes limits a pod's processor time without hiding any core, so the count may be far too high.
+        shared["OMP_NUM_THREADS"] = str(min(max(cores // processes, 1), 8))
+    shared |= {name: value for name, value in environment.items() if not _belongs_to_torchrun(name)}
+    ids, gpus = replica_ids(environment, replicas), _gpus_for_each(environment, replicas, ranks or 1)
+    return [
+        Place(number, ids[number], ranks, {**shared, **gpus[number], "LIGHTHOUSE_REPLICA_ID": ids[number]})
+        for number in range(replicas)
+    ]
+
+
+def replica_ids(environment: Mapping[str, str], replicas: int) -> list[str]:
+    name = environment.get("LIGHTHOUSE_REPLICA_ID", "").strip() or scheduler_task(environment)
+    if name and replicas == 1:
+        return [settings.replica_name(name)]
+    name = name or f"{socket.gethostname()}/{os.getpid()}"
+    return [settings.replica_name(f"{name}/{number}") for number in range(replicas)]
+
+
+def scheduler_task(environment: Mapping[str, str]) -> str | None:
+    """If this is one of a scheduler's several tasks, a name for it that stays the same when it is started again."""
+    get, host = environment.get, socket.gethostname()
+    step = f"/{get('SLURM_PROCID')}" if get("SLURM_STEP_NUM_TASKS", "1") != "1" else ""
+    if get("SLURM_ARRAY_TASK_ID"):
+        return f"slurm-{get('SLURM_ARRAY_JOB_ID')}_{get('SLURM_ARRAY_TASK_ID')}{step}"
+    if step:
+        return f"slurm-{get('SLURM_JOB_ID')}{step}"
+    if index := get("JOB_COMPLETION_INDEX"):  # An Indexed Job names its pods' hosts JOB-INDEX, unless on hostNetwork.
+        return host if host.endswith(f"-{index}") else f"{host}/{index}"
+    if get("KUBERNETES_SERVICE_HOST") and re.search(r"-\d{1,4}$", host):  # A StatefulSet's pod.
+        return host
+    return None
+
+
+def free_port(preferred: int = 0) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", preferred))
+        except OSError:
+            probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _belongs_to_torchrun(name: str) -> bool:
+    return name in _RANK_VARIABLES or name.startswith("TORCHELASTIC_")
+
+
+def _gpus_for_each(environment: Mapping[str, str], replicas: int, ranks: int) -> list[dict[str, str]]:
+    """A single replica keeps all that the launcher has. Otherwise each gets one for each of its ranks."""
+    gpus = _visible_gpus(environment) if replicas > 1 else []
+    if not gpus:
+        return [{}] * replicas
+    if len(gpus) < replicas * ranks:
+        announce(
+            f"{replicas * ranks} processes have to share {len(gpus)} GPUs. "
+            'NCCL refuses that, so a script that trains on them needs Options(backend="gloo")'
+        )
+    own = ([gpus[(number * ranks + rank) % len(gpus)] for rank in range(ranks)] for number in range(replicas))
+    return [{"CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(each))} for each in own]
+
+
+def _visible_gpus(environment: Mapping[str, str]) -> list[str]:
+    if (listed := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [] if listed.strip() in ("-1", "NoDevFiles") else listed.replace(",", " ").split()
+    try:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        found = subprocess.run(query, env=environment, capture_output=True, text=True, timeout=30, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [str(number) for number, _ in enumerate(found.stdout.split())]
