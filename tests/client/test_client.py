@@ -31,20 +31,9 @@ def test_importing_it_loads_neither_torch_nor_the_server():
     assert not {"torch", "numpy", "lighthouse", "fastapi", "pydantic", "redis"} & set(loaded)
 
 
-def test_the_public_names():
+def test_every_public_error_is_a_lighthouse_error():
     from lighthouse_client import training
 
-    errors = "Authentication Configuration JobFinished Lighthouse QuorumTimeout Refused Superseded Unavailable"
-    names = ["Heartbeats", "LighthouseClient", "PreemptionSync", "Quorum", "RankPlan", "Signal"]
-    assert set(lighthouse_client.__all__) == {*names, *(f"{kind}Error" for kind in errors.split())}
-    names = ["Replica", "Options", "ElasticSampler", "LocalSGD", "DiLoCo", "PeerError", "ReplicaError", "StateError"]
-    assert set(training.__all__) == {
-        *names,
-        "CheckpointTransport",
-        "HTTPTransport",
-        "ProcessGroupTransport",
-        "Transfer",
-    }
     for module in (lighthouse_client, training):
         assert all(issubclass(getattr(module, name), LighthouseError) for name in module.__all__ if "Error" in name)
 

@@ -1,25 +1,15 @@
-"""TCP connections that another thread can end, and that forked children do not keep open.
-
-A forked DataLoader worker inherits every socket. If it outlived a killed trainer with them, peers would
-see neither a closed connection nor a refused one, and would have to wait for the heartbeat timeout.
-"""
+"""TCP connections that another thread can end, and that forked children do not keep open."""
 
 import contextlib
 import errno
 import os
 import select
 import socket
-import stat
 import threading
-import weakref
 from collections.abc import Callable
 
+from lighthouse_client.net import forks
 from lighthouse_client.net.address import join_address, split_address
-
-Endpoint = tuple[str, int]
-
-_own_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-_foreign_listeners: dict[object, list[Endpoint]] = {}
 
 
 class Listener:
@@ -28,7 +18,7 @@ class Listener:
     def __init__(self, host: str, serve: Callable[[socket.socket], None], *, name: str, max_connections: int) -> None:
         family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
         self._socket = socket.create_server(address, family=family, backlog=max_connections)
-        _own_sockets.add(self._socket)
+        forks.hide(self._socket)
         self.address = join_address(host, self._socket.getsockname()[1])
         self._serve = serve
         self._max_connections = max_connections
@@ -54,7 +44,7 @@ class Listener:
                 # Out of descriptors, most likely. Trying again at once would spin.
                 self._closed.wait(0.05)
                 continue
-            _own_sockets.add(connection)
+            forks.hide(connection)
             with self._lock:
                 if self._closed.is_set() or len(self._connections) >= self._max_connections:
                     connection.close()
@@ -120,7 +110,7 @@ class Dialer:
                 if self.aborted:
                     raise ConnectionAbortedError("aborted")
                 connection = self._socket = socket.socket(family, kind)
-                _own_sockets.add(connection)
+                forks.hide(connection)
                 _tune(connection)
                 connection.setblocking(False)
                 code = connection.connect_ex(address)
@@ -153,54 +143,6 @@ def read_exactly(connection: socket.socket, count: int) -> bytes:
     return bytes(data)
 
 
-def hide_from_forks(owner: object, listeners: list[Endpoint]) -> None:
-    """Keep from forked children the sockets, opened by a library, that have one of `listeners` at either end.
-
-    The list may grow afterwards. It counts until `stop_hiding(owner)`.
-    """
-    _foreign_listeners[owner] = listeners
-
-
-def stop_hiding(owner: object) -> None:
-    _foreign_listeners.pop(owner, None)
-
-
 def _tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-
-
-def _touches(descriptor: int, listeners: set[Endpoint]) -> bool:
-    with contextlib.suppress(OSError):
-        if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-            probe = socket.socket(fileno=descriptor)
-            try:
-                if probe.family in (socket.AF_INET, socket.AF_INET6) and probe.type == socket.SOCK_STREAM:
-                    return probe.getsockname()[:2] in listeners or probe.getpeername()[:2] in listeners
-            finally:
-                probe.detach()
-    return False
-
-
-def _drop_inherited_sockets() -> None:
-    # The child has a single thread, so no descriptor changes hands during this.
-    descriptors = [own.fileno() for own in _own_sockets if own.fileno() >= 0]
-    listeners = {listener for group in _foreign_listeners.values() for listener in group}
-    _own_sockets.clear()
-    _foreign_listeners.clear()
-    if listeners:
-        # With a default timeout, wrapping a descriptor would make it non-blocking for the parent too.
-        default_timeout = socket.getdefaulttimeout()
-        socket.setdefaulttimeout(None)
-        with contextlib.suppress(OSError):
-            descriptors += [int(name) for name in os.listdir("/dev/fd") if _touches(int(name), listeners)]
-        socket.setdefaulttimeout(default_timeout)
-    if descriptors:
-        # Replaced rather than closed: their owners may still close these numbers.
-        null = os.open(os.devnull, os.O_RDWR)
-        for descriptor in descriptors:
-            os.dup2(null, descriptor, inheritable=False)
-        os.close(null)
-
-
-os.register_at_fork(after_in_child=_drop_inherited_sockets)

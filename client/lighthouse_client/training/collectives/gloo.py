@@ -24,7 +24,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lighthouse_client.net import sockets
+from lighthouse_client.net import forks
 from lighthouse_client.training.collectives.backend import BACKSTOP, CONNECT_TIMEOUT_S, Backend, Operation, describe
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousStore
 from lighthouse_client.training.errors import PeerError
@@ -54,7 +54,7 @@ class GlooBackend(Backend):
 
     def connect(self, on_all_present: Callable[[], None]) -> None:
         self._store.on_all_present = on_all_present
-        sockets.hide_from_forks(self, self._store.listeners)
+        forks.hide_library_sockets(self, self._store.listeners)
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         # Later than the group's own deadline, since an interrupted connect ends more quietly.
@@ -113,7 +113,7 @@ class GlooBackend(Backend):
             for stand_in in self._stand_ins:
                 stand_in.close()
         self._store.on_all_present = None
-        sockets.stop_hiding(self)
+        forks.stop_hiding(self)
 
     def _watch(self, message: "_Message", peer: int, slot: int) -> Operation:
         """gloo tells only a blocked thread that a message has ended, so each sequence of them gets one."""
@@ -204,7 +204,7 @@ class _Message(Operation):
 class _Card:
     """What a gloo member publishes about itself."""
 
-    listener: sockets.Endpoint
+    listener: forks.Endpoint
     pair_numbers: tuple[int, ...]
 
     @classmethod
@@ -230,7 +230,7 @@ class _ObservedStore(RendezvousStore):
 
     def __init__(self, client: RendezvousClient, prefix: str, rank: int, size: int) -> None:
         super().__init__(client, prefix)
-        self.listeners: list[sockets.Endpoint] = []
+        self.listeners: list[forks.Endpoint] = []
         self.own_card: _Card | None = None
         self.on_all_present: Callable[[], None] | None = None
         self._rank = rank
