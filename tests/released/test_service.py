@@ -1,0 +1,132 @@
+"""Today's service with what the first release stored in Redis, and with the calls that its client sent."""
+
+import contextlib
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from lighthouse.store import rows
+from lighthouse_client import LighthouseClient, RefusedError
+from tests.support.replicas import together
+from tests.support.servers import LighthouseServer, RedisServer
+
+RECORDINGS = Path(__file__).with_name("service")
+STORED = json.loads((RECORDINGS / "redis.json").read_text())
+CALLS = [json.loads(line) for line in (RECORDINGS / "calls.jsonl").read_text().splitlines()]
+MIXED = "trainers of different releases cannot share a job"
+
+
+def missing(old, new, path=""):
+    """The fields of a recorded answer that today's lacks, or gives as another type."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [gap for name in old for gap in missing(old[name], new.get(name, ...), f"{path}.{name}")]
+    if isinstance(old, list) and isinstance(new, list):
+        return missing(old[0], new[0], path) if old and new else []
+    alike = type(old) is type(new) or {type(old), type(new)} == {int, float} or None in (old, new)
+    return [] if alike and new is not ... else [path]
+
+
+def test_every_stored_row_is_read_and_written_back_with_all_its_fields():
+    (stored,) = (value for key, value in STORED["keys"].items() if key.endswith(":rows"))
+    records = rows.decode("".join(f"{key}\t{value}\n" for key, value in stored.items()).encode())
+    assert {kind for kind, _ in records} == {"meta", "replica", "beat", "ask", "quorum", "event", "sample"}
+    written = {key.decode(): json.loads(value) for key, value in rows.split(rows.encode(records))}
+    assert written == {key: json.loads(value) for key, value in stored.items()}
+
+
+def test_a_stored_job_is_shown_as_it_was_and_trains_on(tmp_path):
+    job, then = STORED["job"], STORED["shown"]
+    with RedisServer(tmp_path) as redis, redis.client() as keys:
+        for key, value in STORED["keys"].items():
+            keys.hset(key, mapping=value) if isinstance(value, dict) else keys.rpush(key, *value)
+        with LighthouseServer(tmp_path, redis_url=redis.url) as server:
+            status, url = server.status(job), f"/v1/jobs/{job}"
+            for name in ("quorum_id", "quorum_size", "broken", "max_step", "settings", "totals"):
+                assert status[name] == then[""][name]
+            assert server.events(job) == then["/events"]["events"]
+            points = server.http.get(f"{url}/steps").json()["steps"]
+            assert any(point in points for point in then["/steps"]["steps"])  # A new one may have taken a slot.
+            orders = {each["replica_id"]: each["order"] for each in status["replicas"] if each["role"] != "left"}
+            assert orders == {"a": None, "c": "preempt", "spare": None}
+
+            def post(route, name, incarnation, **body):
+                return server.http.post(f"{url}/{route}", json={"replica_id": name, "incarnation": incarnation, **body})
+
+            assert post("heartbeat", "spare", "old", step=0).json()["code"] == "superseded"
+            assert MIXED in post("quorum", "d", "d", step=0, group_size=2, protocol=2).json()["detail"]
+            state = {"step": 43, "committed_quorum_id": status["quorum_id"], "group_size": 2}
+            answers = together(*(lambda name=name: post("quorum", name, name, **state).json() for name in "ac"))
+    assert {(each["quorum_id"], each["max_step"], each["heal"]) for each in answers} == {
+        (status["quorum_id"], 43, False)
+    }
+
+
+class Replay(contextlib.ExitStack):
+    """Sends the recorded calls in their order, with today's quorum ids in place of the recorded ones."""
+
+    def __init__(self, server, suffix):
+        super().__init__()
+        self.server, self.suffix = server, suffix
+        self.pool = self.enter_context(ThreadPoolExecutor(8))
+        self.open, self.ids = {}, {}
+
+    def translate(self, text):
+        return re.sub(r"\d{13}", lambda found: self.ids.get(found[0], found[0]), text)
+
+    def send(self, entry):
+        path = re.sub(r"^/v1/jobs/\w+", rf"\g<0>{self.suffix}", entry["path"])
+        body = json.loads(self.translate(entry["body"]) or "{}")
+        if entry["method"] == "PUT":
+            body["heartbeat_timeout_s"] = 600  # A replay on a busy machine is slower than the recording.
+        if path.endswith("/quorum"):
+            body["timeout_s"] = 50
+        request = self.server.http.build_request(entry["method"], path, json=body)
+        response = self.server.http.send(request, stream=path.endswith("/stream"))
+        self.callback(response.close)
+        return response
+
+    def play(self, entries):
+        for entry in entries:
+            if "path" in entry:
+                self.open[entry["call"]] = self.pool.submit(self.send, entry)
+                continue
+            response, then = self.open.pop(entry["call"]).result(), entry["answer"]
+            assert response.status_code == entry["status"], response.read()
+            if then is not None:
+                now = response.json()
+                assert missing(then, now) == []
+                if "ranks" in then:
+                    self.ids[str(then["quorum_id"])] = str(now["quorum_id"])
+                    assert json.loads(self.translate(json.dumps(then))).items() <= now.items()
+
+
+def test_the_released_clients_calls_are_understood_and_get_the_same_quorums(lighthouse, job):
+    with Replay(lighthouse, job) as replay:
+        replay.play(CALLS)
+    status = lighthouse.status(f"trainers{job}")
+    assert (status["finished_step"], status["totals"].get("lost_steps", 0)) == (8, 0)
+    assert status["totals"]["committed_s"] > 0 and lighthouse.events(f"trainers{job}", "failure") == []
+    assert {"preemption", "left", "reset"} <= {event["kind"] for event in lighthouse.events(f"others{job}")}
+
+
+def test_a_new_trainer_that_joins_released_ones_is_told_so(lighthouse, job):
+    seated = [index for index, entry in enumerate(CALLS) if "ranks" in (entry.get("answer") or ())][1] + 1
+    with Replay(lighthouse, job) as replay, LighthouseClient(lighthouse.url, f"trainers{job}", "new") as client:
+        replay.play(CALLS[:seated])
+        with pytest.raises(RefusedError, match=MIXED):
+            client.quorum(0, protocol=2)
+        replay.play(CALLS[seated:])
+    assert lighthouse.status(f"trainers{job}")["finished_step"] == 8
+
+
+def test_a_released_trainer_that_joins_new_ones_is_told_so(lighthouse, job):
+    first_request = next(entry for entry in CALLS if entry.get("path", "").endswith("/quorum"))
+    with Replay(lighthouse, job) as replay, LighthouseClient(lighthouse.url, f"trainers{job}", "new") as client:
+        client.configure(heartbeat_timeout_s=600)
+        client.quorum(0, protocol=2)
+        response = replay.send(first_request)
+    # The released client raises RefusedError with the detail on a 409. It would retry a 5xx for ever.
+    assert response.status_code == 409 and MIXED in response.json()["detail"]
