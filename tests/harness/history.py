@@ -30,13 +30,13 @@ def samples_by_epoch(records):
     """What went into the winning history. A member that died before it saw the commit still had its part in it."""
     shares = defaultdict(dict)
     for record in records:
-        if record["kind"] == "begin":
+        if record["kind"] == "offer":
             shares[record["quorum"], *record["state"]][record["rank"]] = record
     epochs = defaultdict(list)
     for commit in winning_history(records):
-        members = shares[commit["quorum"], *commit["parent"]]
-        assert len(members) == commit["size"], f"step {commit['step']} was committed without all members"
-        for share in members.values():
+        members = shares[commit["state"][0], *commit["parent"]].values()
+        assert {share["size"] for share in members} == {len(members)}, f"step {commit['step']} lacks a member"
+        for share in (each for each in members if "samples" in each):
             epochs[share["epoch"]] += share["samples"]
     return epochs
 

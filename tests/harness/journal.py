@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from lighthouse_client import training
+from lighthouse_client.protocol.actions import Exchange
 
 
 def write(kind, **fields):
@@ -42,30 +43,39 @@ def digest(*trees):
 
 
 class JournaledReplica(training.Replica):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self._dealt, exchange = {}, self._driver._calls[Exchange]
+
+        def offer(action):
+            """A salvaged step is committed by other members than it was dealt to, so each says what it puts in."""
+            if self._context.source is not None:
+                group, parent = self._driver.seating.group, self._context.position.state_id
+                place = {"quorum": self._driver.seating.quorum.quorum_id, "rank": group.rank, "size": group.size}
+                write("offer", state=parent, **place, **(self._dealt if action.vote.present else {}))
+            return exchange(action)
+
+        self._driver._calls[Exchange] = offer
+
     def steps(self, total=None):
         for step in super().steps(total):
-            before = self._membership.lineage.state_id
+            before, source = self._context.position.state_id, self._context.source
             place = {"quorum": self.quorum_id, "rank": self.rank, "size": self.world_size}
-            data = {"epoch": self._sampler.epoch, "samples": self._sampler.indices()} if self._sampler else {}
-            write("begin", step=step, state=before, **place, **data)
+            self._dealt = {"epoch": source.epoch, "samples": source.indices()} if hasattr(source, "indices") else {}
+            write("begin", step=step, state=before, **place, **self._dealt)
             yield step
             if self.step > step:
                 write("commit", parent=before, **place, **self._standing())
-        write("end", reason=self.stop_reason, model=digest(self._state.model.state_dict()), **self._standing())
+        write("end", reason=self.stop_reason, model=digest(self._context.state.model.state_dict()), **self._standing())
 
     def _standing(self):
-        tree = self._state.capture()
+        context = self._context
+        tree = context.state.capture()
         if outer := tree["parts"].get("outer_loop"):  # Between syncs, only this much is shared.
             shared = digest(outer["global"], outer["outer_optimizer"])
         else:
             shared = digest(tree["model"], tree["optimizer"], tree["state"])
-        membership = self._membership
-        return {
-            "step": self.step,
-            "state": membership.lineage.state_id,
-            "shard": membership.ranks.rank,
-            "digest": shared,
-        }
+        return {"step": self.step, "state": context.position.state_id, "shard": context.ranks.rank, "digest": shared}
 
 
 def run_script(path, *arguments):

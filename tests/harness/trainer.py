@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from lighthouse_client import LighthouseClient
-from lighthouse_client.training import ElasticSampler, HTTPTransport, Options, ProcessGroupTransport
+from lighthouse_client.training import ElasticSampler, HTTPTransport, Options, PeerError, ProcessGroupTransport
 from tests.harness import journal
 
 SAMPLES = 203
@@ -109,15 +109,19 @@ def trapped_transport(kind):
 
 def lose_results(replica):
     """A trap at "result" fails, for this member alone, an all-reduce that the others saw succeed."""
-    conclude = replica._sync._conclude
+    stepping, tally = replica._driver.stepping, replica._driver.stepping._tally
 
-    def conclude_or_fail(vote, sums):
-        if trap("result", replica.step):
-            time.sleep(0.2)  # Lets the others read the sums before the connections close.
-            sums = None
-        return conclude(vote, sums)
+    def tally_or_fail(wait):
+        def wait_or_fail():
+            sums = wait()
+            if trap("result", replica.step):
+                time.sleep(0.2)  # Lets the others read the sums before the connections close.
+                raise PeerError("the sums were lost")
+            return sums
 
-    replica._sync._conclude = conclude_or_fail
+        return tally(wait_or_fail)
+
+    stepping._tally = tally_or_fail
 
 
 def train(script):
@@ -147,7 +151,7 @@ def train(script):
             trap("commit", step)
             if replica.commit(ok=action != "refuse" and not held_back(step)):
                 if trap("optimizer", step) == "abort":
-                    replica._membership.seat[1].abort("a cable was pulled")
+                    replica._driver.seating.group.abort("a cable was pulled")
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 scheduler.step()

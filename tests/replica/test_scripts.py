@@ -8,7 +8,8 @@ import signal
 import pytest
 import torch
 
-from lighthouse_client.training import DiLoCo, ElasticSampler, Options, checkpoint_files
+from lighthouse_client.training import DiLoCo, ElasticSampler, Options
+from lighthouse_client.training.checkpoints import files as checkpoint_files
 from tests.harness import trainer
 from tests.harness.journal import JournaledReplica
 from tests.replica.test_arithmetic import loss_for, make
@@ -107,7 +108,7 @@ def leave_the_loop(directory, preempted):
         for step in replica.steps():
             if step == 3:
                 os.kill(os.getpid(), signal.SIGTERM) if preempted else stop.append(True)
-                wait_until(lambda: replica._membership.link.stop or not preempted)
+                wait_until(lambda: replica._context.link.stop or not preempted)
             loss_for(model, step, 0).backward()
             if replica.commit():
                 optimizer.step()

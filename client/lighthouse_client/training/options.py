@@ -1,17 +1,24 @@
 """The settings of a `Replica` that few scripts need to change."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch.distributed as dist
 
 from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.sigterm import parse_signals
 from lighthouse_client.training.transport import CheckpointTransport
 
 
 def require_integer(name: str, value: object, minimum: int) -> None:
     if not hasattr(value, "__index__") or isinstance(value, bool) or value.__index__() < minimum:
         raise ConfigurationError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+
+
+def require_positive(name: str, value: object) -> None:
+    if not (isinstance(value, int | float) and value > 0):
+        raise ConfigurationError(f"{name} must be a number above 0, not {value!r}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +47,14 @@ class Options:
     """Raise `ReplicaError` once this replica has discarded so many steps in a row, so that the others can go on."""
     handle_sigterm: bool = True
     """On SIGTERM, finish the step, leave, and end `steps()`."""
+    stop_signals: Sequence[int | str] = ()
+    """Further signals that act as SIGTERM does, such as `["USR1"]` for Slurm's warning."""
+    salvage: bool | None = None
+    """When a member dies, commit the survivors' gradients. By default, on with a sampler or stream."""
+    warm_up_steps: int = 0
+    """Do this many steps alone before joining, and throw them away, so that compiling holds up nobody."""
+    save_timeout_s: float = 600.0
+    """How long a checkpoint's write may take before it counts as hung."""
     keep_checkpoints: int = 3
     """How many of this history's disk checkpoints to keep."""
     connect_timeout_s: float = 120.0
@@ -50,9 +65,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.backend not in ("nccl", "gloo"):
             raise ConfigurationError(f'backend must be "nccl" or "gloo", not {self.backend!r}')
-        for name, minimum in (("digest_every", 0), ("max_discards", 1), ("keep_checkpoints", 1)):
+        for name, minimum in (("digest_every", 0), ("max_discards", 1), ("keep_checkpoints", 1), ("warm_up_steps", 0)):
             require_integer(name, getattr(self, name), minimum)
-        for name in ("bucket_mb", "connect_timeout_s", "quorum_timeout_s"):
-            value = getattr(self, name)
-            if not (isinstance(value, int | float) and value > 0) and (name, value) != ("quorum_timeout_s", None):
-                raise ConfigurationError(f"{name} must be a number above 0, not {value!r}")
+        for name in ("bucket_mb", "connect_timeout_s", "save_timeout_s"):
+            require_positive(name, getattr(self, name))
+        if self.quorum_timeout_s is not None:
+            require_positive("quorum_timeout_s", self.quorum_timeout_s)
+        parse_signals(self.stop_signals)

@@ -1,62 +1,60 @@
 """`Replica`: the training loop's view of a job."""
 
 import contextlib
+import hashlib
 import operator
 import os
+import signal
 import threading
-import time
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from types import TracebackType
-from typing import Any, Literal, Protocol, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import torch
 
 from lighthouse_client.client import LighthouseClient
 from lighthouse_client.connection import logger
-from lighthouse_client.errors import ConfigurationError, JobFinishedError
-from lighthouse_client.messages import JobSettings, Quorum
-from lighthouse_client.sigterm import SigtermWatch
-from lighthouse_client.training.driver import departures
-from lighthouse_client.training.driver.link import DRAINED
-from lighthouse_client.training.driver.membership import Membership, Stopped
-from lighthouse_client.training.errors import ReplicaError
-from lighthouse_client.training.options import Options, require_integer
-from lighthouse_client.training.state.training_state import Part, TrainingState
+from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.messages import JobSettings
+from lighthouse_client.protocol.actions import Deal, End, StopReason
+from lighthouse_client.protocol.position import Position
+from lighthouse_client.protocol.schedule import Schedule
+from lighthouse_client.protocol.trainer import Config, Trainer
+from lighthouse_client.sigterm import SigtermWatch, parse_signals
+from lighthouse_client.training.checkpoints.saves import Checkpoints
+from lighthouse_client.training.collectives.ranks import Ranks
+from lighthouse_client.training.data import loaders
+from lighthouse_client.training.data.source import DataSource
+from lighthouse_client.training.driver.context import Context
+from lighthouse_client.training.driver.driver import Driver
+from lighthouse_client.training.driver.link import Link
+from lighthouse_client.training.options import Options, require_integer, require_positive
+from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.state.tree import check_state
 from lighthouse_client.training.sync.averaging import GradientAveraging
 from lighthouse_client.training.sync.diloco import LocalSGD
 from lighthouse_client.training.sync.outer_loop import OuterLoop
-from lighthouse_client.training.sync.synchronizer import Synchronizer
-from lighthouse_client.training.sync.voting import Departure
-
-StopReason = Literal["finished", "already_finished", "preempted", "drained"]
-
-
-class DataPosition(Part, Protocol):
-    """What a replica needs of a sampler."""
-
-    def _weight(self) -> float: ...
-
-    def _advance(self) -> None: ...
-
-    def _exhausted(self) -> bool: ...
+from lighthouse_client.training.transport import ProcessGroupTransport
 
 
 class Replica:
     """One full copy of the model in a job that goes on when other copies fail.
 
-        with Replica(model, optimizer, state={"scheduler": scheduler}, min_replicas=2) as replica:
+        def update():
+            optimizer.step()
+            scheduler.step()
+
+        with Replica(model, optimizer, state={"scheduler": scheduler}, update=update, min_replicas=2) as replica:
             for step in replica.steps(10_000):
                 optimizer.zero_grad()
                 loss_for(step, replica.rank, replica.world_size).backward()
-                if replica.commit():
-                    optimizer.step()
-                    scheduler.step()
+                replica.commit()
 
-    `state` holds whatever else must be the same on all replicas, by name. `sync` picks `LocalSGD` or `DiLoCo` in
-    place of averaging gradients on every step. With `checkpoint_dir`, one replica saves every `checkpoint_every`
-    steps. Without `client`, the environment says where the lighthouse is. The remaining arguments are the job's
-    settings, such as `min_replicas`.
+    `state` holds whatever else must be the same on all replicas, by name. `update` is all that changes the state after
+    a commit; without it, the loop does that itself when `commit()` returns True. `sync` picks `LocalSGD` or `DiLoCo` in
+    place of averaging gradients on every step. With `checkpoint_dir`, one replica saves every `checkpoint_every` steps,
+    and also once `checkpoint_every_s` have passed. A new job starts at `first_step`. Without `client`, the environment
+    says where the lighthouse is. The remaining arguments are the job's settings, such as `min_replicas`.
     """
 
     def __init__(
@@ -65,9 +63,12 @@ class Replica:
         optimizer: torch.optim.Optimizer,
         state: MutableMapping[str, Any] | None = None,
         *,
+        update: Callable[[], object] | None = None,
         sync: LocalSGD | None = None,
+        first_step: int = 0,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         checkpoint_every: int = 500,
+        checkpoint_every_s: float | None = None,
         client: LighthouseClient | None = None,
         options: Options | None = None,
         **settings: Unpack[JobSettings],
@@ -77,28 +78,33 @@ class Replica:
             raise ConfigurationError(f"Replica has no argument {unknown[0]}{hint}")
         if sync is not None and not isinstance(sync, LocalSGD):
             raise ConfigurationError(f"sync must be LocalSGD(...) or DiLoCo(...), not {sync!r}")
+        if update is not None and not callable(update):
+            raise ConfigurationError(f"update must be a function, such as optimizer.step, not {update!r}")
+        require_integer("first_step", first_step, 0)
         require_integer("checkpoint_every", checkpoint_every, 1)
+        if checkpoint_every_s is not None:
+            require_positive("checkpoint_every_s", checkpoint_every_s)
         self.stop_reason: StopReason | None = None
-        """Why `steps()` ended. Only after "finished" does the model hold the job's result."""
+        """Why the steps ended. Only after "finished" does the model hold the job's result."""
         self._settings = settings
-        self._options = options or Options()
-        self._state = TrainingState(model, optimizer, state)
-        check_state(self._state.capture())
         self._owns_client = client is None
-        client = client or LighthouseClient()
-        if client.job == os.environ.get("LIGHTHOUSE_TORCHRUN_JOB"):
-            raise ConfigurationError(f"job {client.job} holds torchrun's nodes: LIGHTHOUSE_JOB must not be --rdzv-id")
-        self._membership = Membership(client, self._state, self._options, checkpoint_dir)
-        self._sync: Synchronizer = OuterLoop(self._membership, sync) if sync else GradientAveraging(self._membership)
-        self._checkpoint_every = checkpoint_every
-        self._save_due = False
-        self._sampler: DataPosition | None = None
         self._sigterm: SigtermWatch | None = None
-        self._phase: Literal["new", "open", "closed"] = "new"
-        self._quorum: Quorum | None = None
-        self._outcome: bool | None = False  # Of the present step's commit. None while it is awaited.
-        self._discards = 0
-        self._step_started: float | None = None  # Of a step that has yet to be booked.
+        self._phase: Literal["new", "open", "stepping", "closed"] = "new"
+        options, first_step = options or Options(), operator.index(first_step)
+        self._context = _context_for(TrainingState(model, optimizer, state), sync, checkpoint_dir, client, options)
+        config = Config(
+            schedule=sync._schedule if sync else Schedule(),
+            local_steps=sync is not None,
+            save_every=0 if checkpoint_dir is None else operator.index(checkpoint_every),
+            init_sync=options.init_sync,
+            ask_every_step=options.ask_every_step,
+            digest_every=options.digest_every,
+            heal_mismatch=options.heal_mismatch,
+            max_discards=options.max_discards,
+        )
+        position = Position(step=first_step, origin=(first_step, 0))
+        trainer = Trainer(config, position=position, warm_ups=options.warm_up_steps)
+        self._driver = Driver(self._context, trainer, update, checkpoint_every_s)
 
     def __enter__(self) -> Self:
         if self._phase != "new":
@@ -109,219 +115,149 @@ class Replica:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        membership = self._membership
         self._phase = "closed"
         try:
-            if self.stop_reason == "finished":
-                departures.leave(membership, announced=True, finished=True)
-            elif error is None:
-                self._break_off()
-            else:  # Nothing is saved: an exception may have come in the middle of an update.
-                clean = isinstance(error, SystemExit) and not error.code
-                departures.leave(membership, announced=clean and self._bow_out())
+            orderly = error is None or (isinstance(error, SystemExit) and not error.code)
+            self._note_end(self._driver.exit(orderly=orderly, whole=error is None) or self.stop_reason)
         finally:
-            self._sync.close()
-            membership.close()
-            if membership.checkpoints is not None:
-                membership.checkpoints.close(float("inf"))
+            self._driver.close()
             if self._owns_client:
-                membership.client.close()
+                self._context.client.close()
             if self._sigterm is not None:
                 self._sigterm.stop()
 
     @property
     def replica_id(self) -> str:
-        return self._membership.client.replica_id
+        return self._context.client.replica_id
 
     @property
     def step(self) -> int:
         """How many steps the state has behind it."""
-        return self._sync.step
+        return self._driver.trainer.position.step
 
     @property
     def rank(self) -> int:
         """This replica's place among the members. It changes when they do, but never within a step."""
-        return self._seated().replica_rank
+        return self._deal().rank
 
     @property
     def world_size(self) -> int:
         """How many replicas train in this step."""
-        return self._seated().replica_world_size
+        return self._deal().size
 
     @property
     def quorum_id(self) -> int:
-        return self._seated().quorum_id
+        return self._deal().quorum_id
+
+    @property
+    def seed(self) -> int:
+        """A 32-bit seed that differs by member and by step, and is the same whenever that member does that step."""
+        return int.from_bytes(hashlib.blake2b(b"%d %d" % (self.step, self.rank), digest_size=4).digest())
 
     def steps(self, total: int | None = None) -> Iterator[int]:
         """Join the job, and yield the number of each step to do, up to `total`.
 
         A step that was not committed comes again, and after a heal the number jumps. `stop_reason` says why it ended.
         """
-        if self._phase != "open":
-            raise ConfigurationError("call steps() inside `with Replica(...) as replica:`")
-        if total is not None:
-            require_integer("the number of steps", total, 0)
-        return self._loop(None if total is None else operator.index(total))
+        self._check_steps("steps", total)
+        return self._loop(total)
+
+    def next_step(self, total: int | None = None) -> int | None:
+        """`steps()` for a loop that a framework owns: the number of the next step to do, or None at the end."""
+        self._check_steps("next_step", total)
+        if self._phase == "open":
+            self._driver.open(self._settings)
+            self._take_signals()
+            self._phase = "stepping"
+        self.stop_reason = None
+        outcome = self._driver.next_step(None if total is None else operator.index(total))
+        if not isinstance(outcome, End):
+            return self.step
+        self._note_end(outcome.reason)
+        return None
 
     def commit(self, ok: bool = True) -> bool:
-        """End the step. True: gradients are averaged, so apply them. False: the step comes again, for everyone.
+        """End the step. True: gradients are averaged, and `update` has run. False: the step comes again, for everyone.
 
-        `ok=False` discards the step. A peer's failure gives False, and never an exception.
+        `ok=False` discards the step. A peer's failure never gives an exception.
         """
-        if self._outcome is not None:
+        if not self._driver.in_step:
             raise ConfigurationError("call commit() once in each step of steps()")
-        ok = bool(ok)
-        self._outcome = False
-        self._outcome = self._sync.commit(ok)
-        self._discards = 0 if ok else self._discards + 1
-        if self._discards >= self._options.max_discards:
-            raise ReplicaError(
-                f"this replica has discarded step {self.step} {self._discards} times in a row, by commit(ok=False) or "
-                "by not calling commit(); it gives up, so that the others can go on (see Options.max_discards)"
-            )
-        return self._outcome
+        return self._driver.commit(bool(ok))
+
+    def finish(self) -> None:
+        """End the whole job after this step, or under DiLoCo at the next sync. Any one member may call it."""
+        self._driver.finishing = True
+
+    def stop(self) -> None:
+        """Leave the job as on SIGTERM, while the others go on. Any thread may call it."""
+        self._context.link.request_stop()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes in this block only accumulate. Their gradients are averaged with the step's last."""
-        before, self._sync.accumulating = self._sync.accumulating, True
+        sync = self._context.sync
+        before, sync.accumulating = sync.accumulating, True
         try:
             yield
         finally:
-            self._sync.accumulating = before
+            sync.accumulating = before
 
     def report_progress(self) -> None:
         """Call this now and then during long work of one replica's own, such as an evaluation, so that peers wait."""
-        self._membership.link.advance()
+        self._context.link.advance()
 
-    def _attach(self, sampler: DataPosition) -> None:
-        if self._sampler is not None or self._quorum is not None:
-            raise ConfigurationError("a Replica takes one ElasticSampler, which must be made before steps() begins")
-        self._sampler = self._state.parts["sampler"] = sampler
-
-    def _seated(self) -> Quorum:
-        if self._quorum is None:
-            raise ConfigurationError("the replica has no place in the job until steps() has yielded")
-        return self._quorum
+    def _attach(self, source: DataSource) -> None:
+        if self._context.source is not None or self._phase == "stepping":
+            raise ConfigurationError(
+                "a Replica takes one ElasticSampler or ElasticStream, which must be made before steps() begins"
+            )
+        self._context.source = self._context.state.parts["sampler"] = source
 
     def _loop(self, total: int | None) -> Iterator[int]:
-        self._book_step()  # An earlier loop may have been left in it.
-        self.stop_reason = None
-        self._membership.open(self._settings)
-        self._take_sigterm()
-        try:
-            while self._prepare(total):
-                weight = self._sampler._weight() if self._sampler else 1 / self.world_size
-                self._sync.begin_step(weight, last=total is not None and self.step + 1 >= total)
-                self._outcome, self._step_started = None, time.monotonic()
-                yield self.step
-                self._book_step()
-        except JobFinishedError as error:
-            logger.warning("%s", error)
-            departures.leave(self._membership, announced=True)
-            self.stop_reason = "already_finished"
-        except Stopped as stopped:
-            # Whether anybody else still holds this state cannot be known without a quorum.
-            self._depart(Departure(stopped.why, announced=False, saves=self._quorum is not None))
+        while (step := self.next_step(total)) is not None:
+            yield step
 
-    def _book_step(self) -> None:
-        """The script is through with a step. This happens once, however the script left it."""
-        started, self._step_started = self._step_started, None
-        if started is None:
-            return
-        if self._outcome is None:
-            self.commit(ok=False)
-        if not self._outcome:
-            self._membership.link.add(redone_steps=1)
-            return
-        if self._sampler is not None:
-            self._sampler._advance()
-        self._membership.link.add(committed_s=time.monotonic() - started)
-        self._save_due = self._save_due or self.step % self._checkpoint_every == 0
+    def _check_steps(self, name: str, total: int | None) -> None:
+        if self._phase not in ("open", "stepping"):
+            raise ConfigurationError(f"call {name}() inside `with Replica(...) as replica:`")
+        if total is not None:
+            require_integer("the number of steps", total, 0)
 
-    def _end_step(self, total: int | None) -> int | None:
-        """The step at which the script stops, as far as that is known."""
-        return self.step if self._sampler is not None and self._sampler._exhausted() else total
+    def _deal(self) -> Deal:
+        driver = self._driver
+        deal = (driver.seating.deal if self.stop_reason else None) or driver.stepping.deal
+        if deal is None:
+            raise ConfigurationError("the replica has no place in the job until steps() has yielded")
+        return deal
 
-    def _prepare(self, total: int | None) -> bool:
-        """Do all that comes between two steps. False once there are no more."""
-        membership, sync = self._membership, self._sync
-        while True:
-            end = self._end_step(total)
-            target = None if end is None else sync.commits_for(end)
-            done = target is not None and membership.step >= target
-            if sync.all_save:
-                departures.save_together(sync)
-            if sync.departure is not None and not done:
-                self._depart(sync.departure)
-                return False
-            if membership.needs_quorum or done:
-                sync.departure = None
-                self._quorum = membership.establish(target, sync.fingerprint)
-                end = self._end_step(total)  # A heal may have brought the end of the data.
-                if end is not None and membership.step >= sync.commits_for(end):
-                    if end != total and not self._quorum.closing:
-                        continue  # Not all knew of it when they asked.
-                    self._close_down(self._quorum)
-                    return False
-            if not sync.settle(end):
-                self._save_if_due()
-                return True
+    def _note_end(self, reason: StopReason | None) -> None:
+        if reason in ("preempted", "drained") and reason != self.stop_reason:
+            logger.warning("replica %s was %s, and has left at step %d", self.replica_id, reason, self.step)
+        self.stop_reason = reason
 
-    def _close_down(self, quorum: Quorum) -> None:
-        """This replica has reached its last step. If all have, it keeps its seat, in case the script asks for more."""
-        self._sync.finish()
-        if quorum.closing:
-            departures.save_together(self._sync)
-            self._membership.needs_quorum = True
-        else:
-            self._leave_early()
-        self.stop_reason = "finished"
-
-    def _break_off(self) -> None:
-        """The script has left its loop. What the last step has made due is still done."""
-        membership, sync = self._membership, self._sync
-        if self._outcome is not None:
-            self._book_step()
-        if sync.all_save:
-            departures.save_together(sync)
-        if sync.departure is not None:
-            self._depart(sync.departure)
-            return
-        if membership.seat is not None:
-            self._save_if_due()
-        self._leave_early()
-
-    def _leave_early(self) -> None:
-        announced = self._bow_out()
-        if self._sync.all_save:
-            departures.save_together(self._sync)
-        departures.leave(self._membership, announced=announced)
-
-    def _bow_out(self) -> bool:
-        return departures.bow_out(self._sync, discard=self._sampler is not None)
-
-    def _depart(self, departure: Departure) -> None:
-        membership = self._membership
-        self._sync.departure = None
-        if departure.saves and membership.healer.whole and membership.checkpoints is not None:
-            with membership.link.busy():
-                membership.healer.save_now(self.step)
-        departures.leave(membership, announced=departure.announced)
-        self.stop_reason = "drained" if departure.why == DRAINED else "preempted"
-        logger.warning("replica %s was %s, and has left at step %d", self.replica_id, self.stop_reason, self.step)
-
-    def _save_if_due(self) -> None:
-        checkpoints = self._membership.checkpoints
-        if self._save_due:
-            self._save_due = (
-                checkpoints is not None
-                and self.rank == 0
-                and not checkpoints.save_in_background(self._membership.healer.position(self.step))
-            )
-
-    def _take_sigterm(self) -> None:
-        wanted = self._options.handle_sigterm and self._sigterm is None
-        if wanted and threading.current_thread() is threading.main_thread():
-            self._sigterm = SigtermWatch(self._membership.link.request_stop)
+    def _take_signals(self) -> None:
+        options = self._context.options
+        signals = [*parse_signals(options.stop_signals), *([signal.SIGTERM] if options.handle_sigterm else [])]
+        if signals and threading.current_thread() is threading.main_thread():
+            self._sigterm = SigtermWatch(self.stop, signals)
             self._sigterm.start()
+
+
+def _context_for(
+    state: TrainingState,
+    method: LocalSGD | None,
+    checkpoint_dir: str | os.PathLike[str] | None,
+    client: LighthouseClient | None,
+    options: Options,
+) -> Context:
+    check_state(state.capture())
+    client = client or LighthouseClient()
+    if client.job == os.environ.get("LIGHTHOUSE_TORCHRUN_JOB"):
+        raise ConfigurationError(f"job {client.job} holds torchrun's nodes: LIGHTHOUSE_JOB must not be --rdzv-id")
+    ranks = Ranks(options.group)
+    loaders.check_state(state.extra, ranks.size)
+    saves = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, options.keep_checkpoints, state, ranks)
+    link = Link(client, ranks, lambda: saves.last_saved if saves else None)
+    sync = OuterLoop(state, options.bucket_mb, method) if method else GradientAveraging(state, options.bucket_mb)
+    return Context(client, options, state, ranks, link, sync, options.transport or ProcessGroupTransport(), saves)

@@ -86,6 +86,7 @@ class Checkpoints:
         if missing or tree is None:
             self._damaged.add(checkpoint)
             return False
+        tree["parts"]["lineage"] = Position.from_parts(tree["parts"]).to_part()
         on_overwrite()
         self._state.load(tree)
         self._saved, self._failed = (*checkpoint.state_id, checkpoint.step), False

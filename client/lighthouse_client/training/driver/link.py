@@ -8,79 +8,60 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, cast
 
 from lighthouse_client.client import LighthouseClient
-from lighthouse_client.connection import logger, parse
-from lighthouse_client.errors import ConfigurationError, LighthouseError, UnavailableError
+from lighthouse_client.connection import logger
+from lighthouse_client.errors import LighthouseError
 from lighthouse_client.heartbeats import Heartbeats
-from lighthouse_client.messages import JobSettings, Report, Signal
+from lighthouse_client.messages import Incident, OperatorFields, Report, Signal
+from lighthouse_client.protocol.actions import Leave, Offer
+from lighthouse_client.protocol.ballot import Stop
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.ranks import Ranks
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.options import Options
 
-# Why a replica should stop, as a number that ranks can agree on. A higher one overrides a lower.
-CARRY_ON, DRAINED, PREEMPTED, JOB_PREEMPTED = range(4)
-_ORDERS = {"drain": DRAINED, "preempt": PREEMPTED, "preempt_job": JOB_PREEMPTED}
+_ORDERS = {"drain": Stop.DRAINED, "preempt": Stop.PREEMPTED, "preempt_job": Stop.JOB_PREEMPTED}
 
 _RELAY_S = 0.1
 _LEAVE_S = 1.0
 _DISK_PATIENCE_S = 1800.0
-
-
-def first_contact(client: LighthouseClient, settings: JobSettings, options: Options) -> int:
-    """Set the job's settings, and check ours against them. Returns the job's `min_replicas`."""
-    deadline = time.monotonic() + options.connect_timeout_s
-    session, warned = client._session, False
-    while True:
-        try:
-            response = session.connection.call("PUT", session.path, settings, timeout_s=5.0, retry_s=1.0)
-            applied = parse(response, "min_replicas")
-            break
-        except UnavailableError as error:
-            if time.monotonic() >= deadline or client.closed:
-                raise
-            if not warned:
-                logger.warning("%s; trying for up to %.0f s", error, options.connect_timeout_s)
-            warned = True
-    limit_s, needed_s = options.quorum_timeout_s, max(applied["join_timeout_s"], applied["heartbeat_timeout_s"])
-    if limit_s is not None and limit_s <= needed_s:
-        name = "join_timeout_s" if needed_s == applied["join_timeout_s"] else "heartbeat_timeout_s"
-        raise ConfigurationError(
-            f"quorum_timeout_s is {limit_s:g}, but the job's {name} is {needed_s:g}: "
-            "this replica would give up before the lighthouse gives up on a missing one"
-        )
-    return int(applied["min_replicas"])
+_INCIDENTS_KEPT = 8  # Every heartbeat repeats the last few, since any one of them may get lost.
 
 
 class Link:
-    """The training thread writes the public attributes, and background threads read them."""
+    """The script's thread writes the public attributes, except `min_replicas`, and background threads read them."""
 
-    def __init__(self, client: LighthouseClient, ranks: Ranks) -> None:
-        self.state_id = (0, 0)  # The committing quorum, and the step.
-        self.has_state = True
+    def __init__(
+        self, client: LighthouseClient, ranks: Ranks, last_saved: Callable[[], tuple[int, float] | None]
+    ) -> None:
+        self.offer = Offer()
+        self.script_step: int | None = None
         self.progress = 0
         self.healing = False
-        self.receiving = False
         self.min_replicas = 1
         self._client = client
         self._ranks = ranks
+        self._last_saved = last_saved
         self._server: RendezvousServer | None = None
         self._heartbeats: Heartbeats | None = None
         self._relay: RendezvousClient | None = None
         self._watched: tuple[int, Group] | None = None
         self._blocked_since: float | None = None
         self._seated_since: float | None = None
+        self._receiving = False
         self._busy_until = 0.0
-        self._stop = CARRY_ON
+        self._stop = Stop.NONE
         self._sums: dict[str, float] = {}
+        self._incidents: list[Incident] = []
 
-    def start(self, server: RendezvousServer) -> None:
-        """Begin to count as live. From here on, rounds wait for this replica."""
+    def open(self, server: RendezvousServer) -> None:
         self._server = server
+
+    def start(self) -> None:
+        """Begin to count as live. From here on, rounds wait for this replica."""
         if self._ranks.rank == 0 and self._heartbeats is None:
             self._heartbeats = Heartbeats(self._client, self._report, on_signal=self._hear, on_error=self._give_up)
             self._heartbeats.start()
@@ -88,7 +69,7 @@ class Link:
             self._relay = RendezvousClient(self._ranks.leader_address)
             threading.Thread(target=self._follow, args=(self._relay,), name="lighthouse-relay", daemon=True).start()
 
-    def leave(self, *, announced: bool, finished: bool = False) -> None:
+    def leave(self, leave: Leave) -> None:
         self._watched = None
         if self._relay is not None:
             self._relay.abort()
@@ -97,16 +78,18 @@ class Link:
             return
         self._heartbeats = None
         heartbeats.silence()
-        quorum_id, step = self.state_id
+        quorum_id, commits = self.offer.state_id
         try:
             if heartbeats.error is None:
                 self._client.leave(
-                    announced=announced,
-                    finished=finished,
-                    step=step,
+                    announced=leave.announced,
+                    finished=leave.finished,
+                    early=leave.for_good,
+                    step=commits,
                     committed_quorum_id=quorum_id,
-                    totals=self._totals(),
-                    retry_s=5 * _LEAVE_S if finished else _LEAVE_S,
+                    script_step=self.script_step,
+                    retry_s=5 * _LEAVE_S if leave.finished else _LEAVE_S,
+                    **self._for_operators(),
                 )
         except LighthouseError as error:
             logger.warning("could not say goodbye, so this replica will count as dead: %s", error)
@@ -114,7 +97,7 @@ class Link:
             heartbeats.stop()
         # If the script calls steps() again, it comes as a new process would, with totals of its own.
         self._client._session.renew()
-        self._sums, self._seated_since = {}, None
+        self._sums, self._seated_since, self._incidents = {}, None, []
 
     def watch(self, quorum_id: int, group: Group) -> None:
         """Abort the group as soon as the lighthouse says that its quorum is over."""
@@ -131,6 +114,13 @@ class Link:
         """Add to the totals from which the job's metrics are summed."""
         for name, amount in amounts.items():
             self._sums[name] = self._sums.get(name, 0) + amount
+
+    def report_incident(self, kind: Literal["bad_batch", "bad_weights", "drift", "save_failed"], detail: str) -> None:
+        """Have the lighthouse record an event and count it. Only rank 0's reports reach it."""
+        number = self._incidents[-1]["number"] + 1 if self._incidents else 1
+        incident = Incident(number=number, kind=kind, step=self.script_step or 0, detail=detail[:500])
+        self._incidents = [*self._incidents, incident][-_INCIDENTS_KEPT:]
+        self.poke()
 
     def advance(self, amount: int = 1) -> None:
         """Show that this replica is working, though its step stands still."""
@@ -154,49 +144,69 @@ class Link:
         finally:
             self._blocked_since = None
 
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[None]:
+        """A heal is of no use to a replica that has to stop, so a request to stop ends this block's transfer."""
+        self._receiving = True
+        try:
+            yield
+        finally:
+            self._receiving = False
+
     def wants_quorum(self, quorum_id: int) -> bool:
         signal = self._heartbeats.signal if self._heartbeats else None
         return signal is not None and signal.wants_after(quorum_id)
 
-    def request_stop(self, why: int = PREEMPTED) -> None:
+    def request_stop(self, why: Stop = Stop.PREEMPTED) -> None:
         self._stop = max(self._stop, why)
-        if self.receiving and (watched := self._watched):
+        if self._receiving and (watched := self._watched):
             watched[1].abort("this replica has to stop, so its heal is of no use")
 
     @property
-    def stop(self) -> int:
+    def stop_requested(self) -> bool:
+        """Whether this process has been told to stop."""
+        return self._stop != Stop.NONE
+
+    @property
+    def stop(self) -> Stop:
         """Why the replica should stop. Only rank 0 knows, and its word goes for all ranks."""
         if self._ranks.rank > 0:
-            return CARRY_ON
+            return Stop.NONE
         if self._ranks.size > 1 and self._server is not None and self._server.get("stop") is not None:
-            return max(self._stop, PREEMPTED)
+            return max(self._stop, Stop.PREEMPTED)
         return self._stop
 
     def check(self) -> None:
         if self._heartbeats is not None and self._heartbeats.error is not None:
             raise self._heartbeats.error
 
-    def _totals(self) -> dict[str, float]:
+    def _for_operators(self) -> OperatorFields:
         elapsed_s = time.monotonic() - self._seated_since if self._seated_since else 0.0
-        return {**self._sums, "elapsed_s": elapsed_s}
+        fields = OperatorFields(totals={**self._sums, "elapsed_s": elapsed_s})
+        if self._incidents:
+            fields["incidents"] = self._incidents
+        if saved := self._last_saved():
+            fields["saved"] = {"step": saved[0], "age_s": max(time.time() - saved[1], 0.0)}
+        return fields
 
     def _report(self) -> Report:
-        (quorum_id, step), blocked_since, watched = self.state_id, self._blocked_since, self._watched
+        ((quorum_id, commits), has_state), blocked_since, watched = self.offer, self._blocked_since, self._watched
         if busy := time.monotonic() < self._busy_until:
             self.advance()
         others: list[Any] = [
             self._server and self._server.get(f"progress/{rank}") for rank in range(1, self._ranks.size)
         ]
-        return {
-            "step": step,
+        report: Report = {
+            "step": commits,
+            "script_step": self.script_step,
             "committed_quorum_id": quorum_id,
-            "has_state": self.has_state,
+            "has_state": has_state,
             "progress": self.progress + sum(int(progress or 0) for progress in others),
             "healing": self.healing or busy,
             "blocked_s": max(time.monotonic() - blocked_since, 0.001) if blocked_since else 0,
             "failed_quorum_id": watched[0] if watched and watched[1].failure else None,
-            "totals": self._totals(),
         }
+        return cast(Report, {**report, **self._for_operators()})
 
     def _hear(self, signal: Signal) -> None:
         self.min_replicas = signal.min_replicas

@@ -10,20 +10,22 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
+from typing import NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from lighthouse_client.connection import logger
-from lighthouse_client.training.collectives.group import Pending
-from lighthouse_client.training.driver.membership import Membership
+from lighthouse_client.protocol.ballot import Ballot
+from lighthouse_client.training.collectives.group import Group, Pending
 from lighthouse_client.training.errors import PeerError, StateError
 from lighthouse_client.training.state.tensors import checksum_all
-from lighthouse_client.training.sync import digests, voting
-from lighthouse_client.training.sync.buckets import Tail, copy_all, plain, split_by_size, views_of
-from lighthouse_client.training.sync.synchronizer import Synchronizer
-from lighthouse_client.training.sync.voting import Vote
+from lighthouse_client.training.state.training_state import TrainingState
+from lighthouse_client.training.sync.buckets import copy_all, plain, split_by_size, views_of
+from lighthouse_client.training.sync.channel import Channel
+from lighthouse_client.training.sync.synchronizer import ABSENT, Share, Synchronizer, Votes
+from lighthouse_client.training.sync.tail import Tail
 
 _AUDITED_FIRST_STEPS = 3
 
@@ -67,29 +69,35 @@ class _Bucket:
         copy_all(targets, sources)
 
 
+class _Counts(NamedTuple):
+    """The averaging's own numbers in the tail."""
+
+    changed: float
+    """A gradient has changed since its bucket was sent."""
+    stale: float
+    """A parameter was frozen or unfrozen in this step, so the buckets are out of date."""
+    present: float
+    samples: float
+    unit: float
+
+
 class GradientAveraging(Synchronizer):
-    def __init__(self, membership: Membership) -> None:
-        super().__init__(membership)
+    def __init__(self, state: TrainingState, bucket_mb: float) -> None:
+        super().__init__(state, bucket_mb)
         if any(getattr(module, "sparse", False) is True for module in self.state.model.modules()):
             raise StateError("sparse gradients cannot be averaged; make the embedding with sparse=False")
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         self._hooks: list[RemovableHandle] = []
-        self._vote: Vote | None = None
+        self._group: Group | None = None  # In which the backward pass launches buckets.
         self._pending: list[Pending] = []
-        self._weight = 0.0
-        self._last = False
+        self._share = ABSENT
         self._overlap = True
         self._spoiled = False
         self._attempts = 0
         self._audit = False
+        self._scale = 1.0
+        self._users: list[float] = []
         self._arrange()
-
-    @property
-    def step(self) -> int:
-        return self.membership.step
-
-    def commits_for(self, steps: int) -> int:
-        return steps
 
     def shared_weights(self) -> Sequence[torch.Tensor]:
         return self.state.parameters
@@ -97,71 +105,71 @@ class GradientAveraging(Synchronizer):
     def layout(self) -> int:
         return self._layout if self._trainable == self._now_trainable() else self._describe()
 
-    def begin_step(self, weight: float, last: bool) -> None:
-        self._begin(weight, last, digests.TRUSTED)
+    def begin_step(self, group: Group | None, share: Share, *, audit: bool) -> None:
+        """`audit`: read the gradients again at the commit, to see changes that left no other trace."""
+        if self._spoiled or self._trainable != self._now_trainable():
+            self._arrange()
+        self._group, self._share, self._pending = group, share, []
+        for bucket in self._buckets:
+            bucket.ready.clear()
+        self._attempts += group is not None
+        self._audit = audit or self._attempts <= _AUDITED_FIRST_STEPS
         self.buffers.remember()
 
     @torch.no_grad()
-    def commit(self, ok: bool) -> bool:
-        vote = self._vote
-        assert vote is not None
-        self.state.check_not_unscaled()
+    def exchange(self, channel: Channel, votes: Votes, commits: int, *, gives_buffers: bool) -> Votes:
+        """Sum the gradients and the votes. After a PeerError, it can be called again with another channel."""
+        self._group = None
+        if votes.ballot.present:
+            self.state.check_not_unscaled()
+        else:
+            # Buckets that have gone already hold gradients of a step that this member will not finish.
+            votes = votes._replace(ballot=votes.ballot._replace(discard=votes.ballot.discard or bool(self._pending)))
+            self._share = ABSENT
+        if self._spoiled:
+            self._arrange()
         stale = self._trainable != self._now_trainable()
         changed = any(bucket.sent != bucket.versions(self._audit) for bucket in self._buckets[: len(self._pending)])
-        sums = self._exchange(vote, vote.ballot(self.layout(), discard=not ok, again=stale or changed, last=self._last))
-        if sums is not None and sums[voting.AGAIN] and not sums[voting.DISCARD] and Vote.in_step(sums):
+        counts, sums = self._sum(channel, votes, commits, (changed, stale), gives_buffers)
+        if (counts.changed or counts.stale) and not sums.ballot.discard:
             if changed and self._overlap:
                 logger.info("gradients changed after the backward pass, so they are now averaged in commit() alone")
                 self._overlap = False
             if stale:
                 self._arrange()
-            sums = self._exchange(vote, vote.ballot(self._layout, last=self._last))
-        self._vote = None
-        if self._conclude(vote, sums) and sums is not None:
-            self._spread(sums[voting.SIZE :], vote.group.size / vote.present)
-            return True
-        self.buffers.restore()
-        self.state.drop_gradients()
-        return False
+            elif counts.stale:
+                channel.fail("the other members now train other parameters, and this one has not run their step")
+            counts, sums = self._sum(channel, votes, commits, (False, False), gives_buffers)
+        self._scale = counts.unit / counts.present / counts.samples if counts.samples else 1.0
+        return sums
 
     @torch.no_grad()
-    def bow_out(self, discard: bool) -> bool:
-        """Take part in the step that the others are doing, with no samples, so that they need not do it again."""
-        if self._vote is None:
-            self._begin(0.0, False, digests.ABSTAINS)
-            self.buffers.remember()
-        vote, self._weight = self._vote, 0.0
-        assert vote is not None
-        ballot = vote.ballot(self._layout, present=False, discard=discard or bool(self._pending))
-        sums, self._vote = self._exchange(vote, ballot), None
-        self.buffers.restore()
-        if sums is not None and sums[voting.AGAIN] and not sums[voting.DISCARD]:
-            sums = None  # Their next pass may have a layout that this replica knows nothing of.
-        self._conclude(vote, sums)
-        return sums is not None
+    def apply(self) -> None:
+        start = 0
+        for bucket in (*self._buckets, self._tail_bucket):
+            bucket.spread(self._users[start : start + len(bucket.parameters)], self._scale)
+            start += len(bucket.parameters)
+        self._tail.adopt_buffers()
+
+    def discard(self) -> None:
+        self._group = None
+        self._spoiled = self._spoiled or bool(self._pending)
+        super().discard()
 
     def close(self) -> None:
-        self._vote = None
+        self._group = None
         for hook in self._hooks:
             hook.remove()
 
-    def _begin(self, weight: float, last: bool, say: int) -> None:
-        if self._spoiled or self._trainable != self._now_trainable():
-            self._arrange()
-        self._weight, self._last, self._pending = weight, last, []
-        for bucket in self._buckets:
-            bucket.ready.clear()
-        every = self.membership.options.digest_every
-        compare = every > 0 and self.step % every == every - 1
-        self._attempts += 1
-        self._audit = compare or self._attempts <= _AUDITED_FIRST_STEPS
-        self._vote = self._open_vote(compare, say)
+    @property
+    def _weight(self) -> float:
+        return self._share.samples and self._share.samples / self._share.unit
 
     def _now_trainable(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.state.parameters]
 
     def _describe(self) -> int:
-        return self._digest_of([plain(each) for each in self.state.parameters], self._now_trainable())
+        return self._layout_of([plain(each) for each in self.state.parameters], self._now_trainable())
 
     def _arrange(self) -> None:
         """Lay the buckets out anew, in fresh memory. The first parameters get their gradients last."""
@@ -169,7 +177,7 @@ class GradientAveraging(Synchronizer):
             hook.remove()
         self._trainable, self._layout, self._spoiled = self._now_trainable(), self._describe(), False
         parameters = [parameter for parameter in self.state.parameters if parameter.requires_grad]
-        limit, device = round(self.membership.options.bucket_mb * 2**20), self.state.device
+        limit, device = self.bucket_bytes, self.state.device
         in_tail = sum(size <= limit for size in accumulate(4 * plain(each).numel() for each in parameters))
         early = parameters[in_tail:][::-1]
         self._buckets, self._hooks = [], []
@@ -181,13 +189,16 @@ class GradientAveraging(Synchronizer):
             self._hooks += [
                 each.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket)) for each in members
             ]
-        self._tail = Tail([plain(each) for each in parameters[:in_tail]], self.buffers, len(parameters), device)
-        self._tail_bucket = _Bucket(parameters[:in_tail], self._tail.data, self._tail.views)
+        self._make_tail(parameters[:in_tail], 0)
         self._order = [each for bucket in (*self._buckets, self._tail_bucket) for each in bucket.parameters]
 
+    def _make_tail(self, parameters: list[torch.Tensor], counts: int) -> None:
+        self._tail = Tail([plain(each) for each in parameters], self.buffers, counts, self.state.device)
+        self._tail_bucket = _Bucket(parameters, self._tail.data, self._tail.views)
+
     def _on_gradient(self, bucket: _Bucket, parameter: torch.Tensor) -> None:
-        vote = self._vote
-        if vote is None or self.accumulating or not self._overlap:
+        group = self._group
+        if group is None or self.accumulating or not self._overlap:
             return
         with self._lock, torch.no_grad():
             bucket.ready.add(id(parameter))
@@ -196,33 +207,36 @@ class GradientAveraging(Synchronizer):
                 turn = self._buckets[len(self._pending)]
                 if len(turn.ready) < len(turn.parameters):
                     break
-                self._launch(vote, turn)
+                self._launch(group, turn)
                 turn.sent = turn.versions(self._audit)
 
-    def _launch(self, vote: Vote, bucket: _Bucket) -> None:
+    def _launch(self, group: Group, bucket: _Bucket) -> None:
         bucket.fill(self._weight)
-        self._pending.append(vote.group.all_reduce(bucket.flat))
+        self._pending.append(group.all_reduce(bucket.flat, provisional=True))
 
-    def _exchange(self, vote: Vote, ballot: list[float]) -> list[float] | None:
-        """Launch what the backward pass has not, and wait for all of it. None if the group failed."""
+    def _sum(
+        self, channel: Channel, votes: Votes, commits: int, resend: tuple[bool, bool], gives_buffers: bool
+    ) -> tuple[_Counts, Votes]:
+        """Launch what the backward pass has not, and wait for all of it."""
         for bucket in self._buckets[len(self._pending) :]:
-            self._launch(vote, bucket)
-        self._tail_bucket.fill(self._weight)
-        used = [float(self._weight > 0 and parameter.grad is not None) for parameter in self._order]
-        self._tail.fill(ballot + used, vote.group.rank == 0)
-        pending, self._pending = [*self._pending, vote.group.all_reduce(self._tail.flat)], []
+            self._launch(channel.group, bucket)
+        present, weight = votes.ballot.present, self._weight
+        used = [weight > 0 and parameter.grad is not None for parameter in self._order]
+        numbers = [*_Counts(*resend, present, *self._share), *votes.ballot, *used, *votes.table]
+        if self._tail.counts != len(numbers):
+            self._make_tail(self._tail_bucket.parameters, len(numbers))
+        self._tail_bucket.fill(weight)
+        check = (commits, self.layout()) if present else None
+        pending = [*self._pending, self._tail.launch(channel, numbers, check, gives_buffers=gives_buffers)]
+        self._pending = []
         try:
-            with self.membership.link.blocked():
-                for each in pending:
-                    each.wait()
+            for each in pending:
+                each.wait()
+            sums = iter(self._tail.read(channel))
         except PeerError:
             self._spoiled = True
-            return None
-        return self._tail.counts()
-
-    def _spread(self, used: list[float], scale: float) -> None:
-        start = 0
-        for bucket in (*self._buckets, self._tail_bucket):
-            bucket.spread(used[start : start + len(bucket.parameters)], scale)
-            start += len(bucket.parameters)
-        self._tail.adopt_buffers()
+            raise
+        counts = _Counts(*islice(sums, len(_Counts._fields)))
+        ballot = Ballot(*map(int, islice(sums, len(Ballot._fields))))
+        self._users = list(islice(sums, len(used)))
+        return counts, Votes(ballot, list(sums))

@@ -1,4 +1,4 @@
-"""Flat buffers in which gradients, module buffers and votes are summed.
+"""Flat buffers in which gradients and module buffers are summed.
 
 An operation of a failed group may go on writing to its tensor. So nothing of the script's is ever reduced
 directly, and these buffers are thrown away with the group.
@@ -11,7 +11,6 @@ import torch
 
 from lighthouse_client.training.errors import StateError
 from lighthouse_client.training.state.tensors import local
-from lighthouse_client.training.sync import voting
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -92,29 +91,3 @@ def _as_wire(buffer: torch.Tensor) -> torch.Tensor:
     if buffer.dtype in (torch.float32, torch.float16, torch.bfloat16):
         return buffer
     return buffer.view(-1).view(torch.uint8)
-
-
-class Tail:
-    """The last thing summed in a step: some tensors, the module buffers, the ballot and further counts."""
-
-    def __init__(self, like: Sequence[torch.Tensor], buffers: ModuleBuffers, counts: int, device: torch.device) -> None:
-        dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in like) else torch.float32
-        sizes = [sum(each.numel() for each in like), sum(each.numel() for each in buffers.wire), voting.SIZE + counts]
-        self.flat = torch.zeros(sum(sizes), dtype=dtype, device=device)
-        self.data, self._buffer_part, self._count_part = self.flat.split(sizes)
-        self.views = views_of(self.data, like)
-        self._buffers = buffers
-        self._buffer_views = views_of(self._buffer_part, buffers.wire)
-
-    def fill(self, counts: list[float], first_member: bool) -> None:
-        if self._buffer_views:
-            self._buffers.write(self._buffer_views) if first_member else self._buffer_part.zero_()
-        self._count_part.copy_(torch.tensor(counts, dtype=self.flat.dtype))
-
-    def counts(self) -> list[float]:
-        counts: list[float] = self._count_part.tolist()
-        return counts
-
-    def adopt_buffers(self) -> None:
-        if self._buffer_views:
-            self._buffers.read(self._buffer_views)

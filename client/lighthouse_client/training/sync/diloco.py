@@ -1,12 +1,12 @@
-"""LocalSGD, DiLoCo and streaming DiLoCo (arXiv 2311.08105, 2501.18512): their settings, and when each sync is due."""
+"""LocalSGD, DiLoCo and streaming DiLoCo (arXiv 2311.08105, 2501.18512): their settings."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 
 from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.protocol.schedule import Schedule
 from lighthouse_client.training.options import require_integer
 
 Fragment = torch.nn.Module | Iterable[torch.nn.Module | torch.Tensor]
@@ -88,25 +88,6 @@ class DiLoCo(LocalSGD):
                 "outer_optimizer must make the optimizer, as in lambda weights: torch.optim.SGD(weights, lr=0.7)"
             )
         self._outer_optimizer = outer_optimizer
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """Sync number k is the lighthouse's step k, and concerns fragment k mod `fragments`."""
-
-    sync_every: int
-    fragments: int
-    delay: int
-
-    def sends_at(self, sync: int) -> int:
-        return (sync + 1) * self.sync_every // self.fragments
-
-    def syncs_for(self, steps: int) -> int:
-        """How many syncs it takes until every fragment has shared all of so many steps."""
-        if steps == 0:
-            return 0
-        first_at_the_end = -(-steps * self.fragments // self.sync_every) - 1
-        return first_at_the_end + self.fragments
 
 
 def _parameters_of(fragment: Fragment) -> list[torch.Tensor]:

@@ -1,35 +1,42 @@
-"""How replicas keep each other level between quorums: the part of a `Replica` that its `sync` argument picks."""
+"""What the two ways of keeping replicas level have in common. Neither knows who the members are."""
 
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from lighthouse_client.training.driver.membership import Membership
+from lighthouse_client.protocol.ballot import Ballot
 from lighthouse_client.training.state.tensors import checksum_all
-from lighthouse_client.training.sync import digests
+from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import ModuleBuffers
-from lighthouse_client.training.sync.voting import Departure, Vote
+
+
+class Share(NamedTuple):
+    """A member's part in a step: its number of samples, and a guess at all members' that all of them share."""
+
+    samples: float
+    unit: float
+
+
+ABSENT = Share(0, 0)
+
+
+class Votes(NamedTuple):
+    """What is summed with a commit's tensors: one member's, or the sum."""
+
+    ballot: Ballot
+    table: list[float]
+    """Further small whole numbers, as many on every member."""
 
 
 class Synchronizer(ABC):
-    def __init__(self, membership: Membership) -> None:
-        self.membership = membership
-        self.state = membership.state
-        self.buffers = ModuleBuffers(self.state.model)
+    def __init__(self, state: TrainingState, bucket_mb: float) -> None:
+        self.state = state
+        self.buffers = ModuleBuffers(state.model)
+        self.bucket_bytes = round(bucket_mb * 2**20)
         self.accumulating = False
-        self.departure: Departure | None = None
-        self.all_save = False
-
-    @property
-    @abstractmethod
-    def step(self) -> int:
-        """The script's step."""
-
-    @abstractmethod
-    def commits_for(self, steps: int) -> int:
-        """The lighthouse's step once the script has done so many."""
 
     @abstractmethod
     def shared_weights(self) -> Sequence[torch.Tensor]:
@@ -40,43 +47,21 @@ class Synchronizer(ABC):
         """A digest of what the members exchange, and when."""
 
     @abstractmethod
-    def begin_step(self, weight: float, last: bool) -> None:
-        """`weight`: this replica's share of the step's samples. `last`: it will want a quorum afterwards."""
+    def apply(self) -> None:
+        """The step is committed: leave in the parameters the gradients that the script should apply."""
 
     @abstractmethod
-    def commit(self, ok: bool) -> bool: ...
-
-    def settle(self, steps: int | None) -> bool:
-        """Do what is due between two steps. True if that may have changed the replica's standing."""
-        return False
-
-    def bow_out(self, discard: bool) -> bool:
-        """Tell the other members that this one is going, if that spares them work. True if they now know."""
-        return False
-
-    def finish(self) -> None:  # noqa: B027
-        """The job is done: leave its result in the model."""
-
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Take everything off the model."""
 
-    def fingerprint(self) -> tuple[int, int]:
-        weights = checksum_all(self.shared_weights()) if self.membership.options.digest_every else 0
-        return weights, self.layout()
+    def digest(self) -> int:
+        return checksum_all(self.shared_weights())
 
-    def _open_vote(self, compare: bool, say: int = digests.TRUSTED) -> Vote:
-        vote = Vote(self.membership)
-        if compare and vote.group.size > 1:
-            vote.comparison = digests.Comparison(vote.group, *self.fingerprint(), say)
-        return vote
+    @torch.no_grad()
+    def discard(self) -> None:
+        self.buffers.restore()
+        self.state.drop_gradients()
 
-    def _conclude(self, vote: Vote, sums: list[float] | None) -> bool:
-        committed = vote.conclude(sums)
-        self.departure, self.all_save = vote.departure, vote.all_save
-        return committed
-
-    def _digest_of(self, tensors: Sequence[torch.Tensor], *more: object) -> int:
-        options = self.membership.options
-        shared = (options.bucket_mb, options.digest_every, options.ask_every_step, self.membership.checkpoints is None)
+    def _layout_of(self, tensors: Sequence[torch.Tensor], *more: object) -> int:
         shapes = [(each.dtype, tuple(each.shape)) for each in (*tensors, *self.buffers.wire)]
-        return zlib.crc32(repr((shared, shapes, more)).encode())
+        return zlib.crc32(repr((self.bucket_bytes, shapes, more)).encode())

@@ -1,0 +1,264 @@
+"""What the machine has the driver do.
+
+A transition gives any number of plain actions and then one `Blocking` action, whose outcome is the next event.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal, NamedTuple
+
+from lighthouse_client.messages import Quorum
+from lighthouse_client.protocol.ballot import Vote
+from lighthouse_client.protocol.events import Claim
+from lighthouse_client.protocol.roll_call import Row
+
+StopReason = Literal["finished", "already_finished", "preempted", "drained"]
+
+
+class Offer(NamedTuple):
+    """What a replica tells the lighthouse about its state, in every heartbeat and request."""
+
+    state_id: tuple[int, int] = (0, 0)
+    has_state: bool = True
+
+
+class Deal(NamedTuple):
+    """The script's place in one step. It stays as it is, even if another quorum commits that step."""
+
+    quorum_id: int
+    rank: int
+    size: int
+
+
+class Heal(Enum):
+    BLOCKING = auto()  # The whole state, while all members wait.
+    OUTLINE = auto()  # All but the large tensors, which follow in pieces while the others train.
+    LAST_OUTLINE = auto()  # The same once all pieces have come, with a digest that the whole state must match.
+
+
+class Action:
+    __slots__ = ()
+
+
+class Blocking(Action):
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Poke(Action):
+    """Send a heartbeat now."""
+
+
+@dataclass(frozen=True, slots=True)
+class BackOff(Action):
+    failures: int
+
+
+@dataclass(frozen=True, slots=True)
+class Disregard(Action):
+    """Leave this checkpoint and all older ones unused."""
+
+    claim: Claim
+
+
+@dataclass(frozen=True, slots=True)
+class Sit(Action):
+    """Take this quorum's place. Unless the group is `kept`, close the old one and make a new one."""
+
+    quorum: Quorum
+    kept: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Retire(Action):
+    """Abort the group."""
+
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReportSeat(Action):
+    """Log that this replica is ready to train in a new group."""
+
+    deal: Deal
+
+
+@dataclass(frozen=True, slots=True)
+class ReportMismatch(Action):
+    odd: bool
+    heals: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Open(Action):
+    """Begin an attempt at a commit, with a roll call if there is a `row`. Without a `deal`, contribute nothing."""
+
+    deal: Deal | None
+    row: Row | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class StartPieces(Action):
+    """Send or receive pieces of a rolling heal in the background, until the next `Exchange`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Apply(Action):
+    """The step is committed: hand its gradients to the script, and move on in the data."""
+
+    salvaged: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Discard(Action):
+    """Drop the step's gradients, and restore the buffers that its forward pass changed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Send(Action):
+    """Under DiLoCo, start a fragment's sync, with a roll call if there is a `row`."""
+
+    fragment: int
+    vote: Vote
+    deal: Deal
+    row: Row | None
+
+
+@dataclass(frozen=True, slots=True)
+class KeepResult(Action):
+    """Under DiLoCo, put the global weights in the model."""
+
+
+@dataclass(frozen=True, slots=True)
+class Leave(Action):
+    """Say goodbye, and close the group. `for_good`: the script has called finish()."""
+
+    announced: bool
+    finished: bool = False
+    for_good: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ListSaves(Blocking):
+    """Gives Listed, Stopped or Failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ask(Blocking):
+    """Gives Granted, Stopped, JobOver or StateLacking. If that last changes nothing, the same request goes on."""
+
+    offer: Offer
+    diverged: bool
+    init_sync: bool
+    target: int | None
+    commit_failures: int
+    heal_failures: int
+    awaited: bool
+    """The other members are asking too and count on this one, so it asks even if it has been told to stop."""
+
+
+@dataclass(frozen=True, slots=True)
+class Load(Blocking):
+    """Gives Loaded or Failed."""
+
+    claim: Claim
+
+
+@dataclass(frozen=True, slots=True)
+class Connect(Blocking):
+    """Gives Done or Failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Compare(Blocking):
+    """Hold a roll call. Gives Compared or Failed."""
+
+    row: Row
+
+
+@dataclass(frozen=True, slots=True)
+class Serve(Blocking):
+    """Send the state to those who heal from this replica, if any do. Gives Done or Failed."""
+
+    kind: Heal
+
+
+@dataclass(frozen=True, slots=True)
+class Receive(Blocking):
+    """Gives Loaded or Failed."""
+
+    kind: Heal
+    in_place: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange(Blocking):
+    """Sum the open attempt's gradients and ballots in the present group. Gives Tallied or Failed."""
+
+    vote: Vote
+    dealt_to: int
+    rank: int | None
+    """This member's rank in the deal, if it contributes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Confer(Blocking):
+    """Under DiLoCo, sum the ballots of this replica's own ranks. Gives Tallied."""
+
+    vote: Vote
+
+
+@dataclass(frozen=True, slots=True)
+class Collect(Blocking):
+    """Under DiLoCo, wait for the sync that was sent. Gives Tallied or Failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Merge(Blocking):
+    """Under DiLoCo, apply the sync that was collected. Gives Merged."""
+
+
+@dataclass(frozen=True, slots=True)
+class StartSave(Blocking):
+    """Copy the state, and write it in the background. Gives Saved, which is not ok while an earlier write goes on."""
+
+
+@dataclass(frozen=True, slots=True)
+class SaveAlone(Blocking):
+    """Write the state, and wait for that. Gives Saved."""
+
+
+@dataclass(frozen=True, slots=True)
+class SaveTogether(Blocking):
+    """One member `writes`, and then all meet to hear how it went. Gives Saved or Failed."""
+
+    writes: bool
+    last_turn: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Step(Blocking):
+    """Have the script do a step. Gives Commit."""
+
+    deal: Deal
+
+
+@dataclass(frozen=True, slots=True)
+class Answer(Blocking):
+    """The attempt at a commit is over. Gives Next."""
+
+    committed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class End(Blocking):
+    """There are no more steps. Gives Next if the script wants more after all."""
+
+    reason: StopReason | None
+
+
+@dataclass(frozen=True, slots=True)
+class GiveUp(Blocking):
+    """Raise an error. Gives Interrupted."""
+
+    why: Literal["discards", "futile_heals", "unsaved"]

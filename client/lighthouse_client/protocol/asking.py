@@ -1,0 +1,84 @@
+"""Asking the lighthouse for a quorum, with the best state that this replica has in memory or on disk.
+
+A checkpoint is first only claimed. It is read when the lighthouse finds nobody with anything as good in memory.
+"""
+
+from lighthouse_client.protocol.actions import Action, Ask, BackOff, Disregard, ListSaves, StopReason
+from lighthouse_client.protocol.ballot import Stop
+from lighthouse_client.protocol.events import Claim, Failed, JobOver, Listed, StateLacking, Stopped
+from lighthouse_client.protocol.trainer import Farewell, Stage, Trainer, Transition, at_stage, break_seat, is_sound
+
+_QUICK_RETRIES = 2  # More failures in a row have a lasting cause, which asking at full speed would not mend.
+
+
+def ask(trainer: Trainer) -> Transition:
+    actions: list[Action] = [BackOff(trainer.failures - _QUICK_RETRIES)] if trainer.failures > _QUICK_RETRIES else []
+    may_need_disk = trainer.seat is None or trainer.claim is not None or not is_sound(trainer)
+    return trainer, [*actions, ListSaves() if trainer.config.save_every and may_need_disk else request(trainer)]
+
+
+def request(trainer: Trainer) -> Ask:
+    broken = trainer.seat is not None and trainer.seat.stage is Stage.BROKEN
+    early = has_local_steps_only(trainer)
+    return Ask(
+        trainer.offer,
+        # A member that says `diverged` heals from one with the same state id that does not. So a copy in memory is
+        # preferred to an equal one on disk, one reader to many, and local steps to none.
+        diverged=trainer.claim is not None or (early and trainer.position.step == trainer.position.origin[0]),
+        init_sync=trainer.config.init_sync and not early,
+        target=trainer.target,
+        commit_failures=max(trainer.failures, 1) if broken else 0,
+        heal_failures=trainer.heal_failures,
+        awaited=trainer.seat is not None and not broken,
+    )
+
+
+def has_local_steps_only(trainer: Trainer) -> bool:
+    """Before DiLoCo's first sync the lighthouse sees step 0 everywhere, and would have all copy the first member."""
+    return trainer.config.local_steps and trainer.position.commits == 0
+
+
+def on_listed(trainer: Trainer, event: Listed) -> Transition:
+    claim = _if_better(trainer, event.newest)
+    if not _rechecking(trainer):
+        trainer = trainer._replace(claim=claim)
+        return trainer, [request(trainer)]
+    if claim != trainer.claim:  # A save has ended since the claim was made, such as that of a replica that just left.
+        return break_seat(trainer, "the checkpoints have changed")
+    return at_stage(trainer, Stage.LOAD), []
+
+
+def on_listing_failed(trainer: Trainer, event: Failed) -> Transition:
+    """Asking without knowing what is on disk could start the job from an older state, so the listing is tried again."""
+    if _rechecking(trainer):
+        return break_seat(trainer, event.why)
+    return trainer._replace(failures=trainer.failures + 1), []
+
+
+def on_state_lacking(trainer: Trainer, event: StateLacking) -> Transition:
+    if event.void and trainer.claim is not None:
+        return trainer._replace(claim=None), [Disregard(trainer.claim), ListSaves()]
+    trainer = trainer._replace(claim=_if_better(trainer, event.newest))
+    return trainer, [request(trainer)]
+
+
+def on_stopped(trainer: Trainer, event: Stopped) -> Transition:
+    # Whether anybody else still holds this state cannot be known without a quorum, so it is saved.
+    farewell = Farewell(reason_for(event.why), announced=False, saves=trainer.ever_seated)
+    return trainer._replace(farewell=farewell), []
+
+
+def on_job_over(trainer: Trainer, event: JobOver) -> Transition:
+    return trainer._replace(farewell=Farewell("already_finished", announced=True)), []
+
+
+def reason_for(stop: Stop) -> StopReason:
+    return "drained" if stop == Stop.DRAINED else "preempted"
+
+
+def _rechecking(trainer: Trainer) -> bool:
+    return trainer.seat is not None and trainer.seat.stage is Stage.RECHECK
+
+
+def _if_better(trainer: Trainer, newest: Claim | None) -> Claim | None:
+    return newest if newest and (not is_sound(trainer) or newest.state_id > trainer.position.state_id) else None

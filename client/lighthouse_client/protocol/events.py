@@ -1,0 +1,133 @@
+"""What the machine is told: by the script, or as the outcome of the action that it waits for.
+
+All ranks of a replica get the same events, so an action that failed on one rank has failed on all.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lighthouse_client.messages import Quorum
+from lighthouse_client.protocol.ballot import Ballot, Stop
+from lighthouse_client.protocol.position import Position
+from lighthouse_client.protocol.roll_call import Reading
+
+
+class Claim(NamedTuple):
+    """A checkpoint, which a replica offers to the lighthouse as if it held that state."""
+
+    state_id: tuple[int, int]
+    handle: tuple[Any, ...] = ()
+    """What the driver needs to find it again."""
+
+
+class Event:
+    __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Next(Event):
+    """The script has applied its last step, if that was committed, and wants another."""
+
+    total: int | None = None
+    data_ended: bool = False
+    finish: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Commit(Event):
+    ok: bool = True
+    finish: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Exit(Event):
+    """The script has left the replica's `with` block."""
+
+    orderly: bool = True
+    whole: bool = True
+    """False after any exception, which may have come in the middle of an update."""
+    finish: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Interrupted(Event):
+    """An action raised an error that goes to the script. `spoiled`: it may have changed part of the state."""
+
+    spoiled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Done(Event):
+    """The action went well."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed(Event):
+    """A peer, the network or the disk failed. `spoiled`: part of the state was overwritten, or the step discarded."""
+
+    why: str = ""
+    spoiled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Listed(Event):
+    newest: Claim | None
+
+
+@dataclass(frozen=True, slots=True)
+class Granted(Event):
+    quorum: Quorum
+
+
+@dataclass(frozen=True, slots=True)
+class StateLacking(Event):
+    """The lighthouse waits for a better state than the callers offer. `void`: a reset has voided theirs."""
+
+    newest: Claim | None
+    void: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Stopped(Event):
+    """The replica was told to stop while it waited for a quorum."""
+
+    why: Stop
+
+
+@dataclass(frozen=True, slots=True)
+class JobOver(Event):
+    """The job finished before this replica came."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded(Event):
+    position: Position
+    data_ended: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Compared(Event):
+    """The roll call's outcome: see the functions of the same names in `roll_call`."""
+
+    reading: Reading
+    trainers: tuple[int, ...]
+    salvageable: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Tallied(Event):
+    """`stop` is the reason that this replica's own ballot gave, and `reading` that of a periodic roll call."""
+
+    sums: Ballot
+    stop: Stop = Stop.NONE
+    reading: Reading = Reading()  # noqa: RUF009 - It is immutable.
+
+
+@dataclass(frozen=True, slots=True)
+class Merged(Event):
+    data_ended: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Saved(Event):
+    ok: bool

@@ -1,0 +1,80 @@
+"""Every way out of a job. Each sets a `Farewell`, and `depart` alone acts on it."""
+
+from lighthouse_client.protocol import saving, stepping
+from lighthouse_client.protocol.actions import (
+    Action,
+    Discard,
+    End,
+    KeepResult,
+    Leave,
+    Load,
+    Merge,
+    Receive,
+    StopReason,
+)
+from lighthouse_client.protocol.events import Exit, Interrupted
+from lighthouse_client.protocol.trainer import Farewell, Stage, Trainer, Transition, Weights, break_seat
+
+
+def depart(trainer: Trainer) -> Transition:
+    farewell = trainer.farewell
+    assert farewell is not None
+    if farewell.saves:
+        return trainer._replace(farewell=farewell._replace(saves=False)), saving.save_alone(trainer)
+    return _leave(trainer, Leave(farewell.announced), farewell.reason)
+
+
+def bow_out(trainer: Trainer, reason: StopReason | None) -> Transition:
+    """For a replica that stops on its own account. It stands in for one step, so that the others need not redo it."""
+    seat, opened, config = trainer.seat, trainer.deal is not None, trainer.config
+    trainer = trainer._replace(deal=None)
+    if seat is None or trainer.needs_quorum or config.local_steps or seat.stage is not Stage.READY:
+        farewell = Farewell(reason, announced=trainer.needs_quorum)
+        return trainer._replace(farewell=farewell), [Discard()] if opened else []
+    # Without salvage, its samples could be trained on only if the whole step is dealt again.
+    discard = config.deals_data and not config.salvage
+    trainer = trainer._replace(farewell=Farewell(reason, announced=True))
+    return stepping.stand_in(trainer, discard=discard, opened=opened)
+
+
+def close_down(trainer: Trainer) -> Transition:
+    """This replica has reached its last step, and has asked for a quorum since."""
+    # A spare that knows nothing of finish() keeps a quorum from being a closing one, but all its members are done.
+    if not trainer.seated.quorum.closing and trainer.final_step is None:
+        if trainer.data_ended:  # Some members asked before they learnt that the data had run out, so ask again.
+            return trainer._replace(wanted=True), []
+        trainer, actions = bow_out(trainer, "finished")
+        return trainer, [KeepResult(), *actions]
+    return saving.all_wait(trainer._replace(closed=True)), [KeepResult()]
+
+
+def finish(trainer: Trainer) -> Transition:
+    """The last save is done. The replica keeps its seat, in case the script asks for more steps."""
+    return trainer._replace(closed=False, wanted=True), [End("finished")]
+
+
+def on_exit(trainer: Trainer, event: Exit) -> Transition:
+    finishing = trainer.finishing or event.finish
+    if trainer.awaiting == End("finished"):
+        return _leave(trainer, Leave(announced=True, finished=True, for_good=finishing), "finished")
+    if not event.orderly:
+        return _leave(trainer, Leave(announced=False), None)
+    weights = trainer.weights if event.whole else Weights.PARTIAL
+    return trainer._replace(exiting=True, finishing=finishing, weights=weights), []
+
+
+def on_interrupted(trainer: Trainer, event: Interrupted) -> Transition:
+    """The members are no longer at one point of the protocol, so the group is given up."""
+    actions: list[Action] = [Discard()] if trainer.deal else []
+    if event.spoiled or isinstance(trainer.awaiting, Load | Receive | Merge):
+        trainer = trainer._replace(weights=Weights.PARTIAL, overwriting=False)
+    if trainer.seat is not None and trainer.seat.stage is not Stage.BROKEN:
+        trainer, retiring = break_seat(trainer, "this replica has met an error")
+        actions = retiring + actions
+    trainer = trainer._replace(deal=None, save_turn=None, farewell=None, closed=False, futile_heals=0)
+    return trainer, [*actions, End(None)]
+
+
+def _leave(trainer: Trainer, leave: Leave, reason: StopReason | None) -> Transition:
+    trainer = trainer._replace(seat=None, deal=None, farewell=None, wanted=False, in_flight=False, save_turn=None)
+    return trainer, [leave, End(reason)]

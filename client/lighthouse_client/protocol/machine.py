@@ -1,0 +1,139 @@
+"""The trainer's protocol: a state and an event go in, and a state and actions come out.
+
+Invariants:
+1. Members of a quorum commit only from one state, and read one sum of ballots, so they decide alike.
+2. A state is saved or served only between steps, and only if `is_sound`. The lighthouse is offered no other.
+3. A group that has failed is never used again, and the next request says so.
+4. The position changes only by a commit, a local step, a heal or a resume.
+5. The script's gradients change only once their step is committed, so a step can always be sent again.
+6. The script gets a step only with a sound state, or to warm up. Its rank and world size last for the whole step.
+7. Every rank of a replica runs this machine on the same events, so all take every branch together.
+
+The machine always waits for the outcome of one blocking action, which is `Trainer.awaiting`. `TRANSITIONS` says what
+an outcome does to the state, and `decide` what to do next.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from lighthouse_client.protocol import actions as act
+from lighthouse_client.protocol import asking, events, leaving, saving, seating, stepping
+from lighthouse_client.protocol.trainer import Stage, Trainer, Transition
+
+MAX_FUTILE_HEALS = 3
+
+
+def advance(trainer: Trainer, event: events.Event) -> Transition:
+    """The last of the actions is a blocking one."""
+    kind = type(event)
+    handle = TRANSITIONS.get((type(trainer.awaiting), kind)) or TRANSITIONS[act.Blocking, kind]
+    after, actions = handle(trainer, event)
+    while not (actions and isinstance(awaited := actions[-1], act.Blocking)):
+        after, more = decide(after)
+        actions = actions + more
+    if is_urgent(trainer.offer, after.offer):
+        actions = [act.Poke(), *actions]
+    return after._replace(awaiting=awaited), actions
+
+
+def is_urgent(before: act.Offer, after: act.Offer) -> bool:
+    """Until the lighthouse hears of a quorum's first commit, an abandoned history could still pass for the newest."""
+    return before.state_id[0] != after.state_id[0] or before.has_state != after.has_state
+
+
+def decide(trainer: Trainer) -> Transition:
+    """What comes next, in order of urgency."""
+    if trainer.deal is not None and not trainer.exiting:
+        return _salvage(trainer)
+    if trainer.save_turn is not None:
+        return saving.take_turn(trainer)
+    done = trainer.ends_within(0)
+    if trainer.farewell is not None:
+        if done and trainer.farewell.after_the_end and not trainer.exiting:
+            return trainer._replace(farewell=None), []
+        return leaving.depart(trainer)
+    if trainer.exiting:
+        if trainer.save_due and trainer.deal is None:
+            return saving.start_if_saver(trainer)
+        return leaving.bow_out(trainer, None)
+    if trainer.warm_ups and not done:
+        return stepping.warm_up(trainer)
+    if trainer.closed:
+        return leaving.finish(trainer)
+    if trainer.futile_heals >= MAX_FUTILE_HEALS:
+        return trainer, [act.GiveUp("futile_heals")]
+    if trainer.needs_quorum or (done and not trainer.seated.unused):
+        return asking.ask(trainer)
+    if trainer.seated.stage is not Stage.READY:
+        return seating.take_next_stage(trainer)
+    return leaving.close_down(trainer) if done or trainer.seated.quorum.closing else _train(trainer)
+
+
+def _train(trainer: Trainer) -> Transition:
+    if trainer.config.local_steps:
+        if sync := stepping.sync_if_due(trainer):
+            return sync
+    elif trainer.finishing and not trainer.seated.salvage:  # The others may have begun a step, and learn of it there.
+        return stepping.stand_in(trainer, discard=True)
+    return saving.start_if_saver(trainer) if trainer.save_due else stepping.begin(trainer)
+
+
+def _salvage(trainer: Trainer) -> Transition:
+    """The script waits in commit(), whose group has failed. Its gradients go to the next, unless that is of no use."""
+    seat = trainer.seated
+    if trainer.farewell or trainer.wanted or seat.quorum.closing or seating.needs_state_between_steps(seat):
+        return stepping.drop_step(trainer)
+    if seat.stage is Stage.BROKEN:
+        return asking.ask(trainer)
+    if seat.stage is not Stage.READY:
+        return seating.take_next_stage(trainer)
+    return (trainer, [stepping.exchange(trainer)]) if seat.salvage else stepping.drop_step(trainer)
+
+
+def _on_next(trainer: Trainer, event: events.Next) -> Transition:
+    finishing = trainer.finishing or event.finish
+    return trainer._replace(total=event.total, data_ended=event.data_ended, finishing=finishing), []
+
+
+def _on_save_started(trainer: Trainer, event: events.Saved) -> Transition:
+    """If an earlier write is still going on, the save stays due, and is tried again after the next step."""
+    if event.ok or trainer.exiting:
+        return trainer, []
+    return stepping.begin(trainer._replace(save_due=True))
+
+
+TRANSITIONS: dict[tuple[type[act.Blocking], type[events.Event]], Callable[[Trainer, Any], Transition]] = {
+    (act.End, events.Next): _on_next,
+    (act.Answer, events.Next): _on_next,
+    (act.ListSaves, events.Listed): asking.on_listed,
+    (act.ListSaves, events.Failed): asking.on_listing_failed,
+    (act.ListSaves, events.Stopped): asking.on_stopped,
+    (act.Ask, events.StateLacking): asking.on_state_lacking,
+    (act.Ask, events.Stopped): asking.on_stopped,
+    (act.Ask, events.JobOver): asking.on_job_over,
+    (act.Ask, events.Granted): seating.on_granted,
+    (act.Load, events.Loaded): seating.on_loaded,
+    (act.Load, events.Failed): seating.on_load_failed,
+    (act.Connect, events.Done): seating.on_connected,
+    (act.Connect, events.Failed): seating.on_failed,
+    (act.Compare, events.Compared): seating.on_compared,
+    (act.Compare, events.Failed): seating.on_failed,
+    (act.Serve, events.Done): seating.on_served,
+    (act.Serve, events.Failed): seating.on_failed,
+    (act.Receive, events.Loaded): seating.on_loaded,
+    (act.Receive, events.Failed): seating.on_load_failed,
+    (act.Step, events.Commit): stepping.on_commit,
+    (act.Exchange, events.Tallied): stepping.on_exchanged,
+    (act.Exchange, events.Failed): stepping.on_exchange_failed,
+    (act.Confer, events.Tallied): stepping.on_conferred,
+    (act.Collect, events.Tallied): stepping.on_collected,
+    (act.Collect, events.Failed): stepping.on_collect_failed,
+    (act.Merge, events.Merged): stepping.on_merged,
+    (act.StartSave, events.Saved): _on_save_started,
+    (act.SaveTogether, events.Saved): saving.on_turn_ended,
+    (act.SaveTogether, events.Failed): saving.on_turn_failed,
+    (act.SaveAlone, events.Saved): saving.on_saved_alone,
+    # These two may come whatever the machine waits for.
+    (act.Blocking, events.Exit): leaving.on_exit,
+    (act.Blocking, events.Interrupted): leaving.on_interrupted,
+}

@@ -1,0 +1,169 @@
+"""Taking a seat: from the lighthouse's answer until every member that trains holds the same state."""
+
+from lighthouse_client.protocol.actions import (
+    Action,
+    Compare,
+    Connect,
+    Heal,
+    ListSaves,
+    Load,
+    Receive,
+    ReportMismatch,
+    ReportSeat,
+    Serve,
+    Sit,
+)
+from lighthouse_client.protocol.events import Compared, Done, Failed, Granted, Loaded
+from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading, Row, Say
+from lighthouse_client.protocol.trainer import Seat, Stage, Trainer, Transition, Weights, at_stage, break_seat
+
+
+def on_granted(trainer: Trainer, event: Granted) -> Transition:
+    quorum, old = event.quorum, trainer.seat
+    kept = old is not None and old.quorum.quorum_id == quorum.quorum_id
+    seat = Seat(quorum, Stage.CONNECT, tuple(range(quorum.replica_world_size)), kept)
+    if old is not None and kept:
+        seat = seat._replace(saver=old.saver, handovers=old.handovers)
+    if trainer.claim is not None and not quorum.heal:
+        seat = seat._replace(stage=Stage.RECHECK)
+    elif kept and _is_level(seat) and not quorum.closing:
+        seat = seat._replace(stage=Stage.READY)
+    if not kept and not quorum.closing:  # Some members may not have heard of finish().
+        trainer = trainer._replace(final_step=None)
+    return trainer._replace(seat=seat, wanted=False), [Sit(quorum, kept)]
+
+
+def needs_state_between_steps(seat: Seat) -> bool:
+    """Whether the next stage reads or replaces the state in a way that a step under way would spoil."""
+    return seat.stage is Stage.LOAD or (seat.stage is Stage.HEAL and (seat.quorum.heal or not seat.salvage))
+
+
+def take_next_stage(trainer: Trainer) -> Transition:
+    seat = trainer.seated
+    match seat.stage:
+        case Stage.RECHECK:
+            return trainer, [ListSaves()]
+        case Stage.LOAD:
+            assert trainer.claim is not None
+            return trainer._replace(overwriting=True), [Load(trainer.claim)]
+        case Stage.CONNECT:
+            return trainer, [Connect()]
+        case Stage.PLAN:
+            return trainer, [Compare(_row_before_heal(trainer))]
+        case Stage.HEAL if seat.quorum.heal:
+            in_place = not keeps_its_copy(trainer)
+            return trainer._replace(overwriting=in_place), [Receive(seat.heal, in_place)]
+        case Stage.HEAL:
+            return trainer, [Serve(seat.heal)]
+    return trainer, [Compare(_row_after_heal(trainer))]
+
+
+def keeps_its_copy(trainer: Trainer) -> bool:
+    """This healer's state is the next best should the only source die, so it stays until the new one is whole."""
+    return trainer.seated.quorum.stage and trainer.claim is None
+
+
+def on_connected(trainer: Trainer, event: Done) -> Transition:
+    seat = trainer.seated
+    if seat.quorum.max_world_size < seat.quorum.replica_world_size and seat.quorum.max_step > 0:
+        return at_stage(trainer, Stage.PLAN), []
+    return at_stage(trainer, Stage.COMPARE if _is_level(seat) else Stage.HEAL), []
+
+
+def on_served(trainer: Trainer, event: Done) -> Transition:
+    return at_stage(trainer, Stage.COMPARE), []
+
+
+def on_loaded(trainer: Trainer, event: Loaded) -> Transition:
+    seat = trainer.seated
+    partly = seat.heal is Heal.OUTLINE
+    trainer = trainer._replace(
+        position=event.position,
+        data_ended=event.data_ended,
+        weights=Weights.CATCHING_UP if partly else Weights.WHOLE,
+        overwriting=False,
+        claim=None,
+        heal_failures=0,
+    )
+    return at_stage(trainer, Stage.CONNECT if seat.stage is Stage.LOAD else Stage.COMPARE), []
+
+
+def on_load_failed(trainer: Trainer, event: Failed) -> Transition:
+    seat = trainer.seated
+    trainer = trainer._replace(
+        weights=Weights.PARTIAL if event.spoiled else trainer.weights,
+        overwriting=False,
+        heal_failures=trainer.heal_failures + seat.quorum.heal,
+        roll_failed=trainer.roll_failed or (seat.heal is Heal.LAST_OUTLINE and event.spoiled),
+    )
+    return break_seat(trainer, event.why)
+
+
+def on_failed(trainer: Trainer, event: Failed) -> Transition:
+    """A healer that could not even connect moves on to another source too."""
+    heals = trainer.seated.quorum.heal and trainer.seated.stage is not Stage.COMPARE
+    return break_seat(trainer._replace(heal_failures=trainer.heal_failures + heals), event.why)
+
+
+def on_compared(trainer: Trainer, event: Compared) -> Transition:
+    seat, reading = trainer.seated, event.reading
+    if seat.stage is Stage.PLAN:
+        kind = Heal.OUTLINE if reading.pieces_left or event.salvageable else Heal.LAST_OUTLINE
+        if not reading.must_block:
+            seat = seat._replace(heal=kind, salvage=event.salvageable)
+        return trainer._replace(seat=seat._replace(stage=Stage.HEAL)), []
+
+    seat = seat._replace(stage=Stage.READY, trainers=event.trainers, salvage=event.salvageable)
+    trainer, actions = note_mismatch(trainer._replace(seat=seat), reading)
+    if trainer.wanted:
+        futile = seat.quorum.heal and trainer.weights is Weights.ODD
+        return trainer._replace(futile_heals=trainer.futile_heals + futile), actions
+    if seat.deal is None:
+        return trainer, actions
+    if not seat.kept or seat.quorum.heal:
+        actions.append(ReportSeat(seat.deal))
+    return trainer._replace(futile_heals=0, ever_seated=True), actions
+
+
+def note_mismatch(trainer: Trainer, reading: Reading) -> Transition:
+    if not reading.mismatch:
+        return trainer, []
+    heal = bool(reading.unusable) or trainer.config.heal_mismatch
+    odd = bool(reading.odd)
+    actions: list[Action] = [ReportMismatch(odd, odd and heal)]
+    if odd and heal:
+        trainer = trainer._replace(weights=Weights.ODD)
+    return trainer._replace(wanted=trainer.wanted or heal), actions
+
+
+def _is_level(seat: Seat) -> bool:
+    """At step 0, members may copy from the first although the lighthouse counts them all as holders."""
+    return seat.quorum.max_world_size == seat.quorum.replica_world_size and seat.quorum.max_step > 0
+
+
+def _held(trainer: Trainer) -> Row:
+    return Row(deal_id=trainer.deal.quorum_id, dealt_to=trainer.deal.size) if trainer.deal else Row()
+
+
+def _row_before_heal(trainer: Trainer) -> Row:
+    quorum = trainer.seated.quorum
+    current = trainer.position.state_id == (quorum.max_quorum_id, quorum.max_step)
+    able = trainer.config.rolls and not (quorum.closing or trainer.finishing or trainer.data_ended)
+    # Weights that are odd show that something is amiss in the script, which a rolling heal would only repeat.
+    willing = not (trainer.roll_failed or trainer.weights is Weights.ODD or keeps_its_copy(trainer))
+    return _held(trainer)._replace(
+        heals=quorum.heal,
+        follows=current and trainer.weights is Weights.CATCHING_UP,
+        # A holder that has just started, such as from disk, has no training under way that a blocking heal would stall.
+        rolls=able and (willing if quorum.heal else trainer.ever_seated and not trainer.ends_within(0)),
+    )
+
+
+def _row_after_heal(trainer: Trainer) -> Row:
+    catching_up = trainer.weights is Weights.CATCHING_UP
+    return _held(trainer)._replace(
+        say=Say.CHECKED if trainer.seated.quorum.heal else Say.TRUSTED,
+        # In the middle of a step, buffers and generators rightly differ.
+        weights=NO_DIGEST if catching_up or trainer.deal else 0,
+        heals=catching_up,
+    )

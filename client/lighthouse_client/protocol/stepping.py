@@ -1,0 +1,190 @@
+"""Steps and commits: gradients that are averaged in every step, or local steps with a sync now and then."""
+
+from lighthouse_client.protocol import saving
+from lighthouse_client.protocol.actions import (
+    Action,
+    Answer,
+    Apply,
+    Collect,
+    Confer,
+    Deal,
+    Discard,
+    Exchange,
+    GiveUp,
+    Merge,
+    Open,
+    Send,
+    StartPieces,
+    Step,
+)
+from lighthouse_client.protocol.asking import reason_for
+from lighthouse_client.protocol.ballot import Stop, Vote
+from lighthouse_client.protocol.events import Commit, Failed, Merged, Tallied
+from lighthouse_client.protocol.roll_call import Row, Say
+from lighthouse_client.protocol.seating import note_mismatch
+from lighthouse_client.protocol.trainer import Farewell, Trainer, Transition, break_seat
+
+WARM_UP = Deal(quorum_id=0, rank=0, size=1)
+
+
+def warm_up(trainer: Trainer) -> Transition:
+    """A step that is thrown away, so that what a first pass compiles and allocates holds up nobody."""
+    return trainer._replace(warm_ups=trainer.warm_ups - 1, deal=WARM_UP), [Open(WARM_UP), Step(WARM_UP)]
+
+
+def begin(trainer: Trainer) -> Transition:
+    deal = trainer.seated.deal
+    if deal is None:
+        return stand_in(trainer)
+    actions = [Open(deal)] if trainer.config.local_steps else _open(trainer, deal)
+    return _used(trainer)._replace(deal=deal), [*actions, Step(deal)]
+
+
+def stand_in(trainer: Trainer, *, discard: bool = False, opened: bool = False) -> Transition:
+    """Take part in the step that the others are doing, with no samples."""
+    seat = trainer.seated
+    vote = _vote(trainer)._replace(present=False, discard=discard, leaving=trainer.farewell is not None)
+    if seat.salvage:
+        return trainer, [Open(None), Exchange(vote, seat.salvage, None)]
+    actions = [] if opened else _open(trainer, None)
+    return _used(trainer), [*actions, Exchange(vote, len(seat.trainers), None)]
+
+
+def on_commit(trainer: Trainer, event: Commit) -> Transition:
+    assert trainer.deal is not None
+    if trainer.deal == WARM_UP:
+        return drop_step(trainer)
+    discards = 0 if event.ok else trainer.discards + 1
+    trainer = trainer._replace(discards=discards, finishing=trainer.finishing or event.finish)
+    return trainer, [Confer(_vote(trainer)._replace(first=True)) if trainer.config.local_steps else exchange(trainer)]
+
+
+def exchange(trainer: Trainer) -> Exchange:
+    assert trainer.deal is not None
+    return Exchange(_vote(trainer), trainer.deal.size, trainer.deal.rank)
+
+
+def drop_step(trainer: Trainer) -> Transition:
+    last = GiveUp("discards") if trainer.discards >= trainer.config.max_discards else Answer(False)
+    return trainer._replace(deal=None), [Discard(), last]
+
+
+def on_exchanged(trainer: Trainer, event: Tallied) -> Transition:
+    seat, in_step, sums = trainer.seated, trainer.deal is not None, event.sums
+    committed = sums.present > 0 and not sums.discard
+    applies = committed and (in_step or seat.deal is None)
+    trainer = trainer._replace(seat=seat._replace(salvage=0, unused=False, behind=committed and not applies))
+    if applies:
+        trainer = _count_step(_count_commit(trainer))
+    trainer, actions = _heed(trainer, event)
+    if applies:
+        return trainer._replace(deal=None), [*actions, Apply(salvaged=seat.salvage > 0), Answer(True)]
+    trainer, dropping = drop_step(trainer) if in_step else (trainer, [Discard()])
+    return trainer, actions + dropping
+
+
+def on_exchange_failed(trainer: Trainer, event: Failed) -> Transition:
+    trainer, actions = break_seat(trainer, event.why)
+    if trainer.deal is None:
+        farewell = trainer.farewell and trainer.farewell._replace(announced=False)
+        return trainer._replace(farewell=farewell), [*actions, Discard()]
+    if trainer.config.salvage and not event.spoiled:  # The gradients are still good for the next quorum.
+        return trainer, actions
+    trainer, dropping = drop_step(trainer)
+    return trainer, actions + dropping
+
+
+def on_conferred(trainer: Trainer, event: Tallied) -> Transition:
+    """The other members are not asked about a local step, so a discarded one is this replica's alone."""
+    assert trainer.deal is not None
+    if event.stop:
+        # Nobody knows who else is leaving, so whoever may be among the last saves.
+        among_last = event.stop == Stop.JOB_PREEMPTED or trainer.deal.size <= event.sums.min_replicas
+        farewell = Farewell(reason_for(event.stop), False, among_last or trainer.deal.rank == 0, after_the_end=True)
+        trainer = trainer._replace(farewell=farewell)
+    if event.sums.discard:
+        return drop_step(trainer)
+    return _count_step(trainer)._replace(deal=None), [Apply(), Answer(True)]
+
+
+def sync_if_due(trainer: Trainer) -> Transition | None:
+    """Quorums change only where a sync ends, so members with one state id are at one step."""
+    schedule, position, last_step = trainer.config.schedule, trainer.position, trainer.last_step
+    at_the_end = last_step is not None and position.step >= last_step
+    if not trainer.in_flight and (at_the_end or position.step >= schedule.sends_at(position)):
+        fragment, deal = schedule.fragment(position), trainer.seated.deal
+        assert deal is not None
+        row = Row(Say.TRUSTED, weights=0) if trainer.config.digest_every and fragment == 0 else None
+        vote = _vote(trainer)._replace(discard=False)
+        return _used(trainer)._replace(in_flight=True), [Send(fragment, vote, deal, row)]
+    if trainer.in_flight and (at_the_end or position.step >= schedule.sends_at(position) + schedule.delay):
+        return trainer, [Collect()]
+    return None
+
+
+def on_collected(trainer: Trainer, event: Tallied) -> Transition:
+    last = trainer.ends_within(1)
+    trainer = _count_commit(trainer)._replace(in_flight=False)
+    if last:  # If the job is given more steps, the schedule starts afresh.
+        position = trainer.position
+        trainer = trainer._replace(position=position._replace(origin=(position.step, position.commits)))
+    trainer, actions = _heed(trainer, event)
+    return trainer, [*actions, Merge()]
+
+
+def on_merged(trainer: Trainer, event: Merged) -> Transition:
+    return trainer._replace(data_ended=event.data_ended), []
+
+
+def on_collect_failed(trainer: Trainer, event: Failed) -> Transition:
+    """The sync is sent again, whole, in the next quorum."""
+    return break_seat(trainer, event.why)
+
+
+def _heed(trainer: Trainer, event: Tallied) -> Transition:
+    """Act on what the ballots say, apart from the commit itself."""
+    sums, seat = event.sums, trainer.seated
+    caught_up = len(seat.trainers) < seat.quorum.replica_world_size and not sums.pieces_left
+    if sums.wanted or caught_up or trainer.config.ask_every_step:
+        trainer = trainer._replace(wanted=True)
+    if sums.finish and trainer.final_step is None:
+        trainer = trainer._replace(finishing=True, final_step=trainer.position.step)
+    if event.stop and trainer.farewell is None:
+        trainer = trainer._replace(farewell=Farewell(reason_for(event.stop), announced=True, after_the_end=True))
+    return note_mismatch(saving.heed(trainer, sums), event.reading)
+
+
+def _open(trainer: Trainer, deal: Deal | None) -> list[Action]:
+    seat, every = trainer.seated, trainer.config.digest_every
+    row = None
+    if every and trainer.position.commits % every == every - 1:
+        row = Row(Say.TRUSTED, weights=0) if deal else Row()
+    rolling = len(seat.trainers) < seat.quorum.replica_world_size
+    return [Open(deal, row), StartPieces()] if rolling else [Open(deal, row)]
+
+
+def _vote(trainer: Trainer) -> Vote:
+    seat = trainer.seated
+    return Vote(
+        catching_up=seat.quorum.replica_rank not in seat.trainers,
+        discard=trainer.discards > 0,
+        last=trainer.ends_within(1),
+        finish=trainer.finishing,
+        first=seat.has_turn(0),
+        saver=seat.has_turn(seat.saver),
+    )
+
+
+def _used(trainer: Trainer) -> Trainer:
+    seat = trainer.seated
+    return trainer._replace(seat=seat._replace(unused=False)) if seat.unused else trainer
+
+
+def _count_commit(trainer: Trainer) -> Trainer:
+    return trainer._replace(position=trainer.position.committed_in(trainer.seated.quorum.quorum_id), failures=0)
+
+
+def _count_step(trainer: Trainer) -> Trainer:
+    step, every = trainer.position.step + 1, trainer.config.save_every
+    trainer = trainer._replace(position=trainer.position._replace(step=step))
+    return saving.make_due(trainer) if every and step % every == 0 else trainer

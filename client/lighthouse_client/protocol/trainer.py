@@ -1,0 +1,177 @@
+"""The machine's state, which is immutable, and the rules that follow from it alone."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from lighthouse_client.messages import Quorum
+from lighthouse_client.protocol.actions import Action, Blocking, Deal, End, Heal, Offer, Retire, StopReason
+from lighthouse_client.protocol.events import Claim
+from lighthouse_client.protocol.position import Position
+from lighthouse_client.protocol.schedule import Schedule
+
+VERSION = 2
+"""Of what trainers exchange with each other. The lighthouse keeps different versions out of one job."""
+
+
+class Config(NamedTuple):
+    schedule: Schedule = Schedule()
+    local_steps: bool = False
+    """LocalSGD or DiLoCo: a commit is a sync, and the steps between commits are each member's own."""
+    save_every: int = 0
+    """0: there is no checkpoint directory."""
+    deals_data: bool = False
+    salvage: bool = False
+    rolls: bool = False
+    init_sync: bool = True
+    ask_every_step: bool = False
+    digest_every: int = 50
+    heal_mismatch: bool = True
+    max_discards: int = 10
+
+
+class Weights(Enum):
+    WHOLE = auto()
+    PARTIAL = auto()  # A heal, a resume or an update was cut short.
+    ODD = auto()  # Their digest differs from most members'.
+    CATCHING_UP = auto()  # A rolling heal is under way.
+
+
+class Stage(Enum):
+    """What comes next in taking a seat. A quorum passes over the stages that it does not need."""
+
+    RECHECK = auto()  # Whether the claimed checkpoint is still the newest.
+    LOAD = auto()
+    CONNECT = auto()
+    PLAN = auto()  # A roll call, to agree on the kind of heal.
+    HEAL = auto()
+    COMPARE = auto()
+    READY = auto()
+    BROKEN = auto()
+
+
+class Seat(NamedTuple):
+    quorum: Quorum
+    stage: Stage
+    trainers: tuple[int, ...]
+    """The ranks of the members that train. The others are catching up."""
+    kept: bool = False
+    """The quorum has the id of the one before, and so its group."""
+    heal: Heal = Heal.BLOCKING
+    salvage: int = 0
+    """Above 0, the next commit is of gradients that the members hold already, from a deal to so many."""
+    unused: bool = True
+    """No commit has been tried since the lighthouse gave the seat."""
+    behind: bool = False
+    """The other members have committed a step that this one, which is leaving, has not."""
+    saver: int = 0
+    handovers: int = 0
+    """How often the save that was last due has passed on to another member."""
+
+    @property
+    def deal(self) -> Deal | None:
+        """This member's place in the next step, unless it is catching up."""
+        if self.quorum.replica_rank not in self.trainers:
+            return None
+        return Deal(self.quorum.quorum_id, self.trainers.index(self.quorum.replica_rank), len(self.trainers))
+
+    def has_turn(self, turn: int) -> bool:
+        return self.trainers[turn % len(self.trainers)] == self.quorum.replica_rank
+
+
+class Farewell(NamedTuple):
+    """The replica is about to leave."""
+
+    reason: StopReason | None
+    announced: bool
+    """The other members know, so none has to abandon a collective."""
+    saves: bool = False
+    after_the_end: bool = False
+    """If the last step is done, the replica finishes with the others instead."""
+
+
+class Trainer(NamedTuple):
+    config: Config = Config()
+    awaiting: Blocking = End(None)
+    position: Position = Position()
+    weights: Weights = Weights.WHOLE
+    overwriting: bool = False
+    claim: Claim | None = None
+    seat: Seat | None = None
+    wanted: bool = False
+    """The members have agreed to ask for a quorum before their next step."""
+    deal: Deal | None = None
+    """Set while the script holds gradients that are neither applied nor dropped."""
+    in_flight: bool = False
+    """Under DiLoCo, a sync has been sent and not yet collected."""
+    warm_ups: int = 0
+
+    total: int | None = None
+    data_ended: bool = False
+    finishing: bool = False
+    """The script of this or another member has called finish()."""
+    final_step: int | None = None
+    """The step at which all members learnt of that."""
+
+    save_due: bool = False
+    save_turn: int | None = None
+    """Set while all members wait for one to save."""
+    farewell: Farewell | None = None
+    exiting: bool = False
+    closed: bool = False
+    """All members have reached their last step, and only the last save is left to do."""
+
+    # Counts in a row, which a success sets back to 0.
+    failures: int = 0
+    heal_failures: int = 0
+    futile_heals: int = 0
+    discards: int = 0  # By this rank's script, so it alone may differ from rank to rank.
+    roll_failed: bool = False
+    ever_seated: bool = False
+
+    @property
+    def seated(self) -> Seat:
+        assert self.seat is not None
+        return self.seat
+
+    @property
+    def offer(self) -> Offer:
+        return Offer(self.claim.state_id, True) if self.claim else Offer(self.position.state_id, is_sound(self))
+
+    @property
+    def needs_quorum(self) -> bool:
+        return self.wanted or self.seat is None or self.seat.stage is Stage.BROKEN
+
+    @property
+    def last_step(self) -> int | None:
+        """The script's step at which training ends, as far as that is known."""
+        if self.data_ended:
+            return self.position.step
+        return self.total if self.final_step is None else self.final_step
+
+    @property
+    def target(self) -> int | None:
+        """The number of commits at which training ends."""
+        last_step = self.last_step
+        return None if last_step is None else self.config.schedule.commits_for(self.position, last_step)
+
+    def ends_within(self, commits: int) -> bool:
+        target = self.target
+        return target is not None and self.position.commits + commits >= target
+
+
+Transition = tuple[Trainer, list[Action]]
+
+
+def is_sound(trainer: Trainer) -> bool:
+    """The one rule for whether the state in memory may be saved or served."""
+    return trainer.weights is Weights.WHOLE and not trainer.overwriting
+
+
+def at_stage(trainer: Trainer, stage: Stage) -> Trainer:
+    return trainer._replace(seat=trainer.seated._replace(stage=stage))
+
+
+def break_seat(trainer: Trainer, why: str) -> Transition:
+    """A group that has failed is never used again. The next request says so, which gets it a new quorum id."""
+    trainer = at_stage(trainer, Stage.BROKEN)
+    return trainer._replace(failures=trainer.failures + 1, in_flight=False), [Retire(why)]

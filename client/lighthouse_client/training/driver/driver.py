@@ -1,0 +1,195 @@
+"""Runs the protocol's machine: each action becomes a call, and each outcome an event.
+
+Only the script's thread runs it. The driver alone holds the machine's state, and no action decides what comes next.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from lighthouse_client.contact import first_contact
+from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.messages import JobSettings
+from lighthouse_client.protocol import actions, events
+from lighthouse_client.protocol.machine import advance
+from lighthouse_client.protocol.trainer import Trainer
+from lighthouse_client.training.driver.asking import Asking
+from lighthouse_client.training.driver.context import Context
+from lighthouse_client.training.driver.healing import Healing
+from lighthouse_client.training.driver.saving import Saving
+from lighthouse_client.training.driver.seating import Seating
+from lighthouse_client.training.driver.stepping import Stepping
+from lighthouse_client.training.errors import ReplicaError, StateError
+
+_FOR_THE_SCRIPT = (actions.Step, actions.Answer, actions.End)
+
+
+class Driver:
+    def __init__(
+        self, context: Context, trainer: Trainer, update: Callable[[], object] | None, save_every_s: float | None
+    ) -> None:
+        self.context = context
+        self.trainer = trainer
+        self.finishing = False
+        """The script has called finish(), on this rank at least."""
+        self.seating = seating = Seating(context)
+        self._update = update
+        self._opened = False
+        self._saving = saving = Saving(context, seating, save_every_s)
+        self.stepping = stepping = Stepping(context, seating, saving)
+        asking, healing = Asking(context, lambda: seating.address, self._changes_request), Healing(context, seating)
+        self._calls: dict[type[actions.Action], Callable[[Any], Any]] = {
+            actions.Poke: lambda action: context.link.poke(),
+            actions.GiveUp: self._give_up,
+            actions.BackOff: asking.back_off,
+            actions.ListSaves: asking.list_saves,
+            actions.Disregard: asking.disregard,
+            actions.Ask: asking.ask,
+            actions.Sit: seating.sit,
+            actions.Connect: seating.connect,
+            actions.ReportSeat: seating.report_seat,
+            actions.ReportMismatch: seating.report_mismatch,
+            actions.Retire: seating.retire,
+            actions.Leave: seating.leave,
+            actions.Compare: healing.compare,
+            actions.Load: healing.load,
+            actions.Serve: healing.serve,
+            actions.Receive: healing.receive,
+            actions.Open: stepping.open,
+            actions.Exchange: stepping.exchange,
+            actions.Confer: stepping.confer,
+            actions.Apply: stepping.apply,
+            actions.Discard: stepping.discard,
+            actions.Send: stepping.send,
+            actions.Collect: stepping.collect,
+            actions.Merge: stepping.merge,
+            actions.KeepResult: stepping.keep_result,
+            actions.StartSave: saving.start,
+            actions.SaveAlone: saving.save_alone,
+            actions.SaveTogether: saving.save_together,
+        }
+        context.state.parts["lineage"] = context.stored
+        self._publish()
+
+    @property
+    def in_step(self) -> bool:
+        return isinstance(self.trainer.awaiting, actions.Step)
+
+    def open(self, settings: JobSettings) -> None:
+        """Reach the lighthouse and the replica's other ranks, unless that has been done."""
+        if self._opened:
+            return
+        context, source, salvage = self.context, self.context.source, self.context.options.salvage
+        if context.ranks.rank == 0:
+            applied = first_contact(context.client, settings, context.options.connect_timeout_s)
+            _check_quorum_timeout(context.options.quorum_timeout_s, applied)
+            context.link.min_replicas = applied["min_replicas"]
+        self.seating.open()
+        self._opened = True
+        salvage = source is not None and source._allows_salvage if salvage is None else salvage
+        config = self.trainer.config._replace(deals_data=source is not None, salvage=salvage)
+        self.trainer = self.trainer._replace(config=config)
+
+    def next_step(self, total: int | None) -> actions.Step | actions.End:
+        if self.in_step:
+            self.commit(ok=False)
+        while True:
+            with self._interruptible(spoils=True):
+                self.stepping.end_step()
+            with self._interruptible():
+                (finish,) = self.context.ranks.any(self.finishing)
+            outcome = self._run(events.Next(total, self.context.data_ended, finish))
+            if isinstance(outcome, actions.Step | actions.End):
+                return outcome
+            self._run_update()  # The replica is catching up, and applies the others' steps unseen by its script.
+
+    def commit(self, ok: bool) -> bool:
+        outcome = self._run(events.Commit(ok, self.finishing))
+        assert isinstance(outcome, actions.Answer)
+        if outcome.committed:
+            self._run_update()
+        return outcome.committed
+
+    def exit(self, *, orderly: bool, whole: bool) -> actions.StopReason | None:
+        try:
+            if orderly:
+                self.stepping.end_step()
+            outcome = self._run(events.Exit(orderly, whole, self.finishing))
+        except BaseException:
+            self._run(events.Exit(orderly=False))
+            raise
+        assert isinstance(outcome, actions.End)
+        return outcome.reason
+
+    def close(self) -> None:
+        self.context.sync.close()
+        self.seating.close()
+        if self.context.source is not None:
+            self.context.source._close()
+        self._saving.close()
+
+    def _run(self, event: events.Event) -> actions.Action:
+        """Go on until it is the script's turn."""
+        with self._interruptible():
+            while True:
+                *plain, awaited = self._feed(event)
+                for action in plain:
+                    self._calls[type(action)](action)
+                if isinstance(awaited, _FOR_THE_SCRIPT):
+                    return awaited
+                event = self._calls[type(awaited)](awaited)
+
+    def _feed(self, event: events.Event) -> list[actions.Action]:
+        self.trainer, todo = advance(self.trainer, event)
+        self._publish()
+        return todo
+
+    def _publish(self) -> None:
+        trainer, link = self.trainer, self.context.link
+        self.context.stored.current = trainer.position
+        link.offer, link.script_step = trainer.offer, None if trainer.claim else trainer.position.step
+
+    def _run_update(self) -> None:
+        if self._update is not None:
+            with self._interruptible(spoils=True):
+                self._update()
+
+    @contextlib.contextmanager
+    def _interruptible(self, *, spoils: bool = False) -> Iterator[None]:
+        """Tell the machine of an error that goes to the script. `spoils`: the block changes the state."""
+        try:
+            yield
+        except BaseException:
+            for action in self._feed(events.Interrupted(spoils))[:-1]:
+                with contextlib.suppress(Exception):  # The first error is the one that the script should see.
+                    self._calls[type(action)](action)
+            raise
+
+    def _changes_request(self, event: events.Event) -> bool:
+        return advance(self.trainer, event)[1] != [self.trainer.awaiting]
+
+    def _give_up(self, action: actions.GiveUp) -> NoReturn:
+        step = self.trainer.position.step
+        if action.why == "discards":
+            raise ReplicaError(
+                f"this replica has discarded step {step} {self.trainer.discards} times in a row, by commit(ok=False) "
+                "or by not calling commit(); it gives up, so that the others can go on (see Options.max_discards). "
+                "To go on without a bad batch, call set_weight(0) and commit"
+            )
+        if action.why == "futile_heals":
+            raise StateError(
+                "this replica still differs from its peers after healing. All replicas of a job need the same "
+                "model, sync schedule and options, and every parameter must be in the model's state_dict()"
+            )
+        assert self.context.checkpoints is not None
+        cause = self._saving.last_failure or "see the logs of the other ranks and replicas"
+        raise ReplicaError(f"step {step} could not be saved in {self.context.checkpoints.directory}: {cause}")
+
+
+def _check_quorum_timeout(limit_s: float | None, settings: dict[str, Any]) -> None:
+    name = max(("join_timeout_s", "heartbeat_timeout_s"), key=settings.__getitem__)
+    if limit_s is not None and limit_s <= settings[name]:
+        raise ConfigurationError(
+            f"quorum_timeout_s is {limit_s:g}, but the job's {name} is {settings[name]:g}: "
+            "this replica would give up before the lighthouse gives up on a missing one"
+        )
