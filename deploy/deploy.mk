@@ -11,7 +11,7 @@ endif
 
 DEPLOY_TOOLS := .tools/deploy
 
-.PHONY: compose-up compose-demo compose-tokens compose-restart compose-down cluster-up cluster-demo cluster-down test-deploy
+.PHONY: compose-up compose-demo compose-tokens compose-restart compose-down cluster-up cluster-demo cluster-down test-deploy test-slurm
 
 compose-up: ## Start two instances, a proxy, Redis, Prometheus and Grafana in Docker
 	$(COMPOSE) up --build --detach
@@ -55,7 +55,14 @@ test-deploy: install $(DEPLOY_TOOLS)/installed ## Check the chart, the compose f
 	scripts/ensure-program redis-server redis-server redis
 	scripts/ensure-program haproxy haproxy
 	scripts/ensure-program prometheus prometheus
-	$(PYTHON) -m pytest tests/deploy -m "deploy or not deploy"
+	$(PYTHON) -m pytest tests/deploy tests/launch/test_kubernetes.py -m "deploy or not deploy"
+
+# Slurm resolves no address on a machine that has only 127.0.0.1, so the loopback interface gets a second.
+test-slurm: install redis ## Run the job array on a one-node Slurm, in a network of its own (Debian, as root)
+	scripts/ensure-program slurmd slurm-wlm
+	scripts/ensure-program ip iproute2 iproute
+	unshare --net sh -c 'ip link set lo up && ip address add 127.0.0.2/8 dev lo \
+		&& $(PYTHON) -m pytest tests/launch -m slurm $(ARGS)'
 
 $(DEPLOY_TOOLS)/installed:
 	@command -v micromamba >/dev/null || { \
