@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from lighthouse_client.training.checkpoints import files as checkpoint_files
+from lighthouse_client.training.checkpoints import catalog
+from lighthouse_client.training.checkpoints.storage import open_directory
 from tests.harness import history, journal, trainer
 from tests.support.waiting import wait_until
 
@@ -20,9 +21,12 @@ def saves(run, tmp_path, settings):
     return directory
 
 
+def found(directory):
+    return catalog.find(open_directory(directory)) if directory.exists() else []
+
+
 def whole(directory):
-    found = checkpoint_files.find(directory) if directory.exists() else []
-    return [each for each in found if each.is_whole(directory)]
+    return [each for each in found(directory) if catalog.is_whole(open_directory(directory), each)]
 
 
 def train_to(run, saves, step, names="ab"):
@@ -46,7 +50,7 @@ def restart(run, names="ab"):
 
 def test_after_losing_everyone_the_job_resumes_from_the_newest_save_with_its_data_position(run, saves, lighthouse):
     processes = train_to(run, saves, 47)
-    wait_until(lambda: [each.step for each in checkpoint_files.find(saves)] == [40, 30, 20], "old saves to be pruned")
+    wait_until(lambda: [each.step for each in found(saves)] == [40, 30, 20], "old saves to be pruned")
     assert [bool(each.log().count("saved ")) for each in processes] == [True, False]
     wait_until(lambda: lighthouse.status(run.job)["max_step"] == 47)
     for each in processes:
@@ -80,21 +84,16 @@ def test_a_save_does_not_hold_up_training_and_a_kill_in_it_leaves_the_one_before
     a.await_trap()
     run.together(a, steps=30)
     a.kill()
-    assert [each.step for each in checkpoint_files.find(saves)] == [20, 10]
+    assert [each.step for each in found(saves)] == [20, 10]
 
     run.function = trainer.train
     assert restart(run, "a") == 10
 
 
-@pytest.mark.parametrize("damage", ["flip", "cut", "manifest"])
-def test_a_damaged_save_is_passed_over(run, saves, damage):
+def test_a_damaged_save_is_passed_over(run, saves):
     (a,) = train_to(run, saves, 20, "a")
     a.kill()
-    folder = saves / whole(saves)[0].name / "rank-0"
-    path = folder / "state.json" if damage == "manifest" else next(folder.glob("*.distcp"))
-    data = path.read_bytes()
-    flipped = bytes(byte ^ (index % 500 == 499) for index, byte in enumerate(data))
-    path.write_bytes(flipped if damage == "flip" else data[: len(data) // 2])
+    os.truncate(saves / whole(saves)[0].name / "rank-0.distcp", 1000)
 
     assert restart(run, "a") == 10
     assert "is damaged" in run.processes[-1].log()
@@ -135,7 +134,7 @@ def test_another_historys_saves_are_never_pruned(run, saves):
     shutil.copytree(saves / own.name, other)
     run.allow(10**6)
     wait_until(lambda: own not in whole(saves), a.log)
-    assert (other / "rank-0").is_dir()
+    assert (other / ".metadata").exists()
 
 
 def test_after_a_reset_earlier_saves_are_left_unused(run, saves, lighthouse):

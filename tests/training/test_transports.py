@@ -2,6 +2,7 @@
 
 import dataclasses
 import http.client
+import itertools
 import json
 import os
 import signal
@@ -21,6 +22,7 @@ from lighthouse_client.training.errors import PeerError, StateError
 from lighthouse_client.training.state.tree import tensors_by_path
 from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
 from lighthouse_client.training.transport.process_group import relay_tree
+from lighthouse_client.training.transport.stream import Outgoing
 from tests.training.members import HOST, Cluster, Member, running_cluster
 from tests.training.states import assert_same, oddities, training_state
 
@@ -64,15 +66,17 @@ def open_transport(own: Any, kind: type[CheckpointTransport], host: str) -> str:
 
 
 def send(own: Any, make: Callable[[int], Any], halt: signal.Signals | None = None) -> int:
-    moved = []
+    moved, messages = [], Outgoing.messages
 
-    def on_progress(count: int) -> None:
-        moved.append(count)
-        if halt and sum(moved) > 1 << 20:
-            os.kill(os.getpid(), halt)
+    def halting(*arguments: Any) -> Iterator[Any]:
+        """Progress would be too late a sign: by the first report, gloo may have sent everything."""
+        yield from itertools.islice(messages(*arguments), 5)
+        os.kill(os.getpid(), halt)
 
+    if halt:
+        Outgoing.messages = halting
     state = make(2)
-    own.transport.send(transfer_for(own.group, own.group.rank, "", 0, on_progress=on_progress), state)
+    own.transport.send(transfer_for(own.group, own.group.rank, "", 0, on_progress=moved.append), state)
     # Whatever happens to the state from now on must not reach the healer.
     if make is large_state:
         state["model"]["weight"].zero_()
@@ -129,6 +133,43 @@ def test_a_staged_state_leaves_the_healers_own_untouched(cluster, transport):
     state = transport.receive(transfer, into, in_place=False)
     assert_same(state, mixed_state(2))
     assert_same(into, mixed_state(0))
+
+
+def with_frozen(seed: int, *, edited: str = "") -> dict[str, Any]:
+    """Only "adapter" depends on the seed. An edit swaps two rows, which the quick checksum can miss."""
+    model = {name: torch.arange(2042.0 * 100).view(100, -1) + ord(name) for name in "ab"}
+    model |= {"tied": model["a"], "adapter": torch.full((10,), float(seed))}
+    if edited:
+        model[edited][:2] = model[edited][:2].flip(0)
+    return {"model": model, "frozen": ["a", "b", "tied"]}
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_frozen_tensors_travel_only_if_the_healers_differ(cluster, transport, in_place):
+    moved = []
+    source, transfer = with_source(cluster, transport, on_progress=moved.append)
+    tensor_bytes = with_frozen(0)["model"]["a"].nbytes
+    for edited, sent in (("", 0), ("a", 1), ("b", 1)):
+        moved.clear()
+        into = with_frozen(0, edited=edited)
+        source.begin(send, with_frozen)
+        assert_same(transport.receive(transfer, into, in_place=in_place), with_frozen(2))
+        source.result()
+        assert sent * tensor_bytes < sum(moved) < sent * tensor_bytes + 1000
+        assert_same(into, with_frozen(2) if in_place else with_frozen(0, edited=edited))
+
+
+def test_healers_that_hold_different_frozen_tensors_are_served_together(cluster, transport):
+    healers, transfer = with_healers(cluster, transport, 2)
+    for healer, edited in zip(healers, ("", "b"), strict=True):
+        healer.begin(receive_frozen, transfer.source_metadata, edited)
+    transport.send(transfer, with_frozen(2))
+    for healer in healers:
+        healer.result()
+
+
+def receive_frozen(own: Any, metadata: str, edited: str) -> None:
+    receive(own, metadata, lambda seed: with_frozen(seed, edited="" if seed else edited))
 
 
 def no_tensors(seed: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Fault-tolerant PyTorch training. It needs the `torch` extra."""
 
+from lighthouse_client.training.checkpoints.export import export_weights
 from lighthouse_client.training.data.sampler import ElasticSampler
 from lighthouse_client.training.data.stream import ElasticStream
 from lighthouse_client.training.errors import PeerError, ReplicaError, StateError
@@ -22,4 +23,5 @@ __all__ = [
     "ReplicaError",
     "StateError",
     "Transfer",
+    "export_weights",
 ]

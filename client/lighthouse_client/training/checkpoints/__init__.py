@@ -1,1 +1,1 @@
-"""Saves on disk: writing, finding, pruning and reading them."""
+"""Saves on a disk or in a bucket: writing, finding, pruning, resuming and exporting them."""

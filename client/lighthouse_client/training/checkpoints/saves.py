@@ -1,68 +1,71 @@
-"""When to save, what to prune and what to resume from.
+"""A replica's saves: finding the one to resume from, loading it, and writing new ones while training goes on.
 
-A save copies the state between two steps, and a thread writes the copy. Only checkpoints that the present state
-descends from are ever pruned: another history may still be training, or may yet turn out to be the only one left.
+A save copies the state to host memory between two steps, and a thread writes the copy. That thread uses no process
+group: rank 0 learns from the directory that the other ranks have written their shares, and then completes the save.
 """
 
+import contextlib
+import errno
 import os
 import secrets
-import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
-
-import torch
 
 from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.protocol.position import Position
-from lighthouse_client.training.checkpoints import files
-from lighthouse_client.training.checkpoints.files import Checkpoint, DamagedCheckpoint
+from lighthouse_client.training.checkpoints import catalog
+from lighthouse_client.training.checkpoints.catalog import Checkpoint
+from lighthouse_client.training.checkpoints.format2 import Manifest, ShareWriter, Snapshot, manifest_name, read_manifest
+from lighthouse_client.training.checkpoints.reading import open_save, read_state
+from lighthouse_client.training.checkpoints.shares import DamagedCheckpoint
+from lighthouse_client.training.checkpoints.snapshots import check_finite, take_snapshot
+from lighthouse_client.training.checkpoints.storage import open_directory
 from lighthouse_client.training.collectives.ranks import Ranks
-from lighthouse_client.training.errors import StateError
-from lighthouse_client.training.state.tensors import CPU, local
 from lighthouse_client.training.state.training_state import TrainingState
-from lighthouse_client.training.state.tree import Skeleton, memory_identity, split_state
 
 __all__ = ["Checkpoint", "Checkpoints"]
+
+_RANKS_TIMEOUT_S = 3600.0
 
 
 class Checkpoints:
     """All ranks of a replica call `load`, `save_in_background` and `save_now` together."""
 
     def __init__(self, directory: str | os.PathLike[str], keep: int, state: TrainingState, ranks: Ranks) -> None:
-        if not os.fspath(directory).strip():
-            raise ConfigurationError("checkpoint_dir is blank")
-        self.directory = Path(os.fspath(directory).strip()).expanduser().absolute()
+        self.directory = open_directory(directory)
         try:
-            self.directory.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.directory).close()
+            self.directory.make_folder()
+            self.directory.write(probe := f".probe-{secrets.token_hex(8)}", [])
+            self.directory.remove(probe)
         except OSError as error:
-            raise ConfigurationError(f"checkpoint_dir {self.directory} cannot be written to: {error}") from None
+            # A machine whose disk is full can still train and resume, and leave the saving to the others.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise ConfigurationError(f"checkpoint_dir {self.directory} cannot be written to: {error}") from None
+        self.last_saved: tuple[int, float] | None = None
+        """The script's step and the time of the newest save that this replica wrote or resumed from.
+
+        Only rank 0 knows that a save is whole. For another rank it is the newest that its own share was written to.
+        """
         self._keep = keep
         self._state = state
         self._ranks = ranks
+        self._share_writer = ShareWriter(self.directory, ranks.rank)
         self._damaged: set[Checkpoint] = set()
         self._void_quorum_id = 0
-        self._saved: tuple[int, int, int] | None = None
+        self._latest: tuple[int, int, int] | None = None  # The moment of the last save that was begun or loaded.
         self._writer: threading.Thread | None = None
         self._started = 0.0
         self._failed = False
-        self._failures: list[str] = []
-        self.last_saved: tuple[int, float] | None = None
-        """The script's step and the time of the newest save that this replica wrote whole or resumed from."""
+        self._untold_failure: list[str] = []  # At most one. A list, so that taking it is atomic.
+        self._other_rank_failed = threading.Event()
 
     def newest(self) -> Checkpoint | None:
-        for checkpoint in files.find(self.directory):
+        """Raises OSError if the directory cannot be listed."""
+        for checkpoint in catalog.find(self.directory):
             usable = checkpoint not in self._damaged and checkpoint.quorum_id > self._void_quorum_id
-            if usable and checkpoint.is_whole(self.directory):
-                if checkpoint.ranks != self._ranks.size:
-                    raise StateError(
-                        f"{self.directory / checkpoint.name} was saved by a replica of {checkpoint.ranks} ranks, "
-                        f"and this one has {self._ranks.size}"
-                    )
+            if usable and catalog.is_whole(self.directory, checkpoint):
                 return checkpoint
         return None
 
@@ -74,8 +77,9 @@ class Checkpoints:
         """Load the save into the state. False if it is damaged, and OSError if it cannot be read just now."""
         folder, tree, trouble = self.directory / checkpoint.name, None, None
         try:
-            saved_at = folder.stat().st_mtime
-            tree = files.read(folder, self._ranks.rank, self._state.capture(), self._state.device)
+            save = open_save(self.directory, checkpoint)
+            saved_at = catalog.saved_at(self.directory, checkpoint)
+            tree = read_state(save, self._state, self._ranks.rank, self._ranks.size)
         except (DamagedCheckpoint, FileNotFoundError) as error:
             logger.error("the checkpoint %s is damaged, and is passed over: %s", folder, error)
         except OSError as error:
@@ -89,27 +93,33 @@ class Checkpoints:
         tree["parts"]["lineage"] = Position.from_parts(tree["parts"]).to_part()
         on_overwrite()
         self._state.load(tree)
-        self._saved, self._failed = (*checkpoint.state_id, checkpoint.step), False
+        self._latest, self._failed = checkpoint.moment, False
         self.last_saved = (checkpoint.step, saved_at)
         return True
 
     def save_in_background(self, position: Position) -> bool:
         """Copy the state and start to write it. False if the last save is still being written."""
-        writing, failed = self._ranks.any(self.writing_for_s > 0, self._failed)
+        writing, failed = self._outcome()
         if writing:
             return False
-        if position.commits and (failed or self._saved != (*position.state_id, position.step)):
-            self._start(position)
+        moment = (*position.state_id, position.step)
+        if position.commits and (failed or moment != self._latest):
+            checkpoint = Checkpoint(*moment, self._ranks.size, self._ranks.broadcast(secrets.token_hex(4)))
+            self._latest, self._failed, self._started = moment, False, time.monotonic()
+            self._other_rank_failed.clear()
+            arguments = (checkpoint, take_snapshot(self._state), position.last_commits)
+            self._writer = threading.Thread(target=self._write, args=arguments, name="lighthouse-save", daemon=True)
+            self._writer.start()
         return True
 
     def save_now(self, position: Position, timeout_s: float) -> bool:
-        """Whether this very state is on disk, after at most `timeout_s`."""
+        """Whether this very state is in the directory, after at most `timeout_s`."""
         deadline = time.monotonic() + timeout_s
-        self.close(timeout_s)
+        self._await_write(deadline)
         if not self.save_in_background(position):
             return False
-        self.close(deadline - time.monotonic())
-        return not self._ranks.any(self.writing_for_s > 0 or self._failed)[0]
+        self._await_write(deadline)
+        return not any(self._outcome())
 
     @property
     def writing_for_s(self) -> float:
@@ -118,64 +128,73 @@ class Checkpoints:
 
     def take_failure(self) -> str | None:
         """Why this rank's last write failed. Each failure is given once."""
-        return self._failures.pop() if self._failures else None
+        return self._untold_failure.pop() if self._untold_failure else None
 
     def close(self, timeout_s: float) -> None:
         """Wait for the write that is going on. One that outlasts the wait does not keep the process from exiting."""
         if self._writer is not None:
             self._writer.join(min(max(timeout_s, 0), threading.TIMEOUT_MAX))
 
-    def _start(self, position: Position) -> None:
-        self._saved, self._failed = (*position.state_id, position.step), False
-        checkpoint = Checkpoint(*self._saved, self._ranks.size, self._ranks.broadcast(secrets.token_hex(4)))
-        skeleton, tensors = split_state(self._state.capture())
-        copies = [tensor.to(CPU, copy=True) for tensor in tensors]
-        trainable = {memory_identity(local(each)) for each in self._state.parameters if each.requires_grad}
-        weights = [copy for copy, tensor in zip(copies, tensors, strict=True) if memory_identity(tensor) in trainable]
-        arguments = (checkpoint, skeleton, copies, weights, position.last_commits)
-        self._started = time.monotonic()
-        self._writer = threading.Thread(target=self._write, args=arguments, name="lighthouse-checkpoint", daemon=True)
-        self._writer.start()
+    def _outcome(self) -> tuple[bool, bool]:
+        """Whether any rank is still writing, and whether any has failed."""
+        writing, failed = self._ranks.any(self.writing_for_s > 0, self._failed)
+        if failed:
+            self._other_rank_failed.set()
+        return writing, failed
 
-    def _write(
-        self,
-        checkpoint: Checkpoint,
-        skeleton: Skeleton,
-        tensors: list[torch.Tensor],
-        weights: list[torch.Tensor],
-        last_steps: dict[int, int],
-    ) -> None:
-        folder = self.directory / checkpoint.name
+    def _await_write(self, deadline: float) -> None:
+        """The ranks wait together, so that rank 0 hears of a failure that could not be noted in the directory."""
+        while self._outcome()[0] and not self._ranks.any(time.monotonic() >= deadline)[0]:
+            pause_s = min(deadline - time.monotonic(), 0.05)
+            self.close(pause_s) if self.writing_for_s else time.sleep(max(pause_s, 0))
+
+    def _write(self, checkpoint: Checkpoint, snapshot: Snapshot, last_commits: dict[int, int]) -> None:
+        folder, rank = checkpoint.name, self._ranks.rank
         try:
-            if not all(each.isfinite().all() for each in weights):
-                raise ValueError("a trainable parameter holds NaN or infinity")
-            files.write(folder, self._ranks.rank, skeleton, tensors)
+            self.directory.make_folder(folder)
+            check_finite(snapshot)
+            manifest = self._share_writer.write(folder, snapshot, self._earlier_saves)
+            snapshot.tensors.clear()
+            if rank == 0:
+                from lighthouse_client.training.checkpoints.torch_index import write_index  # Slow to import.
+
+                write_index(self.directory, folder, [manifest, *self._await_other_ranks(folder)])
         except Exception as error:  # A full disk must not stop the training.
             if not self._overtaken(checkpoint):
-                self._failed, self._failures[:] = True, [f"could not save {folder}: {error}"]
-                logger.error("could not save %s: %s", folder, error)
-            shutil.rmtree(folder / f".rank-{self._ranks.rank}.partial", ignore_errors=True)
+                failure = f"could not save {self.directory / folder}: {error}"
+                self._failed, self._untold_failure[:] = True, [failure]
+                logger.error("%s", failure)
+            with contextlib.suppress(OSError):
+                if rank == 0:
+                    self.directory.remove(folder)
+                else:
+                    self.directory.write(f"{folder}/rank-{rank}.failed", [])
             return
         self.last_saved = (checkpoint.step, time.time())
-        if self._ranks.rank == 0:
-            logger.info("saved %s in %.2f s", folder, time.monotonic() - self._started)
-        self._prune(last_steps)
+        if rank == 0:
+            logger.info("saved %s in %.2f s", self.directory / folder, time.monotonic() - self._started)
+            try:
+                catalog.prune(self.directory, self._keep, last_commits, self._damaged)
+            except OSError as error:
+                logger.warning("could not prune %s: %s", self.directory, error)
+
+    def _earlier_saves(self) -> list[str]:
+        return [each.name for each in catalog.find(self.directory) if each not in self._damaged]
+
+    def _await_other_ranks(self, folder: str) -> list[Manifest]:
+        others, pause_s = range(1, self._ranks.size), 0.002
+        while others and not set(map(manifest_name, others)) <= set(names := self.directory.names(folder)):
+            if any(name.endswith(".failed") for name in names) or self._other_rank_failed.wait(pause_s):
+                raise OSError("another rank could not write its share")
+            if self.writing_for_s > _RANKS_TIMEOUT_S:
+                raise OSError("the other ranks' shares have not appeared. All ranks must see the same directory")
+            pause_s = min(pause_s * 1.5, 1.0)
+        return [read_manifest(self.directory, folder, rank) for rank in others]
 
     def _overtaken(self, checkpoint: Checkpoint) -> bool:
         """Whether another replica has saved as much meanwhile, and so may have pruned this save under its writer."""
         try:
             newest = self.newest()
-        except (OSError, StateError):
+        except OSError:
             return False
-        return newest is not None and newest != checkpoint and newest.state_id >= checkpoint.state_id
-
-    def _prune(self, last_steps: dict[int, int]) -> None:
-        try:
-            ours = [each for each in files.find(self.directory) if each.commit <= last_steps.get(each.quorum_id, -1)]
-            whole = [each for each in ours if each not in self._damaged and each.is_whole(self.directory)]
-            kept = whole[: self._keep]
-            # A partial one that is as new as any whole one may still be being written.
-            stale = [each for each in ours if each in whole or (kept and each.state_id < kept[0].state_id)]
-            files.remove(self.directory, [each for each in stale if each not in kept])
-        except OSError as error:
-            logger.warning("could not prune %s: %s", self.directory, error)
+        return newest is not None and newest != checkpoint and newest.moment >= checkpoint.moment

@@ -54,6 +54,10 @@ def describe_sharding(tensor: Any, meshes: list[Any]) -> list[Any]:
     return [meshes.index(tensor.device_mesh), placements, list(tensor.shape), list(tensor.stride())]
 
 
+def sharding_of(tensor: Any) -> Sharding:
+    return Sharding.parse(describe_sharding(tensor, []))
+
+
 def match_meshes(described: list[Any], uses: dict[Any, int], own: dict[Any, Any]) -> dict[int, Any]:
     """Find the receiver's mesh for each of the source's. `uses` and `own` are both keyed by path."""
     meshes = {path: tensor.device_mesh for path, tensor in own.items() if is_dtensor(tensor)}

@@ -1,6 +1,7 @@
 """Decides where the tensors of an arriving state go, and refuses one that does not fit, before any is written."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from lighthouse_client.training.state.tree import (
     format_path,
     memory_identity,
     rebuild_state,
+    split_state,
     tensor_leaves,
     tensor_specs,
     tensors_by_path,
@@ -25,46 +27,81 @@ from lighthouse_client.training.state.tree import (
 @dataclass(frozen=True)
 class Landing:
     tensors: list[torch.Tensor]
-    """To be filled, in the skeleton's order."""
+    """To be filled, in the skeleton's order. Those that the receiver holds already are left out."""
     state: Any
     """The source's tree, over `tensors`."""
     overwrites: bool
     """Whether any of `tensors` is the receiver's own."""
 
 
-def prepare_landing(skeleton: Skeleton, into: object, *, in_place: bool, device: torch.device) -> Landing:
-    """Reuse the tensors of `into` if `in_place`, and allocate the rest.
+def prepare_landing(
+    skeleton: Skeleton, into: object, *, in_place: bool, device: torch.device, held: Collection[Path] = ()
+) -> Landing:
+    """Reuse the tensors of `into` if `in_place`, and allocate the rest. Those at `held` have the right values already.
 
-    A new tensor goes to the device of the entry that it replaces. Failing that, one that was on the source's
-    CPU stays on the CPU, and any other goes to `device`.
+    A new tensor that replaces an entry goes to that entry's device if `in_place`. If not, it waits in host memory
+    for `move_in`, since a GPU has no room for two states. Of the others, one that was on the source's CPU stays on
+    the CPU, and the rest go to `device`.
     """
     specs, leaves, own = tensor_specs(skeleton), tensor_leaves(skeleton), dict(tensors_by_path(into))
     _check_model(specs, leaves, own)
     if device.type == "cpu":
         device = next((local(tensor).device for tensor in own.values() if local(tensor).is_cuda), CPU)
     devices = [CPU if spec.on_cpu else device for spec in specs]
-    reused: dict[int, torch.Tensor] = {}
-    taken = set()
-    for path, leaf in leaves.items():
-        if path not in own or leaf.index in reused or (shard := local(own[path])).is_meta:
-            continue
-        devices[leaf.index] = shard.device
-        fits = _fits(specs[leaf.index], leaf, own[path]) and _is_writable(shard)
-        # Tensors that are tied here but not at the source cannot hold both values.
-        if in_place and fits and (identity := memory_identity(shard)) not in taken:
-            taken.add(identity)
-            reused[leaf.index] = shard.detach() if shard.requires_grad else shard
+    for index, shard in _replaced(leaves, own).items():
+        devices[index] = shard.device if in_place else CPU
+    kept = {leaves[path].index: local(own[path]).detach() for path in held}
+    reused = _reusable(specs, leaves, own, kept) if in_place else {}
+    present = kept | reused
     needed: Counter[torch.device] = Counter()
     for index, spec in enumerate(specs):
-        needed[devices[index]] += 0 if index in reused else spec.nbytes
+        needed[devices[index]] += 0 if index in present else spec.nbytes
     for where, size in needed.items():
         if size > capacity_bytes(where):
             raise StateError(f"The source's state needs {size:,} more bytes on {where}, which is more than it has.")
     try:
-        tensors = [reused[i] if i in reused else spec.allocate(devices[i]) for i, spec in enumerate(specs)]
+        tensors = [present[i] if i in present else spec.allocate(devices[i]) for i, spec in enumerate(specs)]
     except RuntimeError as error:
         raise StateError(f"There is no room for the source's state: {error}") from error
-    return Landing(tensors, rebuild_state(skeleton, tensors, into), overwrites=bool(reused))
+    arriving = [tensor for index, tensor in enumerate(tensors) if index not in kept]
+    return Landing(arriving, rebuild_state(skeleton, tensors, into), overwrites=bool(reused))
+
+
+def move_in(tree: Any, into: object) -> Any:
+    """Copy the tree's tensors into those of `into` that they replace, and return the tree over the latter.
+
+    So an object that keeps what its `load_state_dict` is given, as an optimizer does, stays in the memory that it has.
+    """
+    skeleton, tensors = split_state(tree)
+    specs, leaves, own = tensor_specs(skeleton), tensor_leaves(skeleton), dict(tensors_by_path(into))
+    owned = {memory_identity(local(tensor)) for tensor in own.values()}
+    landed = {index: tensor for index, tensor in enumerate(tensors) if memory_identity(tensor) in owned}
+    reused = _reusable(specs, leaves, own, landed)
+    for index, shard in _replaced(leaves, own).items():
+        tensors[index] = reused[index].copy_(tensors[index]) if index in reused else tensors[index].to(shard.device)
+    return rebuild_state(skeleton, tensors, tree)
+
+
+def _replaced(leaves: dict[Path, Leaf], own: dict[Path, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """By the index of an arriving tensor, the receiver's tensor at the same path."""
+    return {leaf.index: local(own[path]) for path, leaf in leaves.items() if path in own and not own[path].is_meta}
+
+
+def _reusable(
+    specs: list[TensorSpec], leaves: dict[Path, Leaf], own: dict[Path, torch.Tensor], settled: dict[int, torch.Tensor]
+) -> dict[int, torch.Tensor]:
+    """By index, the receiver's tensors that arriving ones can be written into, apart from those `settled`."""
+    reused: dict[int, torch.Tensor] = {}
+    taken = set(map(memory_identity, settled.values()))
+    for path, leaf in leaves.items():
+        if path not in own or leaf.index in reused or leaf.index in settled or (shard := local(own[path])).is_meta:
+            continue
+        fits = _fits(specs[leaf.index], leaf, own[path]) and _is_writable(shard)
+        # Tensors that are tied here but not at the source cannot hold both values.
+        if fits and (identity := memory_identity(shard)) not in taken:
+            taken.add(identity)
+            reused[leaf.index] = shard.detach() if shard.requires_grad else shard
+    return reused
 
 
 def _check_model(specs: list[TensorSpec], leaves: dict[Path, Leaf], own: dict[Path, torch.Tensor]) -> None:

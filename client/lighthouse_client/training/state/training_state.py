@@ -7,13 +7,20 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training.errors import StateError
+from lighthouse_client.training.state.landing import move_in
 from lighthouse_client.training.state.tensors import CPU, indexed, local
+from lighthouse_client.training.state.tree import Path
+from lighthouse_client.training.state.wrappers import PlainNames
 
 
 class Part(Protocol):
-    """State of our own that heals and is saved with the user's: the data position, DiLoCo's global weights."""
+    """State of our own that heals and is saved with the user's: the data position, DiLoCo's global weights.
+
+    `load_state_dict` may be given its tensors in host memory, and copies them to where they belong.
+    """
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -35,28 +42,55 @@ class TrainingState:
         self.extra: MutableMapping[str, Any] = {} if extra is None else extra
         self.parts: dict[str, Part] = {}
         # Taken once: between a forward and a backward pass, FSDP shows other objects in their place.
-        own = list(model.parameters())
-        known = set(map(id, own))
+        own = dict(model.named_parameters())
+        known = set(map(id, own.values()))
         # What any optimizer trains must be averaged too: a loss's temperature, say, or a second model in `state`.
-        trained = (each for one in (optimizer, *_optimizers(self.extra)) for each in _trained_by(one))
+        trained = (each for one in self.optimizers().values() for each in _trained_by(one))
         self._foreign = list({id(each): each for each in trained if id(each) not in known}.values())
-        self.parameters: list[torch.Tensor] = [*own, *self._foreign]
+        self.parameters: list[torch.Tensor] = [*own.values(), *self._foreign]
+        self.names = [*map(PlainNames(model).of, own), *(f"parameters.{index}" for index in range(len(self._foreign)))]
+        """Of `parameters`, as the plain model has them."""
         self.device = next((indexed(local(each).device) for each in self.parameters if each.is_cuda), CPU)
+        self._script_rates = _first_rates(optimizer.param_groups)
+        self._job_rates = self._script_rates
+
+    def optimizers(self) -> dict[Path, torch.optim.Optimizer]:
+        """Every optimizer, by the path of its state in the tree."""
+        return {("optimizer",): self.optimizer, **dict(_optimizers(self.extra, ("state",)))}
+
+    def bare_shards(self) -> dict[Path, torch.Tensor]:
+        """Where the parts keep plain tensors that are cut as a parameter is, with that parameter.
+
+        A part says so by a method `parameters_by_path()`. A path there may also be that of a container of such tensors.
+        """
+        return {
+            ("parts", name, *path): parameter
+            for name, part in self.parts.items()
+            for path, parameter in getattr(part, "parameters_by_path", dict)().items()
+        }
 
     def capture(self) -> dict[str, Any]:
         """The state, sharing its tensors' memory."""
+        return {**self._capture_script(), "parts": {name: part.state_dict() for name, part in self.parts.items()}}
+
+    def _capture_script(self) -> dict[str, Any]:
+        names = PlainNames(self.model)
+        model = names.state_dict()
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        frozen = (names.of(name) for name, each in parameters if not each.requires_grad)
         return {
-            "model": self.model.state_dict(),
+            "model": model,
+            "frozen": [name for name in frozen if isinstance(model.get(name), torch.Tensor)],
             "optimizer": self.optimizer.state_dict(),
             "groups": self._groups(),
+            "first_rates": self._job_rates,
             "state": {name: _capture(value) for name, value in self.extra.items()},
             "parameters": [each.detach() for each in self._foreign],
             "trainable": [each.requires_grad for each in self.parameters],
-            "parts": {name: part.state_dict() for name, part in self.parts.items()},
         }
 
     def load(self, tree: dict[str, Any]) -> None:
-        """Raises StateError if the tree comes from another script."""
+        """The tree's tensors may be in host memory. Raises StateError if it comes from another script."""
         if missing := self.extra.keys() - tree["state"].keys():
             raise StateError(f"state has {sorted(map(str, missing))}, which the job's state lacks")
         if tree["parts"].keys() != self.parts.keys():
@@ -64,7 +98,9 @@ class TrainingState:
                 f"the job's state has the parts {sorted(tree['parts'])}, but ours has {sorted(self.parts)}"
             )
         try:
-            self.model.load_state_dict(tree["model"])
+            # The parts are not asked for their state here: DiLoCo would reset the weights that have just landed in it.
+            tree = move_in(tree, self._capture_script())
+            PlainNames(self.model).load_state_dict(tree["model"])
             del self.optimizer.param_groups[len(tree["groups"]) :]
             for indices in tree["groups"][len(self.optimizer.param_groups) :]:  # Added since the script began.
                 self.optimizer.add_param_group({"params": [self.parameters[index] for index in indices]})
@@ -80,6 +116,18 @@ class TrainingState:
         for name, part in self.parts.items():
             part.load_state_dict(tree["parts"][name])
         self.drop_gradients()
+        self._adopt_rates(tree.get("first_rates") or _first_rates(self.optimizer.param_groups))
+
+    def _adopt_rates(self, rates: list[float]) -> None:
+        """The rates at the start are compared, since a schedule has moved the present ones."""
+        edited = any(ours != theirs for ours, theirs in zip(self._script_rates, rates, strict=False))
+        if edited and rates != self._job_rates:
+            logger.warning(
+                "this script sets the learning rate to %s, but the job began with %s, and goes on from there. "
+                "To change a job's rate, set it inside the loop",
+                *(", ".join(f"{rate:g}" for rate in each) for each in (self._script_rates, rates)),
+            )
+        self._job_rates = rates
 
     def _groups(self) -> list[list[int]]:
         places = {id(each): index for index, each in enumerate(self.parameters)}
@@ -104,15 +152,21 @@ def _trained_by(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
     return (each for group in optimizer.param_groups for each in group["params"])
 
 
-def _optimizers(value: Any) -> Iterator[torch.optim.Optimizer]:
+def _first_rates(groups: list[dict[str, Any]]) -> list[float]:
+    return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
+
+
+def _optimizers(value: Any, path: Path) -> Iterator[tuple[Path, torch.optim.Optimizer]]:
     if isinstance(value, torch.optim.Optimizer):
-        yield value
+        yield path, value
     elif isinstance(value, MutableMapping | list | tuple):
-        for item in value.values() if isinstance(value, MutableMapping) else value:
-            yield from _optimizers(item)
+        for key, item in value.items() if isinstance(value, MutableMapping) else enumerate(value):
+            yield from _optimizers(item, (*path, key))
 
 
 def _capture(value: Any) -> Any:
+    if isinstance(value, torch.nn.Module):
+        return PlainNames(value).state_dict()
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return value.state_dict()
     if isinstance(value, torch.Generator):
@@ -130,7 +184,9 @@ def _capture(value: Any) -> Any:
 
 def _restore(own: Any, value: Any) -> Any:
     """Put `value` into `own` where that can be done in place, so that the script's references stay good."""
-    if hasattr(own, "state_dict") and hasattr(own, "load_state_dict"):
+    if isinstance(own, torch.nn.Module):
+        PlainNames(own).load_state_dict(value)
+    elif hasattr(own, "state_dict") and hasattr(own, "load_state_dict"):
         own.load_state_dict(value)
     elif isinstance(own, torch.Generator):
         own.set_state(value)

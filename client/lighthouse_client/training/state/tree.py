@@ -104,7 +104,7 @@ def rebuild_state(skeleton: Skeleton, tensors: Sequence[torch.Tensor], like: obj
                 raise ValueError("an array does not fit its bytes")
             return np.ndarray(shape, dtype, buffer=tensors[index].cpu().numpy())
 
-        return _Builder(len(specs), tensor_at, array_at).decode(skeleton["tree"], ())
+        return build_tree(skeleton, tensor_at, array_at)
 
 
 def tensor_specs(skeleton: Skeleton) -> list[TensorSpec]:
@@ -122,8 +122,17 @@ def tensor_leaves(skeleton: Skeleton) -> dict[Path, Leaf]:
     """Find every tensor of the tree. Tied ones have several paths, and numpy arrays have none."""
     leaves: dict[Path, Leaf] = {}
     with _reading():
-        _Builder(len(skeleton["tensors"]), leaves.__setitem__, lambda *_: None).decode(skeleton["tree"], ())
+        build_tree(skeleton, leaves.__setitem__, lambda *_: None)
     return leaves
+
+
+def build_tree(
+    skeleton: Skeleton,
+    tensor_at: Callable[[Path, Leaf], object],
+    array_at: Callable[[int, np.dtype[Any], tuple[int, ...]], object],
+) -> Any:
+    """The tree, with what the two functions give in place of its tensors and numpy arrays."""
+    return _Builder(len(skeleton["tensors"]), tensor_at, array_at).decode(skeleton["tree"], ())
 
 
 def tensors_by_path(tree: object, path: Path = ()) -> Iterator[tuple[Path, torch.Tensor]]:

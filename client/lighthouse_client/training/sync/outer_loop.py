@@ -68,6 +68,15 @@ class OuterLoop(Synchronizer):
             "outer_optimizer": self._outer.state_dict() if self._outer else None,
         }
 
+    def parameters_by_path(self) -> dict[tuple[Any, ...], torch.Tensor]:
+        """The parameter that each entry of `state_dict()` is cut like, so that a save resumes on another sharding."""
+        places = [(number, index) for number, fragment in enumerate(self._fragments) for index in range(len(fragment))]
+        return {
+            path: self._fragments[number][index]
+            for position, (number, index) in enumerate(places)
+            for path in (("global", number, index), ("outer_optimizer", "state", position))
+        }
+
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["schedule"] != self._description():

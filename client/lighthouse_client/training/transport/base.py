@@ -47,8 +47,8 @@ class CheckpointTransport(ABC):
         """Return the source's state, whole and verified, or raise PeerError.
 
         With `in_place`, a tensor lands in the one at the same path of `into` if shape and dtype match.
-        Without it, `into` only says which devices and meshes to use. If the tensors under "model" differ
-        between the two sides, raise StateError before overwriting anything.
+        Without it, `into` stays unchanged, and what replaces its tensors may be returned in host memory. If the
+        tensors under "model" differ between the two sides, raise StateError before overwriting anything.
         """
 
     def close(self) -> None:  # noqa: B027

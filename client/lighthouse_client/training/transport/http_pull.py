@@ -1,7 +1,8 @@
 """Healers pull the state from a small HTTP server in the source.
 
-`GET /state/{quorum id}/{step}/{healer's rank}` returns the stream. A `DELETE` of that path on the same
-connection says that it arrived whole. Both need the source's secret as a bearer token.
+`GET /state/{quorum id}/{step}/{healer's rank}` returns the stream, less the frozen tensors whose digests are in the
+request's body. A `DELETE` of that path on the same connection says that it arrived whole. Both need the source's
+secret as a bearer token.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import re
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
@@ -24,7 +25,7 @@ from lighthouse_client.net.sockets import Dialer, Listener, hang_up
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.transport.base import CheckpointTransport, Transfer, aborting_on_failure
-from lighthouse_client.training.transport.stream import Incoming, Outgoing
+from lighthouse_client.training.transport.stream import MAX_HOLDINGS_BYTES, Holdings, Incoming, Outgoing
 
 _PATH = re.compile(r"/state/(\d{1,20})/(\d{1,20})/(\d{1,10})")
 _MAX_CONNECTIONS = 4096
@@ -38,7 +39,7 @@ class HTTPTransport(CheckpointTransport):
 
     def __init__(self) -> None:
         self._secret = secrets.token_urlsafe(32)
-        self._desk = _Desk()
+        self._offers = _OfferBoard()
         self._listener: Listener | None = None
 
     def open(self, host: str) -> None:
@@ -52,12 +53,19 @@ class HTTPTransport(CheckpointTransport):
 
     def send(self, transfer: Transfer, state: dict[str, Any]) -> None:
         with aborting_on_failure(transfer.group):
-            self._desk.serve(_Offer(transfer, Outgoing(transfer, state), set(transfer.destination_ranks)))
+            whole, holdings = Outgoing(transfer, state), Holdings(transfer, state)
+
+            def stream_for(healers_holdings: bytes) -> Outgoing:
+                held = holdings.shared_with([healers_holdings])
+                return Outgoing(transfer, state, held) if held else whole
+
+            self._offers.serve(_Offer(transfer, stream_for, set(transfer.destination_ranks)))
 
     def receive(self, transfer: Transfer, into: dict[str, Any], *, in_place: bool) -> dict[str, Any]:
         with aborting_on_failure(transfer.group), contextlib.closing(_Download(transfer)) as download:
             with transfer.group.on_abort(download.abort):
-                download.start()
+                holdings = Holdings(transfer, into)
+                download.start(holdings.pack() if holdings.digests else None)
                 incoming = Incoming(transfer, download.read, into, in_place)
                 for slot in incoming.slots(CPU, 1):
                     download.read_into(_memory(slot.buffer))
@@ -67,25 +75,25 @@ class HTTPTransport(CheckpointTransport):
             return state
 
     def close(self) -> None:
-        self._desk.withdraw()
+        self._offers.withdraw()
         if self._listener is not None:
             self._listener.close()
             self._listener = None
 
     def _serve(self, connection: socket.socket) -> None:
-        _Handler(connection, self._secret, self._desk)
+        _Handler(connection, self._secret, self._offers)
 
 
 @dataclass
 class _Offer:
     transfer: Transfer
-    outgoing: Outgoing
+    stream_for: Callable[[bytes], Outgoing]
     unserved: set[int]
     readers: set[socket.socket] = field(default_factory=set)
     progress_lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class _Desk:
+class _OfferBoard:
     """Where `send()` and the request threads meet. The state is read only by the readers of the open offer."""
 
     def __init__(self) -> None:
@@ -145,9 +153,9 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     timeout = _REQUEST_TIMEOUT_S
 
-    def __init__(self, connection: socket.socket, secret: str, desk: _Desk) -> None:
+    def __init__(self, connection: socket.socket, secret: str, offers: _OfferBoard) -> None:
         self._authorization = f"Bearer {secret}".encode()
-        self._desk = desk
+        self._offers = offers
         self._reading: tuple[_Offer, int, str] | None = None
         server: Any = None
         try:
@@ -161,16 +169,28 @@ class _Handler(BaseHTTPRequestHandler):
         if self._reading is not None or (match := _PATH.fullmatch(self.path)) is None:
             self._reply(HTTPStatus.NOT_FOUND)
             return
+        length = self.headers.get("Content-Length", "0")
+        if not re.fullmatch(r"[0-9]{1,10}", length) or int(length) > MAX_HOLDINGS_BYTES:
+            self.close_connection = True
+            self._reply(HTTPStatus.BAD_REQUEST)
+            return
+        holdings = self.rfile.read(int(length)) or b"{}"
         quorum_id, step, rank = map(int, match.groups())
-        offer = self._desk.admit(self.connection, quorum_id, step, rank)
+        offer = self._offers.admit(self.connection, quorum_id, step, rank)
         if isinstance(offer, HTTPStatus):
             self._reply(offer)
             return
         self._reading = (offer, rank, self.path)
         # From here on it is the lighthouse that decides when the healer has taken too long.
         self.connection.settimeout(None)
-        self._reply(HTTPStatus.OK, offer.outgoing.size)
-        for message in offer.outgoing.messages(CPU, 1):
+        try:
+            outgoing = offer.stream_for(holdings)
+        except PeerError:
+            self.close_connection = True
+            self._reply(HTTPStatus.BAD_REQUEST)
+            return
+        self._reply(HTTPStatus.OK, outgoing.size)
+        for message in outgoing.messages(CPU, 1):
             self.connection.sendall(_memory(message.buffer))
             with offer.progress_lock:
                 offer.transfer.on_progress(len(message.buffer))
@@ -206,7 +226,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self._reading is not None:
             offer, rank, _ = self._reading
             self._reading = None
-            self._desk.dismiss(offer, self.connection, rank, served=served)
+            self._offers.dismiss(offer, self.connection, rank, served=served)
 
 
 class _Download:
@@ -226,10 +246,10 @@ class _Download:
         self._http.auto_open = 0
         self._response: http.client.HTTPResponse | None = None
 
-    def start(self) -> None:
+    def start(self, holdings: bytes | None) -> None:
         with self._failing_as_peer():
             self._http.sock = self._dialer.connection()
-            while (response := self._request("GET")).status == HTTPStatus.SERVICE_UNAVAILABLE:
+            while (response := self._request("GET", holdings)).status == HTTPStatus.SERVICE_UNAVAILABLE:
                 response.read(1)
             if response.status != HTTPStatus.OK:
                 raise OSError(f"the source answered {response.status} {response.reason}")
@@ -259,8 +279,8 @@ class _Download:
             self._response.close()
         self._dialer.disconnect()
 
-    def _request(self, method: str) -> http.client.HTTPResponse:
-        self._http.request(method, self._path, headers=self._headers)
+    def _request(self, method: str, body: bytes | None = None) -> http.client.HTTPResponse:
+        self._http.request(method, self._path, body, headers=self._headers)
         self._response = self._http.getresponse()
         return self._response
 

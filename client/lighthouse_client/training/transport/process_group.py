@@ -1,7 +1,8 @@
 """Sends state through the quorum's own process group.
 
 The source tells each healer its parent and children, and every healer passes each chunk on as it arrives.
-So any number of healers take about as long as one.
+So any number of healers take about as long as one. A source that has frozen tensors first asks the healers for the
+digests of theirs. All get one stream, which leaves out what all of them hold.
 """
 
 import struct
@@ -14,12 +15,23 @@ import torch
 
 from lighthouse_client.training.collectives.group import MAX_TAG, Group, Pending
 from lighthouse_client.training.errors import PeerError
+from lighthouse_client.training.state.frozen import frozen_tensors
 from lighthouse_client.training.transport.base import CheckpointTransport, Transfer, aborting_on_failure
-from lighthouse_client.training.transport.stream import Incoming, Outgoing, Slot, as_tensor, chunk_bytes_for
+from lighthouse_client.training.transport.stream import (
+    MAX_HOLDINGS_BYTES,
+    Holdings,
+    Incoming,
+    Outgoing,
+    Slot,
+    as_tensor,
+    chunk_bytes_for,
+)
 
 _TAG = MAX_TAG
 _BUFFERS = 2
 _ROUTE = struct.Struct("!iii")  # the parent and two children, -1 where there is none
+_ASK_FOR_HOLDINGS = b"holdings, please"  # Sent ahead of a route, and as long as one.
+_SIZE = struct.Struct("!II")  # twice the same, so that damage never makes the source expect a wrong size
 _ROUTE_BYTES = _ROUTE.size + 4
 
 
@@ -29,7 +41,7 @@ class ProcessGroupTransport(CheckpointTransport):
     def send(self, transfer: Transfer, state: dict[str, Any]) -> None:
         group = transfer.group
         with aborting_on_failure(group):
-            outgoing = Outgoing(transfer, state)
+            outgoing = Outgoing(transfer, state, _ask_what_is_held(transfer, state))
             chunks = outgoing.tensor_bytes // chunk_bytes_for(outgoing.tensor_bytes)
             children = relay_tree(group.rank, transfer.destination_ranks, chunks)
             routes = [
@@ -47,7 +59,12 @@ class ProcessGroupTransport(CheckpointTransport):
     def receive(self, transfer: Transfer, into: dict[str, Any], *, in_place: bool) -> dict[str, Any]:
         group = transfer.group
         with aborting_on_failure(group):
-            parent, children = _parse_route(_receive(group, transfer.source_rank, _ROUTE_BYTES), group)
+            if (route := _receive(group, transfer.source_rank, _ROUTE_BYTES)) == _ASK_FOR_HOLDINGS:
+                holdings = Holdings(transfer, into).pack()
+                for message in (_SIZE.pack(len(holdings), len(holdings)), holdings):
+                    group.send(as_tensor(message, group.device), transfer.source_rank, _TAG).wait()
+                route = _receive(group, transfer.source_rank, _ROUTE_BYTES)
+            parent, children = _parse_route(route, group)
             leaving = _Window(group, lambda _: None)
 
             def relay(slot: Slot) -> None:
@@ -108,6 +125,21 @@ class _Window:
                 operation.wait()
             self._staged -= slot.staged is not None
             self._on_done(slot)
+
+
+def _ask_what_is_held(transfer: Transfer, state: dict[str, Any]) -> list[str]:
+    if not frozen_tensors(state):
+        return []
+    group, answers = transfer.group, []
+    for healer in transfer.destination_ranks:
+        group.send(as_tensor(_ASK_FOR_HOLDINGS, group.device), healer, _TAG).wait()
+    own = Holdings(transfer, state)  # The healers digest theirs meanwhile.
+    for healer in transfer.destination_ranks:
+        size, again = _SIZE.unpack(_receive(group, healer, _SIZE.size))
+        if size != again or not 0 < size <= MAX_HOLDINGS_BYTES:
+            raise PeerError(f"rank {healer} announced a list of frozen tensors of {size:,} bytes")
+        answers.append(_receive(group, healer, size))
+    return own.shared_with(answers)
 
 
 def _receive(group: Group, source: int, size: int) -> bytes:

@@ -2,25 +2,28 @@
 
 The preamble checks itself and the skeleton, and those two fix the size of everything after them. So damage
 never makes a receiver expect a message of the wrong size. The trailer is the digest of all chunks.
+The skeleton lists under "held" the frozen tensors that the healer has already, and the chunks leave those out.
 """
 
 import json
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lighthouse_client.training.errors import PeerError, StateError
+from lighthouse_client.training.state.frozen import frozen_tensors, strong_digests
 from lighthouse_client.training.state.landing import prepare_landing
 from lighthouse_client.training.state.tensor_bytes import digest, is_flat, read_bytes, write_bytes
 from lighthouse_client.training.state.tensors import staging_buffer, synchronize
-from lighthouse_client.training.state.tree import split_state
+from lighthouse_client.training.state.tree import Path, split_state, tensor_leaves
 from lighthouse_client.training.transport.base import Transfer
 
 MAX_SKELETON_BYTES = 128 << 20
+MAX_HOLDINGS_BYTES = 32 << 20
 MIN_CHUNK_BYTES = 256 << 10
 MAX_CHUNK_BYTES = 16 << 20
 
@@ -146,11 +149,34 @@ class _Staging:
         return Slot(self._buffers[-1][: chunk.size], chunk)
 
 
-class Outgoing:
-    """A state ready to be streamed, to any number of readers at once."""
+class Holdings:
+    """The digests of one side's frozen tensors. What both sides hold alike is left out of the stream."""
 
     def __init__(self, transfer: Transfer, state: dict[str, Any]) -> None:
+        self.digests = strong_digests(frozen_tensors(state), transfer.group.check)
+
+    def pack(self) -> bytes:
+        return json.dumps(self.digests, separators=(",", ":")).encode()
+
+    def shared_with(self, healers: Iterable[bytes]) -> list[str]:
+        """The keys under "model" that every healer holds, given what each has packed."""
+        try:
+            theirs = [dict(json.loads(packed)) for packed in healers]
+        except (ValueError, TypeError, RecursionError):
+            raise PeerError("a healer's list of frozen tensors was damaged on the way") from None
+        return [key for key, digest in self.digests.items() if all(each.get(key) == digest for each in theirs)]
+
+
+class Outgoing:
+    """A state ready to be streamed, to any number of readers at once. `held` is from `Holdings.shared_with`."""
+
+    def __init__(self, transfer: Transfer, state: dict[str, Any], held: Sequence[str] = ()) -> None:
         skeleton, self._tensors = split_state(state)
+        if held:
+            leaves = tensor_leaves(skeleton)
+            left_out = {leaves["model", key].index for key in held}
+            self._tensors = [tensor for index, tensor in enumerate(self._tensors) if index not in left_out]
+            skeleton["held"] = list(held)
         self._skeleton = json.dumps(skeleton, separators=(",", ":"), allow_nan=False).encode()
         if len(self._skeleton) > MAX_SKELETON_BYTES:
             raise StateError(
@@ -191,7 +217,8 @@ class Incoming:
             skeleton = json.loads(text)
         except (ValueError, RecursionError):
             raise PeerError("the state's skeleton is not JSON") from None
-        self._landing = prepare_landing(skeleton, into, in_place=in_place, device=transfer.group.device)
+        held = _held_paths(skeleton, into)
+        self._landing = prepare_landing(skeleton, into, in_place=in_place, device=transfer.group.device, held=held)
         if sum(tensor.nbytes for tensor in self._landing.tensors) != preamble.tensor_bytes:
             raise PeerError("the state's skeleton and preamble disagree on its size")
         if not isinstance(self._landing.state, dict):
@@ -222,6 +249,13 @@ class Incoming:
         synchronize(self._landing.tensors)
         state: dict[str, Any] = self._landing.state
         return state
+
+
+def _held_paths(skeleton: Any, into: dict[str, Any]) -> list[Path]:
+    held, own = skeleton.get("held", []) if isinstance(skeleton, dict) else [], frozen_tensors(into)
+    if not isinstance(held, list) or not all(isinstance(key, str) and key in own for key in held):
+        raise PeerError("the source left out a tensor that this replica does not hold")
+    return [("model", key) for key in held]
 
 
 def as_tensor(data: bytes, device: torch.device) -> torch.Tensor:

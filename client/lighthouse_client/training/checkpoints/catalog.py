@@ -1,0 +1,87 @@
+"""The saves in a directory: their names, which are whole, and which may be removed.
+
+    DIRECTORY/step-STEP.quorum-ID.commit-N.ranks-SIZE.WRITER/
+
+A save of format 2 is whole once it has torch's `.metadata`, and one of format 1 once it has each rank's folder.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from lighthouse_client.training.checkpoints.storage import Directory
+
+METADATA = ".metadata"
+
+_NAME = re.compile(r"step-(\d+)\.quorum-(\d+)\.commit-(\d+)\.ranks-([1-9]\d*)\.(\w+)", re.ASCII)
+
+
+@dataclass(frozen=True, order=True)
+class Checkpoint:
+    """Newer ones sort later. `commit` is the lighthouse's step, which under DiLoCo is not the script's."""
+
+    quorum_id: int
+    commit: int
+    step: int
+    ranks: int
+    writer: str
+
+    @classmethod
+    def parse(cls, name: str) -> "Checkpoint | None":
+        match = _NAME.fullmatch(name)
+        return cls(int(match[2]), int(match[3]), int(match[1]), int(match[4]), match[5]) if match else None
+
+    @property
+    def name(self) -> str:
+        return f"step-{self.step:09d}.quorum-{self.quorum_id}.commit-{self.commit}.ranks-{self.ranks}.{self.writer}"
+
+    @property
+    def state_id(self) -> tuple[int, int]:
+        return self.quorum_id, self.commit
+
+    @property
+    def moment(self) -> tuple[int, int, int]:
+        """Equal for saves of one state. Under DiLoCo several steps share a state id."""
+        return self.quorum_id, self.commit, self.step
+
+
+def find(directory: Directory) -> list[Checkpoint]:
+    """Whole and partial saves, newest first. Other files are left alone."""
+    return sorted(filter(None, map(Checkpoint.parse, directory.names())), reverse=True)
+
+
+def format_of(directory: Directory, folder: str) -> int | None:
+    """How the save in this folder is laid out, or None if it is not whole."""
+    names = directory.names(folder)
+    if METADATA in names:
+        return 2
+    checkpoint = Checkpoint.parse(folder)
+    return 1 if checkpoint and all(f"rank-{rank}" in names for rank in range(checkpoint.ranks)) else None
+
+
+def is_whole(directory: Directory, checkpoint: Checkpoint) -> bool:
+    return format_of(directory, checkpoint.name) is not None
+
+
+def saved_at(directory: Directory, checkpoint: Checkpoint) -> float:
+    last_file = METADATA if format_of(directory, checkpoint.name) == 2 else "rank-0/state.json"
+    return directory.modified(f"{checkpoint.name}/{last_file}")
+
+
+def prune(directory: Directory, keep: int, last_commits: dict[int, int], damaged: Collection[Checkpoint]) -> None:
+    """Keep the newest `keep` good saves that the state with these `last_commits` descends from.
+
+    Another history's whole saves all stay: it may still be training, or may yet turn out to be the only one left.
+    """
+    found = find(directory)
+    ours = [each for each in found if each.commit <= last_commits.get(each.quorum_id, -1)]
+    kept = [each for each in ours if each not in damaged and is_whole(directory, each)][:keep]
+    for each in found if kept else ():
+        if each in ours:  # A partial save that is as new as the newest whole one may still be being written.
+            stale = each not in kept and (each.moment < kept[0].moment or is_whole(directory, each))
+        else:  # What a killed writer has left, once it is too old ever to be resumed from.
+            stale = each.moment < kept[-1].moment and not is_whole(directory, each)
+        if stale:
+            # First what makes it whole, so that a kill never leaves something that looks whole and is not.
+            for path in (f"{each.name}/{METADATA}", f"{each.name}/rank-0", each.name):
+                directory.remove(path)
