@@ -174,6 +174,7 @@ class Compare(Blocking):
     """Hold a roll call. Gives Compared or Failed."""
 
     row: Row
+    plans_heal: bool = False
 
 
 @dataclass(frozen=True, slots=True)

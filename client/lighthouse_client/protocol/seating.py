@@ -49,7 +49,7 @@ def take_next_stage(trainer: Trainer) -> Transition:
         case Stage.CONNECT:
             return trainer, [Connect()]
         case Stage.PLAN:
-            return trainer, [Compare(_row_before_heal(trainer))]
+            return trainer, [Compare(_row_before_heal(trainer), plans_heal=True)]
         case Stage.HEAL if seat.quorum.heal:
             in_place = not keeps_its_copy(trainer)
             return trainer._replace(overwriting=in_place), [Receive(seat.heal, in_place)]

@@ -34,7 +34,7 @@ from lighthouse_client.training.state.tree import check_state
 from lighthouse_client.training.sync.averaging import GradientAveraging
 from lighthouse_client.training.sync.diloco import LocalSGD
 from lighthouse_client.training.sync.outer_loop import OuterLoop
-from lighthouse_client.training.transport import ProcessGroupTransport
+from lighthouse_client.training.transport import HTTPTransport, ProcessGroupTransport
 
 
 class Replica:
@@ -92,10 +92,13 @@ class Replica:
         self._phase: Literal["new", "open", "stepping", "closed"] = "new"
         options, first_step = options or Options(), operator.index(first_step)
         self._context = _context_for(TrainingState(model, optimizer, state), sync, checkpoint_dir, client, options)
+        # A custom transport may count on being given whole states, from the script's thread.
+        built_in_transport = isinstance(self._context.transport, ProcessGroupTransport | HTTPTransport)
         config = Config(
             schedule=sync._schedule if sync else Schedule(),
             local_steps=sync is not None,
             save_every=0 if checkpoint_dir is None else operator.index(checkpoint_every),
+            rolls=update is not None and sync is None and built_in_transport,
             init_sync=options.init_sync,
             ask_every_step=options.ask_every_step,
             digest_every=options.digest_every,

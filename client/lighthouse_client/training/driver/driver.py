@@ -16,10 +16,12 @@ from lighthouse_client.protocol.trainer import Trainer
 from lighthouse_client.training.driver.asking import Asking
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.healing import Healing
+from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.saving import Saving
 from lighthouse_client.training.driver.seating import Seating
 from lighthouse_client.training.driver.stepping import Stepping
 from lighthouse_client.training.errors import ReplicaError, StateError
+from lighthouse_client.training.state import outline
 
 _FOR_THE_SCRIPT = (actions.Step, actions.Answer, actions.End)
 
@@ -36,8 +38,10 @@ class Driver:
         self._update = update
         self._opened = False
         self._saving = saving = Saving(context, seating, save_every_s)
-        self.stepping = stepping = Stepping(context, seating, saving)
-        asking, healing = Asking(context, lambda: seating.address, self._changes_request), Healing(context, seating)
+        self._rolling = rolling = Rolling(context, seating)
+        self.stepping = stepping = Stepping(context, seating, saving, rolling)
+        asking = Asking(context, lambda: seating.address, self._changes_request)
+        healing = Healing(context, seating, rolling)
         self._calls: dict[type[actions.Action], Callable[[Any], Any]] = {
             actions.Poke: lambda action: context.link.poke(),
             actions.GiveUp: self._give_up,
@@ -45,7 +49,7 @@ class Driver:
             actions.ListSaves: asking.list_saves,
             actions.Disregard: asking.disregard,
             actions.Ask: asking.ask,
-            actions.Sit: seating.sit,
+            actions.Sit: self._sit,
             actions.Connect: seating.connect,
             actions.ReportSeat: seating.report_seat,
             actions.ReportMismatch: seating.report_mismatch,
@@ -56,7 +60,8 @@ class Driver:
             actions.Serve: healing.serve,
             actions.Receive: healing.receive,
             actions.Open: stepping.open,
-            actions.Exchange: stepping.exchange,
+            actions.StartPieces: rolling.start,
+            actions.Exchange: self._exchange,
             actions.Confer: stepping.confer,
             actions.Apply: stepping.apply,
             actions.Discard: stepping.discard,
@@ -101,7 +106,7 @@ class Driver:
             outcome = self._run(events.Next(total, self.context.data_ended, finish))
             if isinstance(outcome, actions.Step | actions.End):
                 return outcome
-            self._run_update()  # The replica is catching up, and applies the others' steps unseen by its script.
+            self._follow()
 
     def commit(self, ok: bool) -> bool:
         outcome = self._run(events.Commit(ok, self.finishing))
@@ -123,6 +128,7 @@ class Driver:
 
     def close(self) -> None:
         self.context.sync.close()
+        self._rolling.close()
         self.seating.close()
         if self.context.source is not None:
             self.context.source._close()
@@ -153,6 +159,24 @@ class Driver:
         if self._update is not None:
             with self._interruptible(spoils=True):
                 self._update()
+
+    def _follow(self) -> None:
+        """The replica is catching up, and applies a step of the others' that its script has not seen."""
+        try:
+            outline.wake_scalers(self.context.state)
+            self._run_update()
+        except Exception as error:  # It may use something that only the script's first step would have made.
+            self._rolling.give_up(f"update() raised {error!r}")
+
+    def _sit(self, action: actions.Sit) -> None:
+        self._rolling.close()
+        self.seating.sit(action)
+
+    def _exchange(self, action: actions.Exchange) -> events.Event:
+        self._rolling.stop()
+        outcome = self.stepping.exchange(action)
+        self._rolling.wait()
+        return outcome
 
     @contextlib.contextmanager
     def _interruptible(self, *, spoils: bool = False) -> Iterator[None]:

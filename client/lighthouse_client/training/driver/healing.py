@@ -3,23 +3,36 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from lighthouse_client.connection import logger
 from lighthouse_client.protocol import actions, events
+from lighthouse_client.protocol.actions import Heal
 from lighthouse_client.training.driver.asking import checkpoint_of
 from lighthouse_client.training.driver.context import Context
+from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.seating import Seating, attempt
+from lighthouse_client.training.errors import PeerError
+from lighthouse_client.training.state import outline
 from lighthouse_client.training.transport import Transfer
 
 
 class Healing:
-    def __init__(self, context: Context, seating: Seating) -> None:
+    def __init__(self, context: Context, seating: Seating, rolling: Rolling) -> None:
         self._context = context
         self._seating = seating
+        self._rolling = rolling
         self._overwritten = False
+        self._started = 0.0  # When the present heal began. A rolling one lasts for many steps.
 
     def compare(self, action: actions.Compare) -> events.Event:
-        return self._seating.compare(action.row)[0]
+        if not action.plans_heal:
+            return self._seating.compare(action.row)[0]
+        if not action.row.follows:
+            self._started = time.monotonic()
+        outcome, rows = self._seating.compare(self._rolling.fill_in(action.row))
+        self._rolling.note_plan(rows)
+        return outcome
 
     def load(self, action: actions.Load) -> events.Event:
         context, checkpoint = self._context, checkpoint_of(action.claim)
@@ -43,7 +56,7 @@ class Healing:
         def send() -> None:
             if healers:
                 transfer = self._transfer(seating.group.rank, context.transport.metadata(), healers)
-                context.transport.send(transfer, context.state.capture())
+                context.transport.send(transfer, self._state_to_send(action.kind))
 
         with self._healing(any(plan.recover_dst_ranks for plan in seating.quorum.ranks)):
             return seating.on_all_ranks(send) or events.Done()
@@ -53,18 +66,47 @@ class Healing:
         plan = seating.quorum.ranks[context.ranks.rank]
         assert plan.recover_src_rank is not None
         transfer = self._transfer(plan.recover_src_rank, plan.recover_src_metadata or "", (seating.group.rank,))
-        self._overwritten, started, progress = False, time.monotonic(), link.progress
+        self._overwritten, progress = False, link.progress
+        if action.kind is Heal.BLOCKING:
+            self._started, self._rolling.bytes_moved = time.monotonic(), 0
         with self._healing(True), link.receiving():
-            into = context.state.capture()
-            tree, failure = attempt(lambda: context.transport.receive(transfer, into, in_place=action.in_place))
+            tree, failure = attempt(lambda: self._fetch(transfer, action))
             if failure is not None:
                 seating.group.abort(failure)
-            failed, spoiled, size = context.ranks.sum([tree is None, self._overwritten, link.progress - progress])
+            self._rolling.bytes_moved += link.progress - progress
+            failed, spoiled, size = context.ranks.sum([tree is None, self._overwritten, self._rolling.bytes_moved])
             if failed or tree is None:
                 return seating.failed(failure, spoiled=spoiled > 0)
             context.state.load(tree)
-        self._report_heal(plan.recover_src_rank, size, time.monotonic() - started)
+        if action.kind is Heal.OUTLINE:
+            self._rolling.prepare(len(outline.pieces_of(context.state, context.state.capture())))
+        else:
+            self._report_heal(plan.recover_src_rank, size, time.monotonic() - self._started)
         return self._loaded()
+
+    def _state_to_send(self, kind: Heal) -> dict[str, Any]:
+        tree = self._context.state.capture()
+        if kind is Heal.BLOCKING:
+            return tree
+        pieces = outline.pieces_of(self._context.state, tree)
+        if kind is Heal.LAST_OUTLINE:
+            return {**outline.outline_of(tree, pieces), "digest": outline.digest_of(pieces)}
+        self._rolling.prepare(len(pieces))
+        return outline.outline_of(tree, pieces)
+
+    def _fetch(self, transfer: Transfer, action: actions.Receive) -> dict[str, Any]:
+        state, transport = self._context.state, self._context.transport
+        own = state.capture()
+        if action.kind is Heal.BLOCKING:
+            return transport.receive(transfer, own, in_place=action.in_place)
+        digest = outline.digest_of(outline.pieces_of(state, own)) if action.kind is Heal.LAST_OUTLINE else None
+        received = transport.receive(transfer, {}, in_place=False)
+        if received.get("digest") != digest:
+            self._on_overwrite()
+            why = "update() did not keep the pieces level, as when it reads all weights or the loop changes them too"
+            self._rolling.give_up(why)
+            raise PeerError(f"a rolling heal ended with other weights than its source's: {why}")
+        return outline.filled_in(received, own, state.device)
 
     def _loaded(self) -> events.Loaded:
         before, after = self._context.position, self._context.stored.loaded

@@ -33,6 +33,8 @@ class Seating:
         self._seat: tuple[Quorum, Channel] | None = None
         self._connected = False
         self._set_up_errors = 0
+        self.roll_calls = 0
+        """How many the present group has held, which is the same number on all its members."""
 
     @property
     def quorum(self) -> Quorum:
@@ -86,7 +88,7 @@ class Seating:
         # The link watches the new group first, or a heartbeat could report the old one's closing as a failure.
         context.link.watch(quorum.quorum_id, group)
         self._close_group()
-        self._seat, self._connected = (quorum, Channel(group)), False
+        self._seat, self._connected, self.roll_calls = (quorum, Channel(group)), False, 0
 
     def connect(self, action: actions.Connect) -> events.Event:
         if self._connected:
@@ -138,6 +140,7 @@ class Seating:
             min_replicas=context.link.min_replicas,
         )
         rows = self.channel.gather(row)
+        self.roll_calls += 1
         return lambda: [Row(*each) for each in rows()]
 
     def compare(self, row: Row) -> tuple[events.Event, list[Row]]:

@@ -11,6 +11,7 @@ from lighthouse_client.protocol.roll_call import Reading, Row
 from lighthouse_client.training.data.source import Reports
 from lighthouse_client.training.driver import reports
 from lighthouse_client.training.driver.context import Context
+from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.saving import Saving
 from lighthouse_client.training.driver.seating import Seating, attempt
 from lighthouse_client.training.errors import ReplicaError
@@ -22,12 +23,13 @@ _BOW_OUT_S = 30.0  # Beyond this, the others' step is cheaper to redo than to wa
 
 
 class Stepping:
-    def __init__(self, context: Context, seating: Seating, saving: Saving) -> None:
+    def __init__(self, context: Context, seating: Seating, saving: Saving, rolling: Rolling) -> None:
         self.deal: actions.Deal | None = None
         """The script's place in the present step, or the last."""
         self._context = context
         self._seating = seating
         self._saving = saving
+        self._rolling = rolling
         self._roll_call: Callable[[], list[Row]] | None = None
         self._cast: tuple[Vote, News, int] = (Vote(), News(), 1)  # The ballot that is out, and its table's rows.
         self._reports: Reports | None = None
@@ -124,7 +126,8 @@ class Stepping:
 
     def _news(self) -> News:
         link, quorum_id = self._context.link, self._seating.quorum.quorum_id
-        return News(link.stop, link.wants_quorum(quorum_id), link.min_replicas, *self._saving.news())
+        heard = (link.stop, link.wants_quorum(quorum_id), link.min_replicas)
+        return News(*heard, *self._saving.news(), self._rolling.pieces_left)
 
     def _votes(self, vote: Vote, rank: int | None, dealt_to: int) -> Votes:
         news = self._news()
