@@ -11,7 +11,7 @@ help: ## List the targets
 run: .venv/service ## Serve on http://127.0.0.1:29510
 	.venv/bin/lighthouse serve $(ARGS)
 
-demo: install ## Train with three processes, kill one, and watch it heal
+demo: .venv/demo ## Train with three processes, kill one, and watch it heal
 	@$(PYTHON) examples/demo.py $(ARGS)
 
 test: install redis ## Run the tests
@@ -24,9 +24,10 @@ test-partitions: install redis ## Cut real networks between namespaces (Linux, a
 	@scripts/ensure-program nft nftables
 	$(PYTHON) -m pytest -m netns $(ARGS)
 
-lint: install ## Run ruff on all code, and mypy on the source
+lint: install ## Run ruff on all code, and check the source's imports and types
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
+	.venv/bin/lint-imports --no-cache --no-logo
 	.venv/bin/mypy
 
 simulate: install ## Run 100,000 seeds of the simulation
@@ -38,7 +39,7 @@ soak: install redis ## Train the example through 1,000 random faults
 bench: install redis ## Measure beside torchft and torch's c10d rendezvous, and draw the plots
 	$(PYTHON) -m benchmarks $(ARGS)
 
-install: .venv/development ## Install both distributions, torch and the test tools
+install: .venv/development .venv/torchft/installed ## Install both distributions, torch and the test tools
 
 redis:
 	@scripts/ensure-program redis-server redis-server redis
@@ -51,8 +52,20 @@ $(PYTHON):
 	$(PYTHON) -m pip install --quiet --editable .
 	@touch $@
 
-.venv/development: pyproject.toml client/pyproject.toml requirements-dev.txt | $(PYTHON)
-	$(PYTHON) -m pip install --quiet --requirement requirements-dev.txt
+.venv/demo: pyproject.toml client/pyproject.toml | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --editable . --editable "./client[torch]" $$(grep '^torch==' requirements-dev.txt)
 	@touch .venv/service $@
 
-include deploy/deploy.mk
+.venv/development: pyproject.toml client/pyproject.toml requirements-dev.txt | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --requirement requirements-dev.txt
+	@touch .venv/service .venv/demo $@
+
+# The peers that the gRPC front is tested against, in folders of their own: see tests/support/torchfts.py.
+.venv/torchft/installed: tests/torchft/requirements.mk | $(PYTHON)
+	rm -rf $(@D)
+	$(PYTHON) -m pip install --quiet --target $(@D)/release --no-deps $(TORCHFT_RELEASE)
+	$(PYTHON) -m pip install --quiet --target $(@D)/nightly --no-deps $(TORCHFT_NIGHTLY)
+	$(PYTHON) -m pip install --quiet --target $(@D)/pins --no-warn-conflicts $(TORCHFT_PINS)
+	@touch $@
+
+include deploy/deploy.mk tests/torchft/requirements.mk

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousServer
 from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
-from tests.support import fork
+from tests.support import fork, torchfts
 
 HOST = "127.0.0.1"
 TIMEOUT = timedelta(seconds=120)
@@ -66,6 +66,7 @@ def lighthouse(kind: type[CheckpointTransport], rank: int, state: State, store: 
 
 
 def torchft(in_place: bool, rank: int, state: State, store: dist.Store) -> Copy:
+    torchfts.use()
     from torchft.checkpointing.pg_transport import PGTransport
     from torchft.process_group import ProcessGroupGloo
 

@@ -1,7 +1,6 @@
 """The two lighthouses, as the benchmarks start them."""
 
 import contextlib
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import psutil
 
+from tests.support import torchfts
 from tests.support.servers import LighthouseServer, RedisServer, Server
 
 OURS, DEFAULTS, TUNED = "Lighthouse", "torchft, defaults", "torchft, tuned"
@@ -17,12 +17,13 @@ TUNED_FLAGS = ("--heartbeat_timeout_ms=1000", "--join_timeout_ms=100", "--quorum
 
 class TorchftServer(Server):
     def __init__(self, directory: Path, min_replicas: int, *flags: str, quiet: bool = False) -> None:
-        super().__init__(directory, "torchft", env={"RUST_LOG": "ERROR"} if quiet else {})
+        path = {"PYTHONPATH": f"{torchfts.folder()}:{torchfts.folder('pins')}"}
+        super().__init__(directory, "torchft", env={**path, "RUST_LOG": "ERROR"} if quiet else path)
         self.flags = [f"--bind=127.0.0.1:{self.port}", f"--min_replicas={min_replicas}", *flags]
         self.url = f"http://127.0.0.1:{self.port}"
 
     def command(self) -> list[str]:
-        return [str(Path(sys.executable).with_name("torchft_lighthouse")), *self.flags]
+        return [str(torchfts.folder() / "bin/torchft_lighthouse"), *self.flags]
 
     answers = RedisServer.answers
 

@@ -15,6 +15,7 @@ from torch import nn
 from lighthouse_client.training import Replica
 from tests.harness import journal
 from tests.harness.trainer import trap
+from tests.support import torchfts
 
 STEP_S = 0.05
 
@@ -87,6 +88,7 @@ def lighthouse(loop: Loop) -> None:
 
 
 def torchft(loop: Loop) -> None:
+    torchfts.use()
     import torchft
 
     from tests.torchft.trainers import make_manager

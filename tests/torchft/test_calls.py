@@ -1,18 +1,22 @@
 """The protocol: fields, limits, deadlines and heartbeats."""
 
 import asyncio
+import io
+import logging
 import subprocess
 import sys
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
-from lighthouse.api.torchft import members, torchft_front
+from lighthouse.api.torchft import members, torchft_front, wire
 from lighthouse.core.model.calls import QuorumRequest
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.model.settings import SettingsUpdate
+from tests.support import torchfts
 from tests.support.servers import free_port
 from tests.support.waiting import eventually
 from tests.torchft.fronts import HOST, instance, steps
@@ -26,7 +30,12 @@ async def real_client(url):
     return await asyncio.to_thread(LighthouseClient, url, MINUTE)
 
 
-async def test_torchfts_client_gets_every_field_from_another_instance(shared_redis, job):
+@pytest.mark.parametrize("version", torchfts.VERSIONS)
+def test_torchfts_client_gets_every_field_from_another_instance(shared_redis, job, version):
+    torchfts.run(version, ask_two_instances, SimpleNamespace(url=shared_redis.url), job)
+
+
+async def ask_two_instances(shared_redis, job):
     fields = {
         "b:1": {"address": "http://b:1", "store_address": "b:2", "world_size": 8, "data": {"é\n\t": [1, None]}},
         "a:1": {"address": "http://a:1", "store_address": "a:2", "world_size": 2, "shrink_only": True},
@@ -47,14 +56,39 @@ async def test_torchfts_client_gets_every_field_from_another_instance(shared_red
         assert time.time() - 600 < quorum.created.seconds <= time.time()
 
 
-async def test_a_new_run_is_told_how_to_get_past_the_last_one(caplog):
+async def test_fields_that_we_do_not_know_are_handed_on(shared_redis, job):
+    handle, number = b"\x4a\x06handle", b"\xa0\x06\x07"  # Field 9, a string, and field 100, an integer.
+
+    def ask(instance, name, fields):
+        request = wire.QuorumRequest(
+            requester={"replica_id": name, "step": 3, "data": "x" * members.MAX_DATA_CHARACTERS}
+        )
+        request.requester.MergeFromString(fields)
+        return instance.caller.send("Quorum", request.SerializeToString())
+
+    async with instance(job, shared_redis, min_replicas=2) as one, instance(job, shared_redis) as other:
+        largest = number * (members.MAX_UNKNOWN_BYTES // len(number))
+        with pytest.raises(grpc.aio.AioRpcError, match="further fields have 12008 bytes"):
+            await ask(one, "a", largest + handle)
+        for body in await asyncio.gather(ask(one, "a", handle + number), ask(other, "b", largest)):
+            a, b = wire.QuorumResponse.FromString(body).quorum.participants
+            assert a.SerializeToString().endswith(b"x" + handle + number)
+            assert b.SerializeToString().endswith(b"x" + largest)
+
+
+def test_a_new_run_is_told_how_to_get_past_the_last_one():
+    torchfts.run(torchfts.RELEASE, start_a_new_run)
+
+
+async def start_a_new_run():
+    logging.getLogger("lighthouse").addHandler(logging.StreamHandler(log := io.StringIO()))
     async with instance("nightly", heartbeat_timeout_s=0.5) as ours:
         await ours.caller.round(old=0)
         await ours.caller.round(old=1)
         client = await real_client(ours.url)
         with pytest.raises(TimeoutError, match=r"would_lose_progress.*lighthouse reset nightly"):
             await asyncio.to_thread(client.quorum, "new", timedelta(seconds=4))
-        assert "lighthouse reset nightly" in caplog.text
+        assert "lighthouse reset nightly" in log.getvalue()
 
         waiting = ours.caller.ask("new")
         await ours.until_asking("new")
@@ -115,10 +149,11 @@ async def test_bad_calls_name_their_cause_and_change_nothing():
         assert {name: getattr(member, name) for name in largest} == largest
 
 
-async def test_a_rest_callers_data_is_not_taken_for_torchfts():
+@pytest.mark.parametrize("data", ["[1]\nx", '["h", 1, "/w=="]\nx'])
+async def test_a_rest_callers_data_is_not_taken_for_torchfts(data):
     async with instance(min_replicas=2) as ours:
         call = ours.caller.ask("a")
-        await ours.service.quorum("job", QuorumRequest(replica_id="b", step=0, data="[1]\nx"))
+        await ours.service.quorum("job", QuorumRequest(replica_id="b", step=0, data=data))
         assert [(member.address, member.data) for member in (await call).participants] == [("", "")] * 2
         assert await ours.front.kill("b") is False
 

@@ -4,10 +4,13 @@ import asyncio
 import itertools
 import random
 import re
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
+import pytest
 
+from tests.support import torchfts
 from tests.support.waiting import eventually
 from tests.torchft.fronts import HOST, Caller, instance
 
@@ -92,14 +95,19 @@ def comparable(quorums):
     return [(ids.index(quorum.quorum_id), list(quorum.participants)) for quorum in quorums]
 
 
-async def test_both_lighthouses_form_the_same_quorums(shared_redis, job):
+@pytest.mark.parametrize("version", torchfts.VERSIONS)
+def test_both_lighthouses_form_the_same_quorums(shared_redis, job, version):
+    torchfts.run(version, compare, job, shared_redis.url)
+
+
+async def compare(job, redis_url):
     from torchft.coordination import LighthouseServer
 
     servers = [LighthouseServer(f"{HOST}:0", MIN_REPLICAS, 600_000, 100, HEARTBEAT_TIMEOUT_S * 1000) for _ in SEEDS]
     try:
         theirs, ours = await asyncio.gather(
             asyncio.gather(*map(on_torchft, SEEDS, servers)),
-            asyncio.gather(*(on_ours(seed, job, shared_redis) for seed in SEEDS)),
+            asyncio.gather(*(on_ours(seed, job, SimpleNamespace(url=redis_url)) for seed in SEEDS)),
         )
     finally:
         for server in servers:

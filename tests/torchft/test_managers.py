@@ -6,6 +6,7 @@ import contextlib
 import pytest
 
 from lighthouse.core.model.settings import SettingsUpdate
+from tests.support import torchfts
 from tests.support.servers import LighthouseServer, RedisServer, free_port
 from tests.torchft.fronts import instance
 from tests.torchft.trainers import Trainer, TrainerProcess
@@ -28,12 +29,13 @@ def assert_same_weights(*trainers):
     assert all(len({tuple(each) for each in weights.values()}) == 1 for weights in shared)
 
 
-def test_a_kill_a_heal_and_a_redis_restart_over_two_instances(tmp_path):
+@pytest.mark.parametrize("version", torchfts.VERSIONS)
+def test_a_kill_a_heal_and_a_redis_restart_over_two_instances(tmp_path, version):
     ports, flags = [free_port(), free_port()], ["--min_replicas", "2", "--heartbeat_timeout_ms", "3000"]
     with contextlib.ExitStack() as stack:
         redis = stack.enter_context(RedisServer(tmp_path, persistent=True))
         one, other = (stack.enter_context(serve(tmp_path, port, *flags, redis_url=redis.url)) for port in ports)
-        a, b, c = (stack.enter_context(TrainerProcess(tmp_path, name, ports[name == "b"])) for name in "abc")
+        a, b, c = (stack.enter_context(TrainerProcess(tmp_path, name, ports[name == "b"], version)) for name in "abc")
         a.trains_with(3)
 
         (victim,) = (each["replica_id"] for each in one.status(JOB)["replicas"] if each["replica_id"][0] == "c")
@@ -42,7 +44,7 @@ def test_a_kill_a_heal_and_a_redis_restart_over_two_instances(tmp_path):
         assert c.process.exitcode not in (None, 0)  # torchft exits with 1, unless its own threads crash it first.
         before = a.trains_with(2)
 
-        d = stack.enter_context(TrainerProcess(tmp_path, "d", ports[1]))
+        d = stack.enter_context(TrainerProcess(tmp_path, "d", ports[1], version))
         d.trains_with(3)
         assert d.commits()[0]["step"] > before["step"]
 
@@ -72,9 +74,12 @@ def test_trainers_with_retries_outlive_a_restart_with_an_empty_store(tmp_path):
 
 
 @pytest.mark.parametrize("asynchronous", [True, False])
-async def test_a_replica_that_committed_a_step_alone_heals_at_the_same_step(asynchronous):
+def test_a_replica_that_committed_a_step_alone_heals_at_the_same_step(asynchronous):
     """With an asynchronous quorum, the healer does not count, so no step commits until it is known to have healed."""
+    torchfts.run(torchfts.RELEASE, heal_at_the_same_step, asynchronous)
 
+
+async def heal_at_the_same_step(asynchronous):
     async def step(*trainers, failing=()):
         await asyncio.gather(*(asyncio.to_thread(trainer.step, trainer in failing) for trainer in trainers))
 

@@ -2,13 +2,14 @@
 
 import json
 import os
+import socket
 import time
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from tests.support import fork
+from tests.support import fork, torchfts
 from tests.support.waiting import wait_until
 
 HOST = "127.0.0.1"
@@ -22,6 +23,8 @@ def make_manager(name, model, optimizer, timeout, **options):
     class LoopbackTransport(HTTPTransport):
         def metadata(self):  # The original names the machine, which need not resolve.
             return f"http://{HOST}:{self._server.socket.getsockname()[1]}/checkpoint/"
+
+    socket.gethostname = lambda: HOST  # The nightly's process groups name the machine too.
 
     def load(state):
         model.load_state_dict(state["model"])
@@ -70,7 +73,8 @@ class Trainer:
         return torch.nn.utils.parameters_to_vector(self.model.parameters()).tolist()
 
 
-def train(name, path, options):
+def train(version, name, path, options):
+    torchfts.use(version)
     torch.manual_seed(os.getpid())
     trainer = Trainer(name, **options)
     with open(path, "a", buffering=1) as file:
@@ -84,11 +88,11 @@ def train(name, path, options):
 
 
 class TrainerProcess:
-    def __init__(self, directory, name, port, **options):
+    def __init__(self, directory, name, port, version=torchfts.RELEASE, **options):
         self.path, self.log = directory / f"{name}.jsonl", directory / f"{name}.log"
         self.path.touch()
         environment = {"TORCHFT_LIGHTHOUSE": f"http://{HOST}:{port}"}
-        self.process = fork.start(train, name, self.path, options, env=environment, log=self.log)
+        self.process = fork.start(train, version, name, self.path, options, env=environment, log=self.log)
 
     def __enter__(self):
         return self

@@ -14,9 +14,12 @@ from lighthouse.core.model.records import Ask, Quorum
 from lighthouse.core.views.torchft import listed_steps
 
 MAX_ADDRESS_CHARACTERS = 512
-MAX_DATA_CHARACTERS = 15_000  # With the address, this fits in a request's `data`.
+# With the address, these two fit in a request's `data`.
+MAX_DATA_CHARACTERS = 15_000
+MAX_UNKNOWN_BYTES = 12_000
 
 _NAME: TypeAdapter[str] = TypeAdapter(Name)
+_KNOWN_FIELDS = tuple(wire.Member.DESCRIPTOR.fields_by_name)
 
 
 class Extras(NamedTuple):
@@ -25,18 +28,42 @@ class Extras(NamedTuple):
     address: str
     world_size: int  # Not our `group_size`: torchft lets it be 0, and differ between replicas.
     data: str
+    unknown: bytes = b""  # The fields that `wire.Member` lacks, such as the nightly's reconfigure_handle, serialized.
 
 
-_decode_head = msgspec.json.Decoder(tuple[str, int]).decode
+class _Head(msgspec.Struct, array_like=True):
+    """The first line of a request's `data`, as JSON. The rest is the member's own `data`."""
+
+    address: str
+    world_size: int
+    unknown: bytes = b""
+
+
+_decode_head = msgspec.json.Decoder(_Head).decode
 
 
 def extras_of(member: Ask) -> Extras:
-    head, _, data = member.data.partition("\n")
+    line, _, data = member.data.partition("\n")
     try:
-        address, world_size = _decode_head(head)
-    except msgspec.MsgspecError:  # It came through the REST API.
+        head = _decode_head(line)
+        unknown = head.unknown and _unknown_fields(wire.Member.FromString(head.unknown))
+    except (msgspec.MsgspecError, DecodeError):  # It came through the REST API.
         return Extras("", member.group_size, "")
-    return Extras(address, world_size % 2**64, data)
+    return Extras(head.address, head.world_size % 2**64, data, unknown)
+
+
+def _pack(extras: Extras) -> str:
+    # Without unknown fields it has two items, which instances of the first release can read too.
+    head = (extras.address, extras.world_size, *filter(None, [extras.unknown]))
+    return f"{msgspec.json.encode(head).decode()}\n{extras.data}"
+
+
+def _unknown_fields(member: Any) -> bytes:
+    rest = wire.Member()
+    rest.CopyFrom(member)
+    for name in _KNOWN_FIELDS:
+        rest.ClearField(name)
+    return bytes(rest.SerializeToString())
 
 
 def parse(message_type: Any, body: bytes) -> Any:
@@ -62,6 +89,8 @@ def to_request(body: bytes, request_id: str) -> QuorumRequest:
         raise invalid("address", f"must be at most {MAX_ADDRESS_CHARACTERS} printable characters")
     if len(member.data) > MAX_DATA_CHARACTERS:
         raise invalid("data", f"has {len(member.data)} characters, and the limit is {MAX_DATA_CHARACTERS}")
+    if len(unknown := _unknown_fields(member)) > MAX_UNKNOWN_BYTES:
+        raise invalid("requester", f"its further fields have {len(unknown)} bytes; the limit is {MAX_UNKNOWN_BYTES}")
     try:
         return QuorumRequest(
             replica_id=member.replica_id,
@@ -69,7 +98,7 @@ def to_request(body: bytes, request_id: str) -> QuorumRequest:
             store_address=member.store_address,
             shrink_only=member.shrink_only,
             commit_failures=member.commit_failures,
-            data=f"{msgspec.json.encode((member.address, member.world_size)).decode()}\n{member.data}",
+            data=_pack(Extras(member.address, member.world_size, member.data, unknown)),
             request_id=request_id,
         )
     except ValidationError as error:
@@ -82,7 +111,7 @@ def encode(quorum: Quorum) -> bytes:
     response.quorum.created.FromMilliseconds(quorum.formed_ms)
     for member, step in zip(quorum.members, listed_steps(quorum), strict=True):
         extras = extras_of(member)
-        response.quorum.participants.add(
+        listed = response.quorum.participants.add(
             replica_id=member.replica_id,
             address=extras.address,
             store_address=member.store_address,
@@ -92,4 +121,6 @@ def encode(quorum: Quorum) -> bytes:
             data=extras.data,
             commit_failures=member.commit_failures,
         )
+        if extras.unknown:
+            listed.MergeFromString(extras.unknown)
     return bytes(response.SerializeToString())

@@ -175,7 +175,7 @@ class QuorumRequest(StateCall):
     """The replica's weights differ from its peers' at the same step, so it should heal."""
     target_step: Count | None = None
     """The step at which the replica will stop. Once all have reached theirs, the quorum is a closing one."""
-    data: Annotated[str, Field(max_length=16_384)] = ""
+    data: Annotated[str, Field(max_length=32_768)] = ""
     """Opaque. Only the torchft front hands it on."""
     request_id: Name | None = None
     """A retry with the same id, at any instance, gets the same result."""
