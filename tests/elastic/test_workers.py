@@ -14,7 +14,7 @@ from tests.support.waiting import wait_until
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
-def test_restarted_workers_see_no_key_of_an_earlier_round_nor_the_agents(run):
+def test_restarted_workers_share_a_new_round_id_and_see_no_key_of_an_earlier_round_nor_the_agents(run):
     def store_of(worker):
         return TCPStore(worker["MASTER_ADDR"], int(worker["MASTER_PORT"]))
 
@@ -25,7 +25,10 @@ def test_restarted_workers_see_no_key_of_an_earlier_round_nor_the_agents(run):
     assert store_of(first[1]).check(["left-over"])
 
     b.put("crash")
-    assert not store_of(run.training(a, b, after=first)[1]).check(["left-over"])
+    second = run.training(a, b, after=first)
+    assert not store_of(second[1]).check(["left-over"])
+    (before,), (after,) = ({int(worker["LIGHTHOUSE_ROUND"]) for worker in workers} for workers in (first, second))
+    assert after > before
 
 
 @pytest.mark.parametrize("use_agent_store", ["true", "false"])

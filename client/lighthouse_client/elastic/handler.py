@@ -81,7 +81,7 @@ class LighthouseRendezvousHandler(RendezvousHandler):
             while True:
                 self._obey()
                 try:
-                    return self._next_round().meet(self._client.replica_id)
+                    return self._meet(self._next_round())
                 except RoundOverError as error:
                     logger.warning("the nodes did not meet: %s; moving to a new round", error)
                     self._check_deadline(str(error))
@@ -129,6 +129,12 @@ class LighthouseRendezvousHandler(RendezvousHandler):
         self._joined = True
         self._heartbeats.start()
         atexit.register(self.shutdown)  # torchrun does not call it when it ends by a signal.
+
+    def _meet(self, this: Round) -> RendezvousInfo:
+        info = this.meet(self._client.replica_id)
+        # Workers inherit it. TORCHELASTIC_RESTART_COUNT cannot name the round, since each agent counts its own.
+        os.environ["LIGHTHOUSE_ROUND"] = str(this.quorum.quorum_id)
+        return info
 
     def _next_round(self) -> Round:
         last = self._round
