@@ -121,6 +121,7 @@ def test_under_diloco_a_member_goes_on_from_what_it_read_during_a_sync():
     stream._advance(None)
     report = stream._report()
     assert job.read() == [[2, 3]]
+    assert stream._report() == report, "a step that is not committed has no part in a sync"
     stream._advance(None)
     stream._share([report])
     assert job.read() == [[4, 5]]

@@ -26,18 +26,24 @@ def winning_history(records):
     return history[::-1]
 
 
-def samples_by_epoch(records):
-    """What went into the winning history. A member that died before it saw the commit still had its part in it."""
+def samples_by_step(records):
+    """Each step's epoch and samples, in the winning history. A member that never saw the commit had its part too."""
     shares = defaultdict(dict)
     for record in records:
         if record["kind"] == "offer":
             shares[record["quorum"], *record["state"]][record["rank"]] = record
-    epochs = defaultdict(list)
     for commit in winning_history(records):
         members = shares[commit["state"][0], *commit["parent"]].values()
         assert {share["size"] for share in members} == {len(members)}, f"step {commit['step']} lacks a member"
-        for share in (each for each in members if "samples" in each):
-            epochs[share["epoch"]] += share["samples"]
+        dealt = [share for share in members if "samples" in share]
+        (epoch,) = {share["epoch"] for share in dealt}
+        yield epoch, [sample for share in dealt for sample in share["samples"]]
+
+
+def samples_by_epoch(records):
+    epochs = defaultdict(list)
+    for epoch, samples in samples_by_step(records):
+        epochs[epoch] += samples
     return epochs
 
 

@@ -16,7 +16,12 @@ from tests.launch.launcher import is_gone
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
-SAY_WHY = "def say_why(reason): open(os.environ['LIGHTHOUSE_STOP_FILE'], 'w').write(reason)\n"
+SAY_WHY = """
+stop_file = os.environ["LIGHTHOUSE_STOP_FILE"]
+again = os.path.exists(mark := os.path.basename(stop_file))
+open(mark, "w").close()
+def say_why(reason): open(stop_file, "w").write(reason)
+"""
 FIRST = "first = os.environ['LIGHTHOUSE_REPLICA_ID'].endswith('/0')\n"
 
 # Steps in lockstep through the lighthouse. A file named after its process makes it hang, or fail.
@@ -79,7 +84,9 @@ def test_a_replica_that_fails_is_restarted_whole_with_a_back_off_up_to_the_limit
         ("sys.exit(143)", 75, 2),
         ("say_why('drained')", 0, 2),
         ("say_why('finished') if first else sys.exit(1)", 0, 3),
-        ("say_why('finished'); sys.exit(first)", 1, 2),
+        ("say_why('finished'); sys.exit(first)", 1, 3),
+        ("say_why('already_finished' if again else 'finished'); sys.exit(first and not again)", 1, 3),
+        ("say_why('finished'); sys.exit(first and not again)", 0, 3),
         ("sys.exit(first)", 1, 3),
     ],
 )

@@ -43,7 +43,7 @@ class LocalReplica:
         self._start_at, self._kill_at = 0.0, math.inf
         self._failure: str | None = None
         self._restarts = 0
-        self._stopping = False
+        self._stopping = self._failed_after_finishing = False
 
     @property
     def running(self) -> bool:
@@ -106,10 +106,12 @@ class LocalReplica:
             self._guard.dispose(self._ranks.pop())
         reason = ""
         with contextlib.suppress(FileNotFoundError):
-            reason = self._stop_file.read_text(errors="replace").strip()
-        if reason in ("finished", "already_finished"):
-            # Started again, it would find the job done and exit with 0, which would hide that its last work is missing.
-            self.outcome = "failed after finishing" if self._failure else "finished"
+            reason = self._stop_file.read_text(errors="replace").strip().rpartition("\n")[2]
+        if reason == "finished":
+            self._failed_after_finishing = self._failure is not None
+        if reason in ("finished", "already_finished") and self._failure is None:
+            # A restart that only finds the job done must not hide that the script's last work is missing.
+            self.outcome = "failed after finishing" if self._failed_after_finishing else "finished"
         elif reason == "drained":
             self.outcome = "drained"
         elif self._stopping or (self._failure is None and (preempted or reason == "preempted")):
@@ -126,7 +128,7 @@ class LocalReplica:
         if now - self.started_at > _HEALTHY_LIFE_S:
             self._restarts = 0
         if self._restarts >= limit:
-            self.outcome = "failed"
+            self.outcome = "failed after finishing" if self._failed_after_finishing else "failed"
             self._announce(f"{self._failure}, and is given up after {limit} restarts in a row (--max-restarts)")
             return
         pause_s = min(self.limits.backoff_s * 2 ** min(self._restarts, 30), _LONGEST_BACKOFF_S)

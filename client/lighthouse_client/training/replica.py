@@ -25,6 +25,7 @@ from lighthouse_client.training.checkpoints.saves import Checkpoints
 from lighthouse_client.training.collectives.ranks import Ranks
 from lighthouse_client.training.data import loaders
 from lighthouse_client.training.data.source import DataSource
+from lighthouse_client.training.driver import launchers
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.driver import Driver
 from lighthouse_client.training.driver.link import Link
@@ -122,6 +123,7 @@ class Replica:
         try:
             orderly = error is None or (isinstance(error, SystemExit) and not error.code)
             self._note_end(self._driver.exit(orderly=orderly, whole=error is None) or self.stop_reason)
+            launchers.tell_launcher(self.stop_reason)
         finally:
             self._driver.close()
             if self._owns_client:
@@ -260,6 +262,7 @@ def _context_for(
         raise ConfigurationError(f"job {client.job} holds torchrun's nodes: LIGHTHOUSE_JOB must not be --rdzv-id")
     ranks = Ranks(options.group)
     loaders.check_state(state.extra, ranks.size)
+    launchers.warn_if_torchrun_runs_several_replicas(ranks.size)
     saves = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, options.keep_checkpoints, state, ranks)
     link = Link(client, ranks, lambda: saves.last_saved if saves else None)
     sync = OuterLoop(state, options.bucket_mb, method) if method else GradientAveraging(state, options.bucket_mb)

@@ -123,7 +123,7 @@ class ElasticSampler:
     def _report(self) -> list[int]:
         return []  # Every member can work out the whole deal.
 
-    def _advance(self, reports: Reports | None = None) -> None:
+    def _advance(self, reports: Reports | None) -> None:
         if reports is None:
             self._position = self._after(self._position, self._replica.world_size)
         else:
@@ -138,10 +138,6 @@ class ElasticSampler:
 
     def _close(self) -> None:
         pass  # A loader's workers end with the loader.
-
-    def _weight(self) -> float:
-        own, total = self._count()
-        return own / total
 
     def _turn(self) -> _Turn:
         return _Turn(self._position, self._replica.rank, self._replica.world_size)

@@ -95,7 +95,7 @@ class ElasticStream:
         self._step: _Step | None = None
         self._unshared: _Progress | None = None  # Under DiLoCo: the local steps since the last sync.
         self._before_sync: _Progress | None = None
-        self._has_trained = False
+        self._has_trained = self._steps_are_local = False
         replica._attach(self)
 
     @property
@@ -144,7 +144,8 @@ class ElasticStream:
 
     def _report(self) -> list[int]:
         """The seat in which this member read, how many samples it read, and its progress in each hand."""
-        progress = self._step.progress if self._step else self._unshared
+        # Under DiLoCo a step that is still open here has been discarded, since syncs are sent between steps.
+        progress = self._step.progress if self._step and not self._steps_are_local else self._unshared
         if progress is None:
             return [0] * (3 + len(deal.progress((), ())) * self._hands)
         hands = (deal.progress(dealt, left) for dealt, left in zip(progress.dealt, progress.left, strict=True))
@@ -160,7 +161,7 @@ class ElasticStream:
             self._step = None
         else:
             self._share(reports)
-        self._has_trained = True
+        self._has_trained, self._steps_are_local = True, reports is None
 
     def _share(self, reports: Reports) -> None:
         # A report names its own seat, since under DiLoCo the members may have changed between the deal and the sync.
