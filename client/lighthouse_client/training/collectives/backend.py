@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import queue
 import re
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -72,6 +74,50 @@ class Backend(ABC):
     @abstractmethod
     def destroy(self) -> None:
         """Free everything. No operation is unfinished."""
+
+
+class Launcher:
+    """A thread that runs jobs in the order given, and that nobody has to wait for.
+
+    After `stop()`, and after a job has raised, it runs no more of them.
+    """
+
+    def __init__(self, on_error: Callable[[str], None]) -> None:
+        self.stopped = False
+        self._on_error = on_error
+        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue()
+        self._thread = threading.Thread(target=self._run, name="lighthouse-launcher", daemon=True)
+        self._thread.start()
+
+    @property
+    def idle(self) -> bool:
+        return self._jobs.unfinished_tasks == 0
+
+    @property
+    def ended(self) -> bool:
+        return not self._thread.is_alive()
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def stop(self) -> None:
+        self.stopped = True
+        self._jobs.put(lambda: None)
+
+    def join(self) -> None:
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self.stopped:
+            job = self._jobs.get()
+            try:
+                if not self.stopped:
+                    job()
+            except Exception as error:
+                self._on_error(describe(error))
+                self.stopped = True
+            del job
+            self._jobs.task_done()
 
 
 def describe(error: BaseException) -> str:

@@ -16,8 +16,7 @@ import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import Any
 
@@ -25,22 +24,40 @@ import torch
 import torch.distributed as dist
 
 from lighthouse_client.net import forks
-from lighthouse_client.training.collectives.backend import BACKSTOP, CONNECT_TIMEOUT_S, Backend, Operation, describe
-from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousStore
-from lighthouse_client.training.errors import PeerError
+from lighthouse_client.training.collectives.backend import (
+    BACKSTOP,
+    CONNECT_TIMEOUT_S,
+    Backend,
+    Operation,
+    describe,
+    torch_internals,
+)
+from lighthouse_client.training.collectives.gloo_store import GlooStore, address_key
+from lighthouse_client.training.collectives.rendezvous import RendezvousClient
 
-_UNANSWERED_TAG = 2**31 - 1
+_UNANSWERED_TAG = 2**31 - 1  # A message with tag t uses 2t, and its receipt 2t + 1.
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 class GlooBackend(Backend):
+    """Connects to all members, or only to `peers`, which must include rank 0 and the neighbours in the ring."""
+
     def __init__(
-        self, client: RendezvousClient, name: str, rank: int, size: int, host: str, on_error: Callable[[str], None]
+        self,
+        client: RendezvousClient,
+        name: str,
+        rank: int,
+        size: int,
+        host: str,
+        on_error: Callable[[str], None],
+        peers: Collection[int] | None = None,
     ) -> None:
         self._client = client
         self._rank, self._size, self._host = rank, size, host
         self._on_error = on_error
-        self._store = _ObservedStore(client, name, rank, size)
+        self._lazy = peers is not None
+        self._peers = [each for each in range(size) if each != rank] if peers is None else sorted(peers)
+        self._store = GlooStore(client, name, rank, self._peers)
         self._group: Any = None
         self._options = dist.AllreduceOptions()
         self._options.timeout = BACKSTOP
@@ -55,27 +72,31 @@ class GlooBackend(Backend):
     def connect(self, on_all_present: Callable[[], None]) -> None:
         self._store.on_all_present = on_all_present
         forks.hide_library_sockets(self, self._store.listeners)
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        # Later than the group's own deadline, since an interrupted connect ends more quietly.
-        options._timeout = timedelta(seconds=CONNECT_TIMEOUT_S + 10)
-        options._devices = [gloo.create_device(hostname=self._host, lazy_init=False)]
-        try:
-            self._group = gloo(self._store, self._rank, self._size, options)
-        finally:
-            # After a failure the device must not go on accepting connections for pairs that are gone.
-            self._store.own_card = None
-            options._devices = []
-            self._client.close()
-        self._group._set_default_timeout(BACKSTOP)
+        with torch_internals("gloo"):
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            # Later than the group's own deadline, since an interrupted connect ends more quietly.
+            options._timeout = timedelta(seconds=CONNECT_TIMEOUT_S + 10)
+            options._devices = [gloo.create_device(hostname=self._host, lazy_init=self._lazy)]
+            try:
+                group = gloo(self._store, self._rank, self._size, options)
+                if self._lazy:
+                    self._connect_peers(group)
+            finally:
+                # After a failure the device must not go on accepting connections for pairs that are gone.
+                self._store.own_address = None
+                options._devices = []
+                self._client.close()
+            self._group = group
+            group._set_default_timeout(BACKSTOP)
 
     def interrupt_connect(self) -> None:
-        if (card := self._store.stop()) is None:
+        if (address := self._store.stop()) is None:
             return
         with self._lock, contextlib.suppress(OSError):
-            for number in card.pair_numbers if self._store.own_card else ():
+            for number in (address.pair_numbers or self._peers) if self._store.own_address else ():
                 # Left open for now: gloo logs an error about a connection that closes while it is connecting.
-                self._stand_ins.append(socket.create_connection(card.listener, timeout=0.1))
+                self._stand_ins.append(socket.create_connection(address.listener, timeout=0.1))
                 self._stand_ins[-1].sendall(struct.pack("n", number))
 
     def all_reduce(self, tensor: torch.Tensor, provisional: bool) -> Operation:
@@ -96,13 +117,12 @@ class GlooBackend(Backend):
         if self._group is None:
             return
         # A connection that is closed already fails without a timeout, so try until one times out.
-        for peer in range(self._size):
-            if peer != self._rank:
-                try:
-                    self._group.recv([_NOTHING], peer, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
-                except RuntimeError as error:
-                    if "Timed out waiting 1ms" in str(error):
-                        return
+        for peer in self._peers:
+            try:
+                self._group.recv([_NOTHING], peer, _UNANSWERED_TAG).wait(timedelta(milliseconds=1))
+            except RuntimeError as error:
+                if "Timed out waiting 1ms" in str(error):
+                    return
 
     def destroy(self) -> None:
         for thread in self._lane_threads:
@@ -114,6 +134,17 @@ class GlooBackend(Backend):
                 stand_in.close()
         self._store.on_all_present = None
         forks.stop_hiding(self)
+
+    def _connect_peers(self, group: Any) -> None:
+        """Open now each connection that a lazy group will use. Later, an abort could not safely interrupt it."""
+        # Rank 0 waits for all, so that the open-ended wait for an absent member is in the rendezvous.
+        if self._rank:
+            self._store.get("present")
+        self._store.wait([address_key(peer) for peer in self._peers])
+        if not self._rank:
+            self._store.set("present", b"")
+        for peer in self._peers:  # All go in the order of rank, so no two wait for each other.
+            group.recv([_NOTHING], peer, _UNANSWERED_TAG)
 
     def _watch(self, message: "_Message", peer: int, slot: int) -> Operation:
         """gloo tells only a blocked thread that a message has ended, so each sequence of them gets one."""
@@ -171,7 +202,8 @@ class _Collective(Operation):
             return
         storage = held[1].untyped_storage()
         # The two users are the alias and `storage`.
-        if storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2:
+        count_users = getattr(torch._C, "_storage_Use_Count", None)
+        if count_users is not None and storage.resizable() and count_users(storage._cdata) <= 2:
             # Freeing would be unsafe if gloo woke after all. Discarded pages just read as zeros.
             start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
             size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -198,73 +230,3 @@ class _Message(Operation):
     def drop(self) -> None:
         self.works = []
         self._tensor = None
-
-
-@dataclass(frozen=True)
-class _Card:
-    """What a gloo member publishes about itself."""
-
-    listener: forks.Endpoint
-    pair_numbers: tuple[int, ...]
-
-    @classmethod
-    def parse(cls, value: bytes) -> "_Card | None":
-        """Read a sized host name, a sized sockaddr and a number for each pair. None if the layout is another."""
-        word = struct.calcsize("N")
-        try:
-            (name_bytes,) = struct.unpack_from("N", value)
-            (address_bytes,) = struct.unpack_from("N", value, word + name_bytes)
-            start = 2 * word + name_bytes
-            (family,) = struct.unpack_from("H", value, start)
-            (port,) = struct.unpack_from("!H", value, start + 2)
-            first, last = {socket.AF_INET: (4, 8), socket.AF_INET6: (8, 24)}[family]
-            host = socket.inet_ntop(family, value[start + first : start + last])
-            numbers = tuple(number for (number,) in struct.iter_unpack("n", value[start + address_bytes :]))
-        except (struct.error, KeyError, ValueError, OverflowError):
-            return None
-        return cls((host, port), numbers)
-
-
-class _ObservedStore(RendezvousStore):
-    """Learns the members' listeners from what gloo exchanges."""
-
-    def __init__(self, client: RendezvousClient, prefix: str, rank: int, size: int) -> None:
-        super().__init__(client, prefix)
-        self.listeners: list[forks.Endpoint] = []
-        self.own_card: _Card | None = None
-        self.on_all_present: Callable[[], None] | None = None
-        self._rank = rank
-        self._absent = set(range(size))
-        self._stopped = False
-        self._lock = threading.Lock()
-
-    def set(self, key: str, value: str | bytes) -> None:
-        if isinstance(value, bytes):
-            self._observe(key, value)
-        super().set(key, value)
-
-    def get(self, key: str) -> bytes:
-        value = super().get(key)
-        self._observe(key, value)
-        return value
-
-    def stop(self) -> _Card | None:
-        """Fail gloo's next call. If it needs no more answers, return this member's card instead."""
-        with self._lock:
-            self._stopped = bool(self._absent)
-            return None if self._stopped else self.own_card
-
-    def _observe(self, key: str, value: bytes) -> None:
-        member = key.rpartition("/")[2]
-        with self._lock:
-            if self._stopped:
-                raise PeerError("aborted")
-            if not member.isdecimal() or int(member) not in self._absent:
-                return
-            self._absent.remove(int(member))
-            if (card := _Card.parse(value)) is not None:
-                self.listeners.append(card.listener)
-                if int(member) == self._rank:
-                    self.own_card = card
-            if not self._absent and self.on_all_present is not None:
-                self.on_all_present()

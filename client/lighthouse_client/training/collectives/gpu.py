@@ -1,13 +1,8 @@
-"""What the backends for a model on a GPU share: a CUDA stream and a thread of their own."""
+"""What the backends for a model on a GPU need of CUDA."""
 
-import queue
-import threading
 from collections import defaultdict
-from collections.abc import Callable
 
 import torch
-
-from lighthouse_client.training.collectives.backend import describe
 
 # torch deals streams out of a pool of 32 in turn. A new one for each group would soon be one that the script uses.
 _spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
@@ -51,44 +46,3 @@ class Gpu:
 
     def close(self) -> None:
         _spare_streams[self.device].append(self._stream)
-
-
-class Launcher:
-    """A thread that runs jobs in the order given, and that nobody has to wait for.
-
-    After `stop()`, and after a job has raised, it runs no more of them.
-    """
-
-    def __init__(self, first: Callable[[], None], on_error: Callable[[str], None]) -> None:
-        self.stopped = False
-        self._on_error = on_error
-        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue()
-        self._jobs.put(first)
-        self._thread = threading.Thread(target=self._run, name="lighthouse-launcher", daemon=True)
-        self._thread.start()
-
-    @property
-    def idle(self) -> bool:
-        return self._jobs.unfinished_tasks == 0
-
-    def submit(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
-
-    def stop(self) -> None:
-        self.stopped = True
-        self._jobs.put(lambda: None)
-
-    def join(self) -> None:
-        self._thread.join()
-
-    def _run(self) -> None:
-        while not self.stopped:
-            job = self._jobs.get()
-            try:
-                if not self.stopped:
-                    job()
-            except Exception as error:
-                self._on_error(describe(error))
-                self.stopped = True
-            del job
-            self._jobs.task_done()

@@ -30,11 +30,12 @@ from lighthouse_client.training.collectives.gloo import GlooBackend
 from lighthouse_client.training.collectives.gpu import Gpu
 from lighthouse_client.training.collectives.nccl import NcclBackend
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient
+from lighthouse_client.training.collectives.sparse import SPARSE_FROM, SparseGlooBackend
 from lighthouse_client.training.collectives.staged import StagedBackend
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.state.tensors import indexed
 
-MAX_TAG = 2**30 - 2
+MAX_TAG = 2**30 - 3
 
 # A finished operation ends a wait at once. This bounds how late a signal or an abort is noticed.
 _WAIT_SLICE_S = 0.01
@@ -246,7 +247,7 @@ class Group:
         place = (self._client, self._name, self.rank, self.size)
         if self.backend == "nccl":
             return NcclBackend(*place, Gpu(self.device), self.abort)
-        gloo = GlooBackend(*place, self._host, self.abort)
+        gloo = (SparseGlooBackend if self.size >= SPARSE_FROM else GlooBackend)(*place, self._host, self.abort)
         return StagedBackend(gloo, Gpu(self.device), self.abort) if Gpu.holds(self.device) else gloo
 
     def _start_keeper(self) -> Backend:

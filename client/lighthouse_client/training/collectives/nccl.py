@@ -29,8 +29,15 @@ import torch.distributed as dist
 
 from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError
-from lighthouse_client.training.collectives.backend import BACKSTOP, Backend, Operation, describe, torch_internals
-from lighthouse_client.training.collectives.gpu import Gpu, Launcher
+from lighthouse_client.training.collectives.backend import (
+    BACKSTOP,
+    Backend,
+    Launcher,
+    Operation,
+    describe,
+    torch_internals,
+)
+from lighthouse_client.training.collectives.gpu import Gpu
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousStore
 from lighthouse_client.training.errors import PeerError
 
@@ -60,7 +67,8 @@ class NcclBackend(Backend):
         self._released = threading.Event()
         self._connect_ended = threading.Event()
         self._connect_error: str | None = "aborted"
-        self._launcher = Launcher(gpu.adopt_thread, lambda text: on_error(f"NCCL failed: {text}"))
+        self._launcher = Launcher(lambda text: on_error(f"NCCL failed: {text}"))
+        self._launcher.submit(gpu.adopt_thread)
 
     def connect(self, on_all_present: Callable[[], None]) -> None:
         def job() -> None:

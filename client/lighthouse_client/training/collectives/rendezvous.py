@@ -87,7 +87,7 @@ class RendezvousClient:
     """Connects on first use. Calls raise PeerError when the server is gone, and after `abort()`."""
 
     def __init__(self, address: str) -> None:
-        self._address = address
+        self.address = address
         self._dialer = Dialer(address)
         self._in_use = threading.Lock()
 
@@ -134,7 +134,7 @@ class RendezvousClient:
                 if isinstance(error, TimeoutError) and timeout_s is not None:
                     return None
                 reason = "aborted" if self._dialer.aborted else error
-                raise PeerError(f"rendezvous at {self._address}: {reason}") from None
+                raise PeerError(f"rendezvous at {self.address}: {reason}") from None
             finally:
                 # A late reply would be taken for the answer to the next request.
                 if not answered or self._dialer.aborted:

@@ -12,15 +12,16 @@ from collections.abc import Callable
 
 import torch
 
-from lighthouse_client.training.collectives.backend import Backend, Operation, describe
-from lighthouse_client.training.collectives.gpu import Gpu, Launcher
+from lighthouse_client.training.collectives.backend import Backend, Launcher, Operation, describe
+from lighthouse_client.training.collectives.gpu import Gpu
 
 
 class StagedBackend(Backend):
     def __init__(self, gloo: Backend, gpu: Gpu, on_error: Callable[[str], None]) -> None:
         self._gloo = gloo
         self._gpu = gpu
-        self._launcher = Launcher(gpu.adopt_thread, on_error)
+        self._launcher = Launcher(on_error)
+        self._launcher.submit(gpu.adopt_thread)
         # Held while gloo is handed an operation, and while a result is copied back: `release` ends both.
         self._in_use = threading.Lock()
 
