@@ -3,7 +3,7 @@
 SYSTEM_PYTHON ?= python3
 PYTHON := .venv/bin/python
 
-.PHONY: help run demo test test-partitions lint simulate soak bench install redis
+.PHONY: help run demo test test-gpu test-torch test-partitions lint simulate soak bench install redis
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -23,6 +23,21 @@ test-partitions: install redis ## Cut real networks between namespaces (Linux, a
 	@scripts/ensure-program ip iproute2 iproute
 	@scripts/ensure-program nft nftables
 	$(PYTHON) -m pytest -m netns $(ARGS)
+
+# On a machine that has torch and the service's packages already: make test-gpu GPU_PYTHON=python3
+GPU_PYTHON ?= $(PYTHON)
+DEVICE ?= cuda
+test-gpu: $(if $(filter $(PYTHON),$(GPU_PYTHON)),.venv/gpu) ## Check this machine's GPUs. DEVICE=cpu checks the check
+	PYTHONPATH=$(CURDIR):$(CURDIR)/client$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m tests.gpu --device $(DEVICE) $(ARGS)
+
+TORCH_VENV ?= .tools/torch-$(TORCH)
+TORCH_TESTS ?= tests/training tests/replica tests/data tests/elastic tests/gpu
+test-torch: redis ## Run the trainer's tests on another torch, in its own environment: make test-torch TORCH=2.10.0
+	$(if $(TORCH),,$(error Name a version: make test-torch TORCH=2.10.0))
+	test -x $(TORCH_VENV)/bin/python || $(SYSTEM_PYTHON) -m venv $(TORCH_VENV)
+	sed 's/^torch==.*/torch==$(TORCH)/' requirements-dev.txt > $(TORCH_VENV)/requirements.txt
+	$(TORCH_VENV)/bin/python -m pip install --quiet --requirement $(TORCH_VENV)/requirements.txt
+	$(TORCH_VENV)/bin/python -m pytest --numprocesses 3 --dist worksteal $(TORCH_TESTS) $(ARGS)
 
 lint: install ## Run ruff on all code, and check the source's imports and types
 	.venv/bin/ruff check .
@@ -50,6 +65,11 @@ $(PYTHON):
 
 .venv/service: pyproject.toml | $(PYTHON)
 	$(PYTHON) -m pip install --quiet --editable .
+	@touch $@
+
+# Keeps whichever supported torch is there, and leaves out the tools that a GPU check has no use for.
+.venv/gpu: pyproject.toml client/pyproject.toml | $(PYTHON)
+	$(PYTHON) -m pip install --quiet --editable . --editable './client[torch]' psutil pytest pytest-timeout
 	@touch $@
 
 .venv/demo: pyproject.toml client/pyproject.toml | $(PYTHON)

@@ -7,14 +7,20 @@ import signal
 import socket
 import subprocess
 import sys
+import tomllib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
+from packaging.requirements import Requirement
 
+from lighthouse_client import ConfigurationError
+from lighthouse_client.training.collectives import backend, gloo_store
 from lighthouse_client.training.collectives import group as group_module
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer
@@ -317,3 +323,26 @@ def test_a_process_with_blocked_groups_exits_cleanly_and_so_does_its_fork(cluste
     command = [sys.executable, "-W", "ignore", "-c", LEAVES_EVERYTHING_OPEN, cluster.server.address]
     result = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_the_declared_range_of_torch_is_the_one_that_is_not_warned_of(caplog):
+    declared = tomllib.loads((Path(__file__).parents[2] / "client/pyproject.toml").read_text())
+    requirement = Requirement(declared["project"]["optional-dependencies"]["torch"][0])
+    for version in ("2.9.1", "2.10.0+cu128", "2.14.1", "2.15.0", "3.0.0"):
+        caplog.clear()
+        backend.warn_of_untested_torch.__wrapped__(version)
+        assert (f"supports torch 2.10 to 2.14, and this is torch {version}" in caplog.text) != (
+            version in requirement.specifier
+        )
+
+
+def test_a_gloo_with_other_private_names_is_named_and_not_retried(cluster, monkeypatch):
+    monkeypatch.setattr(dist, "ProcessGroupGloo", type("NewerGloo", (), {}))
+    with pytest.raises(ConfigurationError, match=r"gloo of torch .* '_Options'.* Install torch 2.10 to 2.14"):
+        cluster.invite(absent=1).connect()
+
+
+def test_addresses_in_another_layout_are_warned_of(caplog):
+    gloo_store._warn_of_unknown_layout.cache_clear()
+    assert gloo_store.MemberAddress.parse(b"tcp://somewhere:1") is None
+    assert "cannot read" in caplog.text
