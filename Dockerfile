@@ -1,5 +1,6 @@
 # The service:          docker build --tag lighthouse .
 # The example trainer:  docker build --tag lighthouse-trainer --target trainer .
+# For GPUs, add --build-arg TORCH_BACKEND=cu130. For another processor, add --platform linux/arm64.
 
 FROM python:3.11-slim AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PATH=/opt/venv/bin:$PATH
@@ -11,7 +12,7 @@ RUN python -m venv /opt/venv
 WORKDIR /src
 
 FROM build AS build-trainer
-# uv knows where each of torch's builds is kept. The default one brings several gigabytes of CUDA with it.
+# uv knows where each of torch's builds is kept. A CUDA build brings CUDA and NCCL with it: several gigabytes.
 ARG TORCH_BACKEND=cpu
 RUN pip install uv \
     && uv pip install --no-cache --compile-bytecode --python /opt/venv --torch-backend "$TORCH_BACKEND" "torch>=2.10,<2.15" \
@@ -22,6 +23,8 @@ RUN pip install "./client[torch]"
 FROM base AS trainer
 COPY --from=build-trainer /opt/venv /opt/venv
 COPY examples /opt/examples
+# Some clusters mount the GPU's driver here, and leave it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 ENTRYPOINT ["python", "/opt/examples/train.py"]
 

@@ -4,6 +4,9 @@ COMPOSE ?= docker compose
 NAMESPACE ?= lighthouse
 RELEASE ?= lighthouse
 PUSH ?= docker push
+# The trainer's build of torch, such as cu130, and the nodes' platform if it is not this machine's, such as linux/amd64.
+TORCH_BACKEND ?= cpu
+BUILD = docker build$(if $(PLATFORM), --platform $(PLATFORM))
 # A new tag for every build, or the nodes would go on running the image that they have.
 ifndef TAG
 TAG := $(shell date -u +%Y%m%d-%H%M%S)
@@ -36,9 +39,9 @@ compose-down: ## Stop the containers, and keep their data and tokens
 
 cluster-up: ## Build, push and install in the current cluster: make cluster-up IMAGE=REGISTRY/lighthouse
 	$(if $(IMAGE),,$(error Say where to push the image: make $(MAKECMDGOALS) IMAGE=REGISTRY/lighthouse))
-	docker build --tag $(IMAGE):$(TAG) .
+	$(BUILD) --tag $(IMAGE):$(TAG) .
 	$(PUSH) $(IMAGE):$(TAG)
-	$(if $(WITH_TRAINER),docker build --target trainer --tag $(IMAGE):$(TAG)-trainer .)
+	$(if $(WITH_TRAINER),$(BUILD) --build-arg TORCH_BACKEND=$(TORCH_BACKEND) --target trainer --tag $(IMAGE):$(TAG)-trainer .)
 	$(if $(WITH_TRAINER),$(PUSH) $(IMAGE):$(TAG)-trainer)
 	helm upgrade --install $(RELEASE) deploy/helm/lighthouse --namespace $(NAMESPACE) --create-namespace \
 		--reset-then-reuse-values --wait --set-string image.repository=$(IMAGE),image.tag=$(TAG) \

@@ -11,6 +11,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.deploy
 
 EXAMPLE = {"enabled": True, "image": "example/lighthouse:trainer"}
+ON_GPUS = yaml.safe_load((CHART.parent / "gpu-example.yaml").read_text())["exampleJob"]
 SENTINEL = "redis+sentinel://one:26379,two:26379,three:26379/main"
 MONITORED = {"serviceMonitor": True, "prometheusRule": True}
 EVERYTHING = {
@@ -42,6 +43,7 @@ CASES = {
     "monitoring": ({"monitoring": {**MONITORED, "publicMetrics": True}}, {"ServiceMonitor", "PrometheusRule"}),
     "bare": ({"networkPolicy": {"enabled": False}, "monitoring": {"dashboard": False}}, {"NetworkPolicy", "ConfigMap"}),
     "assigned ids": ({"podSecurityContext": dict.fromkeys(["runAsUser", "runAsGroup", "fsGroup"])}, set()),
+    "GPUs": ({"exampleJob": {**EXAMPLE, **ON_GPUS}}, {"Job"}),
     "everything": (EVERYTHING, {"Job", "ServiceMonitor", "PrometheusRule"}),
 }
 USUAL = {"Deployment", "StatefulSet", "Service", "Secret", "ConfigMap", "NetworkPolicy", "PodDisruptionBudget"}
@@ -86,6 +88,8 @@ def test_the_check_refuses_a_root_pod_and_a_misspelled_field(namespace):
         ({"redis": {"external": {"url": "redis://:hunter2@cache"}}}, "holds credentials"),
         ({"exampleJob": {"enabled": True}}, "set exampleJob.image"),
         ({"exampleJob": {**EXAMPLE, "replicas": 1}}, "no quorum could form"),
+        ({"exampleJob": {**EXAMPLE, "gpus": 2, "ranks": 4}}, "one GPU for each rank"),
+        ({"exampleJob": {**EXAMPLE, "sharedMemory": "8 GB"}}, "sharedMemory"),
     ],
 )
 def test_values_that_cannot_work_are_refused(namespace, values, message):
@@ -141,6 +145,18 @@ def test_generated_and_rotated_tokens_survive_upgrades(namespace):
     namespace.kubectl("patch", "secret", "lighthouse", "--patch", json.dumps({"stringData": rotated}))
     namespace.install({"instances": 4})
     assert namespace.secret("lighthouse") == {**generated, **rotated}
+
+
+@pytest.mark.parametrize(("gpus", "command"), [(1, []), (8, ["lighthouse-run", "--ranks=8"])])
+def test_the_example_job_gets_its_gpus_a_rank_for_each_and_shared_memory(namespace, gpus, command):
+    (job,) = of_kind(namespace.render({"exampleJob": {**EXAMPLE, **ON_GPUS, "gpus": gpus}}), "Job")
+    pod = job["spec"]["template"]["spec"]
+    (trainer,) = pod["containers"]
+    assert trainer["resources"]["limits"] == {"memory": "48Gi", "nvidia.com/gpu": gpus}
+    assert (trainer.get("command", [])[:2], pod["tolerations"]) == (command, ON_GPUS["tolerations"])
+    assert "--device=cuda" in trainer["args"]
+    (mount,) = [each["name"] for each in trainer["volumeMounts"] if each["mountPath"] == "/dev/shm"]
+    assert {"name": mount, "emptyDir": {"medium": "Memory", "sizeLimit": "8Gi"}} in pod["volumes"]
 
 
 def test_an_upgrade_may_change_the_example_job(namespace):

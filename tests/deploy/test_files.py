@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from lighthouse.cli import main
-from tests.deploy.shipped import CHART, COMPOSE, ROOT, make_secrets
+from tests.deploy.shipped import CHART, COMPOSE, ROOT, make_secrets, run
 
 SERVICES = COMPOSE["services"]
 
@@ -30,11 +30,20 @@ def test_every_variable_and_flag_of_a_trainer_is_read():
     assert variables <= variables_in(*(ROOT / "client/lighthouse_client").rglob("*.py"))
     flags = set(re.findall(r"--[a-z][a-z-]+", job.read_text() + " ".join(SERVICES["trainer"]["command"])))
     assert flags
-    assert flags <= set(
-        re.findall(
-            r'"(--[a-z-]+)"', "".join((ROOT / "examples" / name).read_text() for name in ("train.py", "char_model.py"))
-        )
-    )
+    readers = [ROOT / "examples" / name for name in ("train.py", "sharded.py", "char_model.py")]
+    readers.append(ROOT / "client/lighthouse_client/launch/cli.py")
+    assert flags <= set(re.findall(r'"(--[a-z-]+)"', "".join(path.read_text() for path in readers)))
+
+
+def test_the_images_are_built_for_the_platform_and_the_torch_that_are_asked_for():
+    settings = ["IMAGE=example/lighthouse", "PLATFORM=linux/arm64", "TORCH_BACKEND=cu130"]
+    commands = run("make", "--dry-run", "cluster-demo", *settings, cwd=ROOT).stdout.splitlines()
+    service, trainer = [command for command in commands if command.startswith("docker build")]
+    assert "--platform linux/arm64" in service
+    assert "--platform linux/arm64 --build-arg TORCH_BACKEND=cu130 --target trainer" in trainer
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    assert re.search(r'ARG TORCH_BACKEND=cpu\nRUN [^#]*--torch-backend "\$TORCH_BACKEND"', dockerfile)
+    assert re.search(r'"torch>=[^"]+"', (ROOT / "client/pyproject.toml").read_text())[0] in dockerfile
 
 
 def test_every_mounted_file_exists():

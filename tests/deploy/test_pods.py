@@ -60,7 +60,8 @@ def value_of(variable, namespace, pod):
     return variable["value"]
 
 
-def test_the_pods_of_an_install_with_tls_train_together(namespace, tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_pods_of_an_install_with_tls_train_together(namespace, tmp_path, ranks):
     authority, trust = trustme.CA(), ssl.create_default_context()
     authority.configure_trust(trust)
     certificate = authority.issue_cert("127.0.0.1")
@@ -76,20 +77,23 @@ def test_the_pods_of_an_install_with_tls_train_together(namespace, tmp_path):
             "extraEnv": [{"name": "LIGHTHOUSE_PORT", "value": str(api_port)}],
             "tls": {"secretName": "certificate"},
             "torchft": {"enabled": True, "port": free_port()},
-            "exampleJob": example,
+            "exampleJob": {**example, "ranks": ranks},
         }
     )
     wait_until(lambda: len(namespace.get("pods")) == 4, "the pods to be admitted")
     moved = {
         "lighthouse-redis:6379": f"127.0.0.1:{redis_port}",
         f"lighthouse.{namespace.name}.svc:29510": f"127.0.0.1:{api_port}",
+        "/opt/examples": str(ROOT / "examples"),
     }
 
     def pods(component, *entrypoint):
         return [Pod(tmp_path, namespace, pod, entrypoint, moved) for pod in namespace.pods(component)]
 
     (redis,), (server,) = pods("redis", program("env")), pods("server", sys.executable, "-m", "lighthouse")
-    trainers = pods("example", sys.executable, str(ROOT / "examples/train.py"))
+    trainers = pods("example", sys.executable, str(ROOT / "examples/train.py") if ranks == 1 else "-m")
+    for trainer in trainers:
+        trainer.words[2] = trainer.words[2].replace("lighthouse-run", "lighthouse_client.launch")
     redis.words += ["--bind", "127.0.0.1", "--port", str(redis_port)]
 
     def redis_passes(probe):
@@ -116,5 +120,5 @@ def test_the_pods_of_an_install_with_tls_train_together(namespace, tmp_path):
             running.enter_context(trainer)
         for trainer in trainers:
             assert trainer.process.wait(300) == 0, trainer.log()
-            assert "finished at step 5" in trainer.log()
+            assert trainer.log().count("finished at step 5") >= ranks
         assert any(any((trainer.directory / "checkpoints").iterdir()) for trainer in trainers)

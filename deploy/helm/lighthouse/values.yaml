@@ -102,6 +102,14 @@ exampleJob:
   image: ""
   replicas: 3
   minReplicas: 2
+  # For each pod. They need an image built with TORCH_BACKEND, and more memory: see ../gpu-example.yaml.
+  gpus: 0
+  # Processes in each pod, which shard the model with FSDP2. 0: one for each GPU, or one without GPUs.
+  ranks: 0
+  # The size of /dev/shm. What is used of it counts towards the memory limit.
+  sharedMemory: 1Gi
+  nodeSelector: {}
+  tolerations: []
   steps: 5000
   stepDelaySeconds: 0.2
   # Must cover the longest step and a checkpoint.

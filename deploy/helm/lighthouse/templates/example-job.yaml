@@ -3,6 +3,15 @@
 {{- if gt (int $job.minReplicas) (int $job.replicas) }}
 {{- fail (printf "exampleJob.minReplicas is %v, but exampleJob.replicas is %v: no quorum could form" $job.minReplicas $job.replicas) }}
 {{- end }}
+{{- $gpus := int (default 0 $job.gpus) }}
+{{- $ranks := int (default (max $gpus 1) $job.ranks) }}
+{{- if and $gpus (ne $gpus $ranks) }}
+{{- fail (printf "exampleJob.ranks is %v, but exampleJob.gpus is %v: NCCL needs one GPU for each rank" $ranks $gpus) }}
+{{- end }}
+{{- $resources := deepCopy $job.resources }}
+{{- if $gpus }}
+{{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" $gpus)) }}
+{{- end }}
 {{- /* A Job's pods cannot be changed, so other settings make another Job, which starts from step 0. */}}
 {{- $settings := list $job .Values.tls .Values.auth .Chart.Version (include "lighthouse.url" .) (include "lighthouse.podSettings" .) }}
 {{- $name := printf "%s-example-%s" (include "lighthouse.name" .) (toJson $settings | sha256sum | trunc 6) }}
@@ -33,21 +42,40 @@ spec:
       {{- include "lighthouse.podSettings" . | nindent 6 }}
       restartPolicy: Never
       terminationGracePeriodSeconds: {{ $job.terminationGracePeriodSeconds }}
+      {{- with $job.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with $job.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
       containers:
         - name: trainer
           image: {{ required "set exampleJob.image to where you pushed the Dockerfile's trainer target" $job.image | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- if gt $ranks 1 }}
+          # The launcher restarts all ranks when one dies, and exits with 75 when the pod is told to stop.
+          command:
+            - lighthouse-run
+            - --ranks={{ $ranks }}
+            - --grace-s={{ $job.terminationGracePeriodSeconds }}
+            - /opt/examples/sharded.py
+          {{- end }}
           args:
             - --steps={{ int64 $job.steps }}
             - --min-replicas={{ $job.minReplicas }}
             - --step-delay-s={{ $job.stepDelaySeconds }}
+            {{- if $gpus }}
+            - --device=cuda
+            {{- end }}
+            {{- if eq $ranks 1 }}
             # With status 0, a pod that was told to stop would count as complete, and never be replaced.
             - --preempted-exit-code=75
+            {{- end }}
             {{- if $job.checkpointClaim }}
             - --checkpoint-dir=/checkpoints/{{ $name }}
             {{- end }}
           {{- include "lighthouse.containerSecurity" . | nindent 10 }}
-          resources: {{- toYaml $job.resources | nindent 12 }}
+          resources: {{- toYaml $resources | nindent 12 }}
           env:
             - {name: LIGHTHOUSE_URL, value: {{ include "lighthouse.url" . | quote }}}
             - {name: LIGHTHOUSE_JOB, value: {{ $name }}}
@@ -66,6 +94,7 @@ spec:
           volumeMounts:
             - {name: token, mountPath: /secrets/client, readOnly: true}
             - {name: scratch, mountPath: /tmp}
+            - {name: shared-memory, mountPath: /dev/shm}
             {{- if $privateCa }}
             - {name: ca, mountPath: /secrets/ca, readOnly: true}
             {{- end }}
@@ -78,6 +107,9 @@ spec:
             secretName: {{ include "lighthouse.secretName" . | quote }}
             items: [{key: token, path: token}]
         - {name: scratch, emptyDir: {}}
+        # A container gets 64 MB by default, which is too little for NCCL and for a DataLoader's workers.
+        - name: shared-memory
+          emptyDir: {medium: Memory, sizeLimit: {{ default "1Gi" $job.sharedMemory | quote }}}
         {{- if $privateCa }}
         - name: ca
           secret:
