@@ -48,7 +48,7 @@ def _fresh_controls():
         stream=_open_gate(),  # A closed gate stands for unfinished work on the script's stream.
         abort_may_end=_open_gate(),
         timed_out=threading.Event(),  # TORCH_NCCL_NONBLOCKING_TIMEOUT has passed.
-        abort_in_sum=(None, None),  # A number of elements, and what to call between the channels of such a sum.
+        abort_in_sum=None,  # Given a sum's number of elements: whether to abort between its channels.
         log=[],
     )
 
@@ -197,10 +197,10 @@ class Nccl:
             shares = [self._fetch(f"{name}-{channel}-{peer}", peer) for peer in range(self._size)]
             if shares := [torch.frombuffer(bytearray(share), dtype=part.dtype) for share in shares if share]:
                 part.copy_(sum(shares))
-            elements, abort = controls.abort_in_sum
-            if channel == 0 and tensor.numel() == elements:
-                controls.abort_in_sum = (None, None)
-                abort("aborted between two channels")
+            if channel == 0 and controls.abort_in_sum is not None and controls.abort_in_sum(tensor.numel()):
+                controls.abort_in_sum = None
+                for group in list(group_module._keepers):
+                    group.abort("aborted between two channels")
                 wait_until(lambda: self._aborted)
 
     def _send(self, name, tensor, peer):

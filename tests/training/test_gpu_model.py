@@ -85,7 +85,7 @@ def test_a_new_group_starts_only_after_the_old_ones_abort_has_ended(nccl, monkey
 
 
 def abort_between_channels(own, elements=4):
-    controls.abort_in_sum = (elements, own.group.abort)
+    controls.abort_in_sum = lambda count: count == elements
 
 
 def reduce_provisionally(own):

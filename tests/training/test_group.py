@@ -205,7 +205,8 @@ def test_200_failures_leak_nothing_and_print_nothing(cluster, tmp_path):
     _, descriptors, memory = survivor.call(footprint)
     assert descriptors <= baseline[1]
     assert memory - baseline[2] < 40 << 20, "the tensors of these operations came to 280 MB"
-    assert (tmp_path / "log").read_text() == ""
+    # The gloo of torch 2.10 announces every connection, and cannot be silenced.
+    assert [line for line in (tmp_path / "log").read_text().splitlines() if not line.startswith("[Gloo] Rank")] == []
 
 
 def throttle() -> None:
