@@ -105,6 +105,7 @@ def test_text_is_read_as_people_save_it(tmp_path):
         (".tar", lambda data: data[: 512 * 7] + b"?" * 512 + data[512 * 8 :], "damaged"),
         (".tar.gz", lambda data: data[: len(data) // 2], "ended before"),
         (".jsonl", lambda data: data[:-5], r"the line at byte \d+ is not JSON"),
+        (".json", lambda data: b"[1, 2]", "JSON array"),
         (".jsonl", lambda data: data.decode().encode("utf-16"), "UTF-8"),
     ],
 )

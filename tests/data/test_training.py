@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lighthouse_client import LighthouseClient
@@ -95,6 +96,37 @@ def test_members_go_3_2_3_and_the_job_resumes_as_one_plain_process_would_train(
     assert finisher.last("weights")["values"] == pytest.approx(expected, abs=1e-6)
     salvaged = lighthouse.status(run.job)["totals"].get("salvaged_steps", 0)
     assert (salvaged > 0) == ("global_batch_size" not in arguments)
+
+
+def add_up_samples_with_fsdp(shards):
+    """Each sample's gradient is its own unit vector, so the weights show how often and how strongly it counted."""
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.Linear(SAMPLES, 2, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with journal.JournaledReplica(model, optimizer, update=optimizer.step, min_replicas=2) as replica:
+        split = (torch.distributed.get_rank(), 2)
+        stream = ElasticStream(replica, shards, 3, collate_fn=numbers, accumulation_steps=2, epochs=1, split=split)
+        for _ in replica.steps():
+            optimizer.zero_grad()
+            for batch, share in stream:
+                (-model(torch.eye(SAMPLES)[batch]).sum(1).mean() * share).backward()
+                journal.write("read", step=replica.step, samples=batch if share else [])
+            replica.commit()
+    journal.write("weights", values=model.weight.full_tensor()[0].tolist())
+
+
+def test_the_ranks_of_a_sharded_replica_give_every_sample_its_weight(run, shards):  # noqa: F811
+    ranks = [rank for name in "ab" for rank in run.start_ranks(name, 2, add_up_samples_with_fsdp, shards)]
+    assert [rank.exit_code() for rank in ranks] == [0] * 4, run.logs()
+    reads = [
+        (record["step"], sample) for rank in ranks for record in rank.records("read") for sample in record["samples"]
+    ]
+    step_sizes = Counter(step for step, _ in reads)
+    assert sorted(sample for _, sample in reads) == list(range(SAMPLES))
+    expected = [1 / step_sizes[step] for step, _ in sorted(reads, key=lambda read: read[1])]
+    assert ranks[0].last("weights")["values"] == pytest.approx(expected)
 
 
 def train_locally(shards):

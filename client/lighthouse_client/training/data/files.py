@@ -68,6 +68,14 @@ def _json_lines(file: io.BufferedIOBase) -> Iterator[tuple[int, Any]]:
     return _lines(file, json.loads)
 
 
+def _json_objects(file: io.BufferedIOBase) -> Iterator[tuple[int, Any]]:
+    """Some datasets give JSON lines this suffix. A file that is one JSON array must not pass for one sample."""
+    for offset, sample in _json_lines(file):
+        if isinstance(sample, list):
+            raise ValueError("it holds a JSON array, where one object a line is needed")
+        yield offset, sample
+
+
 class _StrictHeader(tarfile.TarInfo):
     """`tarfile` takes a damaged or missing header for the end of the archive, which would drop samples silently."""
 
@@ -109,6 +117,6 @@ _READERS: dict[str, Callable[[Any], Iterator[tuple[int, Any]]]] = {
     ".tar": _tar_samples,
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
-    ".json": _json_lines,
+    ".json": _json_objects,
     ".txt": _lines,
 }
