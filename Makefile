@@ -3,10 +3,10 @@
 SYSTEM_PYTHON ?= python3
 PYTHON := .venv/bin/python
 
-.PHONY: help run demo test test-gpu test-torch test-partitions lint simulate soak bench install redis
+.PHONY: help run demo test test-gpu test-torch test-partitions test-s3 lint simulate soak bench install redis
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 run: .venv/service ## Serve on http://127.0.0.1:29510
 	.venv/bin/lighthouse serve $(ARGS)
@@ -24,6 +24,15 @@ test-partitions: install redis ## Cut real networks between namespaces (Linux, a
 	@scripts/ensure-program nft nftables
 	$(PYTHON) -m pytest -m netns $(ARGS)
 
+test-s3: install redis .tools/s3/installed ## Save to a real S3 server on loopback, and kill a trainer in mid-upload
+	$(PYTHON) -m pip install --quiet s3fs
+	PATH="$(CURDIR)/.tools/s3/bin:$$PATH" $(PYTHON) -m pytest tests/checkpoints/test_s3.py -m s3 $(ARGS)
+
+.tools/s3/installed:
+	@command -v micromamba >/dev/null || { echo "make test-s3 needs micromamba, to install MinIO from conda-forge." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/s3 --channel conda-forge minio-server
+	touch $@
+
 # On a machine that has torch and the service's packages already: make test-gpu GPU_PYTHON=python3
 GPU_PYTHON ?= $(PYTHON)
 DEVICE ?= cuda
@@ -31,7 +40,7 @@ test-gpu: $(if $(filter $(PYTHON),$(GPU_PYTHON)),.venv/gpu) ## Check this machin
 	PYTHONPATH=$(CURDIR):$(CURDIR)/client$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m tests.gpu --device $(DEVICE) $(ARGS)
 
 TORCH_VENV ?= .tools/torch-$(TORCH)
-TORCH_TESTS ?= tests/training tests/replica tests/data tests/elastic tests/gpu
+TORCH_TESTS ?= tests/training tests/replica tests/checkpoints tests/released/test_checkpoint.py tests/data tests/elastic tests/gpu
 test-torch: redis ## Run the trainer's tests on another torch, in its own environment: make test-torch TORCH=2.10.0
 	$(if $(TORCH),,$(error Name a version: make test-torch TORCH=2.10.0))
 	test -x $(TORCH_VENV)/bin/python || $(SYSTEM_PYTHON) -m venv $(TORCH_VENV)

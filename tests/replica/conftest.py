@@ -17,3 +17,11 @@ def settings(lighthouse, job):
         lighthouse.http.put(f"/v1/jobs/{job}", json=values).raise_for_status()
 
     return put
+
+
+@pytest.fixture
+def saves(run, tmp_path, settings):
+    settings(progress_grace_s=0)
+    directory = tmp_path / "saves"
+    run.configure(sampler={}, replica={"checkpoint_dir": directory, "checkpoint_every": 10})
+    return directory

@@ -13,14 +13,6 @@ from tests.harness import history, journal, trainer
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture
-def saves(run, tmp_path, settings):
-    settings(progress_grace_s=0)
-    directory = tmp_path / "saves"
-    run.configure(sampler={}, replica={"checkpoint_dir": directory, "checkpoint_every": 10})
-    return directory
-
-
 def found(directory):
     return catalog.find(open_directory(directory)) if directory.exists() else []
 
