@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import plots
 
-NAMES = ("rounds", "scale", "isolation", "steps", "stalls", "healing", "rendezvous")
+NAMES = ("rounds", "scale", "isolation", "steps", "stalls", "healing", "checkpoints", "lora", "rendezvous")
 
 
 def main() -> None:
