@@ -6,10 +6,9 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
-
 from lighthouse.store import rows
-from lighthouse_client import LighthouseClient, RefusedError
+from lighthouse_client import LighthouseClient
+from tests.support import fork
 from tests.support.replicas import together
 from tests.support.servers import LighthouseServer, RedisServer
 
@@ -112,12 +111,24 @@ def test_the_released_clients_calls_are_understood_and_get_the_same_quorums(ligh
     assert {"preemption", "left", "reset"} <= {event["kind"] for event in lighthouse.events(f"others{job}")}
 
 
-def test_a_new_trainer_that_joins_released_ones_is_told_so(lighthouse, job):
+def train(url, job):
+    import torch
+
+    from lighthouse_client.training import Replica
+
+    model = torch.nn.Linear(1, 1)
+    with Replica(model, torch.optim.SGD(model.parameters()), client=LighthouseClient(url, job, "new")) as replica:
+        next(replica.steps())
+
+
+def test_a_new_trainer_that_joins_released_ones_is_told_so(lighthouse, job, tmp_path):
     seated = [index for index, entry in enumerate(CALLS) if "ranks" in (entry.get("answer") or ())][1] + 1
-    with Replay(lighthouse, job) as replay, LighthouseClient(lighthouse.url, f"trainers{job}", "new") as client:
+    with Replay(lighthouse, job) as replay:
         replay.play(CALLS[:seated])
-        with pytest.raises(RefusedError, match=MIXED):
-            client.quorum(0, protocol=2)
+        trainer = fork.start(train, lighthouse.url, f"trainers{job}", log=(log := tmp_path / "log"))
+        replay.callback(trainer.kill)
+        trainer.join(120)
+        assert trainer.exitcode == 1 and MIXED in log.read_text(), log.read_text()
         replay.play(CALLS[seated:])
     assert lighthouse.status(f"trainers{job}")["finished_step"] == 8
 

@@ -114,7 +114,7 @@ class Reports(Call):
 
     totals: Totals | None = None
     """What the process has done so far, for the job's metrics."""
-    incidents: Annotated[list[Incident], Field(max_length=MAX_INCIDENTS)] = Field(default_factory=list)
+    incidents: Annotated[list[Incident], Field(max_length=MAX_INCIDENTS)] | None = None
     """The process's last few incidents. Each becomes an event, once."""
     saved: Saved | None = None
     """The newest checkpoint that the process has written, or resumed from."""

@@ -45,7 +45,9 @@ class JobSettings(Call):
 
     @property
     def progress_grace_ms(self) -> int:
-        return 6 * self.heartbeat_timeout_ms if self.progress_grace_s is None else round(self.progress_grace_s * 1000)
+        if self.progress_grace_s is None:
+            return min(6 * self.heartbeat_timeout_ms, round(MAX_TIMEOUT_S * 1000))
+        return round(self.progress_grace_s * 1000)
 
 
 class SettingsUpdate(JobSettings):

@@ -26,7 +26,7 @@ def beat_fields(now_ms: int, call: Reports) -> dict[str, Any]:
 
 
 def record_incidents(job: Job, now_ms: int, name: str, call: Reports) -> None:
-    for incident in sorted(call.incidents, key=lambda each: each.number):
+    for incident in sorted(call.incidents or (), key=lambda each: each.number):
         if incident.number <= job.replicas[name].incident_number:
             continue
         job.update_replica(name, incident_number=incident.number)
