@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import plots
 
-NAMES = ("rounds", "scale", "isolation", "steps", "stalls", "healing", "checkpoints", "lora", "rendezvous")
+NAMES = ("rounds", "scale", "isolation", "steps", "stalls", "recovery", "healing", "checkpoints", "lora", "rendezvous")
 
 
 def main() -> None:

@@ -19,10 +19,40 @@ def enter(path):
             raise OSError(ctypes.get_errno(), f"cannot enter {path}")
 
 
-def inside(path, function, *arguments):
+def run_in(path, function, *arguments):
     enter(path)
-    del os.environ["GLOO_SOCKET_IFNAME"]
     function(*arguments)
+
+
+def inside(path, function, *arguments):
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    run_in(path, function, *arguments)
+
+
+@contextlib.contextmanager
+def visiting(path):
+    """The calling thread is in the namespace during the block."""
+    multiprocessing.forkserver.ensure_running()  # Or later tests' processes would be born in there.
+    with open("/proc/thread-self/ns/net") as home:
+        enter(path)
+        try:
+            yield
+        finally:
+            enter(f"/proc/self/fd/{home.fileno()}")
+
+
+@contextlib.contextmanager
+def slow_link(rate):
+    """Visit a new namespace, whose loopback carries this much in all. Gives the namespace's path."""
+    name = f"lighthouse-{os.getpid()}-slow"
+    subprocess.run(["ip", "netns", "add", name], check=True)
+    try:
+        for command in ("ip link set lo up", f"tc qdisc add dev lo root tbf rate {rate} burst 256kb latency 50ms"):
+            subprocess.run(["ip", "netns", "exec", name, *command.split()], check=True)
+        with visiting(f"/run/netns/{name}"):
+            yield f"/run/netns/{name}"
+    finally:
+        subprocess.run(["ip", "netns", "delete", name], check=True)
 
 
 class Network(contextlib.ExitStack):
@@ -36,12 +66,8 @@ class Network(contextlib.ExitStack):
     def __enter__(self):
         with contextlib.ExitStack() as undo:
             undo.push(self)
-            multiprocessing.forkserver.ensure_running()  # Or later tests' processes would be born in here.
             self._wire()
-            home = os.open("/proc/thread-self/ns/net", os.O_RDONLY)
-            self.callback(os.close, home)
-            self.callback(enter, f"/proc/self/fd/{home}")
-            enter(self._path("lighthouse"))
+            self.enter_context(visiting(self._path("lighthouse")))
             redis = self.enter_context(RedisServer(self._directory))
             server = LighthouseServer(
                 self._directory, "--allow-no-token", redis_url=redis.url, host=HOSTS["lighthouse"]

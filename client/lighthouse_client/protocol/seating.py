@@ -160,10 +160,11 @@ def _row_before_heal(trainer: Trainer) -> Row:
 
 
 def _row_after_heal(trainer: Trainer) -> Row:
-    catching_up = trainer.weights is Weights.CATCHING_UP
+    seat, catching_up = trainer.seated, trainer.weights is Weights.CATCHING_UP
+    checked = seat.kept and seat.heal is Heal.LAST_OUTLINE  # Against its source, whose group has not changed since.
     return _held(trainer)._replace(
         say=Say.CHECKED if trainer.seated.quorum.heal else Say.TRUSTED,
         # In the middle of a step, buffers and generators rightly differ.
-        weights=NO_DIGEST if catching_up or trainer.deal else 0,
+        weights=NO_DIGEST if catching_up or checked or trainer.deal else 0,
         heals=catching_up,
     )

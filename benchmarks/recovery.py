@@ -1,0 +1,135 @@
+"""What a failure and its rejoin cost the others, at real step times and on a slow link. It needs root, ip and tc."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from benchmarks import recovery_loops, servers
+from benchmarks.recovery_loops import Loop
+from benchmarks.servers import DEFAULTS, OURS, TorchftServer
+from tests.harness import history, network
+from tests.harness.run import Process, Run
+
+Figures = dict[str, float]
+LONG_TRANSFER_MB = 100  # With the rest of the state, what the link carries in ten steps' computation.
+STEADY_STEPS = 12
+MANY = 64
+_LONG = "{rejoin_s:.2f} s over {heal_steps} steps, and at most {longest_s:.2f} s in one"
+
+
+class Job:
+    def __init__(self, run: Run, namespace: str | None) -> None:
+        self.run, self._namespace = run, namespace
+
+    def start(self, name: str) -> Process:
+        if self._namespace is None:
+            return self.run.start(name)
+        return self.run.start(name, network.run_in, self._namespace, self.run.function, self.run.script)
+
+    def launch(self, names: list[str]) -> list[Process]:
+        processes = [self.start(name) for name in names]
+        self.run.together(*processes, steps=4)
+        return processes
+
+
+@contextlib.contextmanager
+def job(system: str, loop: Loop, *, slow: bool) -> Iterator[Job]:
+    with servers.scratch() as directory, contextlib.ExitStack() as stack:
+        namespace = stack.enter_context(network.slow_link("200mbit")) if slow else None
+        if system == OURS:
+            url = stack.enter_context(servers.ours(directory))[0].url
+        else:
+            url = stack.enter_context(TorchftServer(directory, 1, quiet=True)).url
+        run = stack.enter_context(Run(url, "bench", directory))
+        run.function, run.script = recovery_loops.lighthouse if system == OURS else recovery_loops.torchft, loop
+        run.patience_s = 300
+        yield Job(run, namespace)
+
+
+def steps_of(process: Process) -> list[tuple[dict[str, Any], float]]:
+    """Each commit but the first, with the time since the one before."""
+    return [(end, end["at"] - start["at"]) for start, end in pairwise(process.records("commit"))]
+
+
+def peak_mb(process: Process) -> float:
+    lines = Path(f"/proc/{process.process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
+
+
+def kill(current: Job, processes: list[Process]) -> Figures:
+    *survivors, victim = processes
+    since, redone = time.monotonic(), history.redone_steps(survivors[0].records())
+    victim.set_trap("forward", "kill")
+    victim.await_trap()
+    current.run.together(*survivors, steps=2)
+    stall_s = max(history.stall_s(each.records(), since) for each in survivors)
+    return {"kill_s": max(stall_s, 0), "redone": history.redone_steps(survivors[0].records()) - redone}
+
+
+def rejoin(current: Job, survivors: list[Process], name: str) -> Figures:
+    """The steps from the newcomer's first quorum until it trains, against as many steps of the whole job afterwards."""
+    first, before_mb = survivors[0], [peak_mb(each) for each in survivors]
+    alone = first.last()["quorum"]
+    newcomer = current.start(name)
+    current.run.together(*survivors, newcomer, steps=2 + STEADY_STEPS)
+    steps = [(commit, gap_s) for commit, gap_s in steps_of(first) if commit["quorum"] > alone]
+    joined = 2 + next(index for index, (commit, _) in enumerate(steps) if commit["size"] > len(survivors))
+    normal_s = mean(gap_s for _, gap_s in steps[joined:])
+    grown_mb = [peak_mb(each) - before for each, before in zip(survivors, before_mb, strict=True)]
+    return {
+        "rejoin_s": max(sum(gap_s - normal_s for _, gap_s in steps[:joined]), 0),
+        "longest_s": max(gap_s - normal_s for _, gap_s in steps[:joined]),
+        "heal_steps": joined - 2,
+        "step_s": normal_s,
+        "extra_mb": max(*grown_mb, peak_mb(newcomer) - max(before_mb)),
+    }
+
+
+def kill_among(system: str, loop: Loop, size: int) -> Figures:
+    with job(system, loop, slow=False) as current:
+        return kill(current, current.launch([f"{number:02}" for number in range(size)]))
+
+
+def kill_and_rejoin(system: str, loop: Loop, *, slow: bool = True) -> Figures:
+    with job(system, loop, slow=slow) as current:
+        processes = current.launch(["a", "b", "c"])
+        return kill(current, processes) | rejoin(current, processes[:-1], "c")
+
+
+def measure() -> dict[str, Any]:
+    both: dict[str, Callable[[str], Figures]] = {
+        "kill": lambda system: kill_among(system, Loop(compute_s=1.0, width=100), 3),
+        "slow": lambda system: kill_and_rejoin(system, Loop()),
+        "long": lambda system: kill_and_rejoin(system, Loop(frozen_mb=LONG_TRANSFER_MB)),
+    }
+    results = {name: {system: trial(system) for system in (OURS, DEFAULTS)} for name, trial in both.items()}
+    compiling = Loop(width=100, first_pass_s=10, warm_up_steps=1)
+    results["warm_up"] = {system: kill_and_rejoin(system, compiling, slow=False) for system in (OURS, DEFAULTS)}
+    results["many"] = {OURS: kill_among(OURS, Loop(width=100, sampler=False), MANY)}
+    return results
+
+
+def report(results: dict[str, Any]) -> list[list[str]]:
+    state_mb = LONG_TRANSFER_MB + 24
+    rows: list[tuple[str, str, Callable[[Figures], str]]] = [
+        ("kill -9 in a step of 1 s, with the sampler", "kill", "{kill_s:.2f} s, {redone} redone".format_map),
+        ("A rejoin on the slow link", "slow", "{rejoin_s:.2f} s, with steps of {step_s:.2f} s".format_map),
+        (f"The same with a state of {state_mb} MB", "long", _LONG.format_map),
+        ("Extra memory for that, on either side", "long", lambda f: f"{f['extra_mb'] / state_mb:.0%} of the state"),
+        (
+            "Goodput at a kill a minute, on the slow link",
+            "slow",
+            lambda f: f"{1 - (f['kill_s'] + f['rejoin_s']) / 60:.1%}",
+        ),
+        ("A newcomer whose first pass takes 10 s", "warm_up", "{rejoin_s:.2f} s".format_map),
+        (f"A kill among {MANY} replicas with 0.5 s steps, with no sampler", "many", "{kill_s:.2f} s".format_map),
+    ]
+    names = (OURS, DEFAULTS)
+    return [["Measure", *names]] + [
+        [title, *(cell(results[trial][name]) if name in results[trial] else "not measured" for name in names)]
+        for title, trial, cell in rows
+    ]

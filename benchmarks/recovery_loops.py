@@ -1,0 +1,87 @@
+"""A loop with real step times, AdamW, clipping and an EMA, under Lighthouse and under torchft."""
+
+import os
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+from torch import nn
+
+from lighthouse_client.training import ElasticSampler, Options, Replica
+from tests.harness import journal
+from tests.harness.trainer import trap
+
+SAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Loop:
+    compute_s: float = 0.5
+    width: int = 500  # Six layers of this width are 6 MB.
+    frozen_mb: int = 0  # Random, and so sent in a heal, but not averaged.
+    first_pass_s: float = 0.0
+    warm_up_steps: int = 0
+    sampler: bool = True
+
+
+class Work:
+    def __init__(self, loop: Loop) -> None:
+        torch.seed()
+        self.loop, self.passes = loop, 0
+        self.model = nn.Sequential(*(nn.Linear(loop.width, loop.width) for _ in range(6)))
+        self.trained = list(self.model.parameters())
+        for number in range(loop.frozen_mb):
+            self.model.register_parameter(f"frozen{number}", nn.Parameter(torch.rand(250_000), requires_grad=False))
+        self.optimizer = torch.optim.AdamW(self.trained, 1e-4)
+        self.ema = [each.detach().clone() for each in self.trained]
+
+    def compute(self) -> None:
+        """A pause stands for most of the computation. The trap lies in the middle of it."""
+        journal.write("begin")
+        time.sleep(self.loop.compute_s / 2 + (0 if self.passes else self.loop.first_pass_s))
+        trap("forward")
+        time.sleep(self.loop.compute_s / 2)
+        self.model(torch.randn(2, self.loop.width)).square().mean().backward()
+        self.passes += 1
+
+    @torch.no_grad()
+    def update(self) -> None:
+        nn.utils.clip_grad_norm_(self.trained, 1.0)
+        self.optimizer.step()
+        torch._foreach_lerp_(self.ema, self.trained, 0.01)
+
+
+def lighthouse(loop: Loop) -> None:
+    work = Work(loop)
+    options = Options(warm_up_steps=loop.warm_up_steps)
+    with Replica(work.model, work.optimizer, {"ema": work.ema}, update=work.update, options=options) as replica:
+        if loop.sampler:
+            ElasticSampler(replica, SAMPLES, 2)
+        for _ in replica.steps():
+            work.optimizer.zero_grad()
+            work.compute()
+            if replica.commit():
+                journal.write("commit", quorum=replica.quorum_id, size=replica.world_size)
+
+
+def torchft(loop: Loop) -> None:
+    """With its asynchronous quorum, which is its default."""
+    from tests.torchft.trainers import make_manager
+
+    os.environ["TORCHFT_LIGHTHOUSE"] = os.environ["LIGHTHOUSE_URL"]
+    work, name = Work(loop), os.environ["LIGHTHOUSE_REPLICA_ID"]
+    manager = make_manager(name, work.model, work.optimizer, timedelta(seconds=60), min_replica_size=1)
+    manager.register_state_dict_fn("ema", lambda ema: torch._foreach_copy_(work.ema, ema), lambda: work.ema)
+    while True:
+        manager.start_quorum()
+        work.optimizer.zero_grad()
+        work.compute()
+        gradients = [each.grad for each in work.trained]
+        flat = torch.cat([each.flatten() for each in gradients])
+        manager.allreduce(flat).wait()
+        for gradient, part in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+            gradient.copy_(part.view_as(gradient))
+        if manager.should_commit():
+            work.update()
+            journal.write("commit", quorum=manager._quorum_id, size=manager.num_participants())
