@@ -149,8 +149,9 @@ def _heed(trainer: Trainer, event: Tallied) -> Transition:
         trainer = trainer._replace(wanted=True)
     if sums.finish and trainer.final_step is None:
         trainer = trainer._replace(finishing=True, final_step=trainer.position.step)
-    if event.stop and trainer.farewell is None:
-        trainer = trainer._replace(farewell=Farewell(reason_for(event.stop), announced=True, after_the_end=True))
+    stop = Stop.JOB_PREEMPTED if sums.job_preempted else event.stop  # Its own heartbeat may not have brought that yet.
+    if stop and trainer.farewell is None:
+        trainer = trainer._replace(farewell=Farewell(reason_for(stop), announced=True, after_the_end=True))
     return note_mismatch(saving.heed(trainer, sums), event.reading)
 
 
