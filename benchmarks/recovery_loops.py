@@ -11,6 +11,7 @@ from torch import nn
 from lighthouse_client.training import ElasticSampler, Options, Replica
 from tests.harness import journal
 from tests.harness.trainer import trap
+from tests.support import torchfts
 
 SAMPLES = 1000
 
@@ -67,6 +68,7 @@ def lighthouse(loop: Loop) -> None:
 
 def torchft(loop: Loop) -> None:
     """With its asynchronous quorum, which is its default."""
+    torchfts.use()
     from tests.torchft.trainers import make_manager
 
     os.environ["TORCHFT_LIGHTHOUSE"] = os.environ["LIGHTHOUSE_URL"]
