@@ -62,7 +62,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     flags.add_argument("--steps", type=int, default=1000)
     flags.add_argument("--batch-size", type=int, default=16, help="samples for each replica in a step")
     flags.add_argument("--min-replicas", type=int, default=1)
-    flags.add_argument("--checkpoint-dir", type=Path, help="save here, and resume from here if every replica dies")
+    flags.add_argument("--checkpoint-dir", help="save here, and resume from here if every replica dies")
     flags.add_argument("--checkpoint-every", type=int, default=100)
     flags.add_argument("--step-delay-s", type=float, default=0.0, help="a pause in each step, to leave time to watch")
     return flags
