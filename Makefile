@@ -3,7 +3,7 @@
 SYSTEM_PYTHON ?= python3
 PYTHON := .venv/bin/python
 
-.PHONY: help run demo test test-gpu test-torch test-partitions test-s3 lint simulate soak bench install redis
+.PHONY: help run demo test test-gpu test-torch test-partitions test-launch test-s3 lint simulate soak bench install redis
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -23,6 +23,9 @@ test-partitions: install redis ## Cut real networks between namespaces (Linux, a
 	@scripts/ensure-program ip iproute2 iproute
 	@scripts/ensure-program nft nftables
 	$(PYTHON) -m pytest -m netns $(ARGS)
+
+test-launch: install redis ## Train the example under lighthouse-run, through kills and a preemption
+	$(PYTHON) -m pytest tests/launch -m long_launch $(ARGS)
 
 test-s3: install redis .tools/s3/installed ## Save to a real S3 server on loopback, and kill a trainer in mid-upload
 	$(PYTHON) -m pip install --quiet s3fs

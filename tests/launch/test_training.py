@@ -4,6 +4,7 @@ import os
 import re
 import signal
 
+import pytest
 import torch
 
 from lighthouse_client import LighthouseClient
@@ -12,6 +13,8 @@ from tests.harness.run import EXAMPLES
 from tests.support.servers import free_port
 
 
+@pytest.mark.long_launch
+@pytest.mark.timeout(400)
 def test_one_command_trains_through_the_death_of_all_replicas_until_it_is_preempted(launch, tmp_path):
     port = free_port()
     variables = {"LIGHTHOUSE_URL": "", "LIGHTHOUSE_JOB": "", "LIGHTHOUSE_PORT": str(port)}
