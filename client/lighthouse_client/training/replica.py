@@ -6,7 +6,7 @@ import operator
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import TracebackType
 from typing import Any, Literal, Self, Unpack
 
@@ -159,6 +159,11 @@ class Replica:
         """A 32-bit seed that differs by member and by step, and is the same whenever that member does that step."""
         return int.from_bytes(hashlib.blake2b(b"%d %d" % (self.step, self.rank), digest_size=4).digest())
 
+    @property
+    def reduced(self) -> dict[str, Any]:
+        """The last commit's means and sums by name, the same on every member. Under DiLoCo they are this replica's."""
+        return self._driver.stepping.tally.reduced
+
     def steps(self, total: int | None = None) -> Iterator[int]:
         """Join the job, and yield the number of each step to do, up to `total`.
 
@@ -181,13 +186,28 @@ class Replica:
         self._note_end(outcome.reason)
         return None
 
-    def commit(self, ok: bool = True) -> bool:
+    def set_weight(self, count: float | torch.Tensor) -> None:
+        """Say before `backward()` that the loss is a mean over `count` things, such as tokens.
+
+        The step's gradient is then the mean over all members' things. With accumulation, call it before each backward
+        pass, and do not divide the losses further. 0 adds nothing, even if the loss is NaN.
+        """
+        if not self._driver.in_step:
+            raise ConfigurationError("call set_weight() in a step of steps(), before backward() and commit()")
+        self._context.sync.weighing.set(count)
+
+    def commit(
+        self, ok: bool = True, *, means: Mapping[str, Any] | None = None, sums: Mapping[str, Any] | None = None
+    ) -> bool:
         """End the step. True: gradients are averaged, and `update` has run. False: the step comes again, for everyone.
 
-        `ok=False` discards the step. A peer's failure never gives an exception.
+        `ok=False` discards the step. A peer's failure never gives an exception. `means` and `sums` are numbers or
+        tensors by name, whose results are in `reduced`. Means are weighted as the gradients are.
         """
         if not self._driver.in_step:
             raise ConfigurationError("call commit() once in each step of steps()")
+        self._driver.stepping.tally.reduction.give(means, sums)
+        self._context.sync.weighing.conclude()
         return self._driver.commit(bool(ok))
 
     def finish(self) -> None:

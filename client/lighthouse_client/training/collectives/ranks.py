@@ -47,6 +47,12 @@ class Ranks:
             return list(values)
         return self._reduce(torch.tensor(values, dtype=torch.int64))
 
+    def sum_floats(self, values: Sequence[float]) -> list[float]:
+        """In 64 bits, with the same result on every rank."""
+        if self._group is None:
+            return list(values)
+        return list(self._reduce(torch.tensor(values, dtype=torch.float64)))
+
     def any(self, *flags: bool) -> list[bool]:
         return [total > 0 for total in self.sum(flags)]
 

@@ -1,9 +1,10 @@
 """Steps and syncs: casting this rank's ballot, waiting for the sums, and agreeing on them with the other ranks."""
 
 import contextlib
+import dataclasses
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from lighthouse_client.protocol import actions, events, roll_call
 from lighthouse_client.protocol.ballot import Ballot, News, Stop, Vote, cast
@@ -14,10 +15,13 @@ from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.saving import Saving
 from lighthouse_client.training.driver.seating import Seating, attempt
+from lighthouse_client.training.driver.tally import Tally
 from lighthouse_client.training.errors import ReplicaError
+from lighthouse_client.training.state.tensors import all_finite
 from lighthouse_client.training.sync.averaging import GradientAveraging
 from lighthouse_client.training.sync.outer_loop import OuterLoop
-from lighthouse_client.training.sync.synchronizer import ABSENT, Share, Votes
+from lighthouse_client.training.sync.synchronizer import Votes
+from lighthouse_client.training.sync.weighing import ABSENT, Share
 
 _BOW_OUT_S = 30.0  # Beyond this, the others' step is cheaper to redo than to wait for.
 
@@ -26,12 +30,14 @@ class Stepping:
     def __init__(self, context: Context, seating: Seating, saving: Saving, rolling: Rolling) -> None:
         self.deal: actions.Deal | None = None
         """The script's place in the present step, or the last."""
+        self.tally = Tally(context)
         self._context = context
         self._seating = seating
         self._saving = saving
         self._rolling = rolling
         self._roll_call: Callable[[], list[Row]] | None = None
         self._cast: tuple[Vote, News, int] = (Vote(), News(), 1)  # The ballot that is out, and its table's rows.
+        self._amounts = 0  # How many are out with it.
         self._reports: Reports | None = None
         self._opened_at: float | None = None  # Of a step that the script is doing in a quorum.
         self._applied = False
@@ -49,32 +55,39 @@ class Stepping:
         if deal is not None:
             self.deal = deal
             share = Share(*context.source._count()) if context.source else Share(1, deal.size)
+        context.sync.weighing.begin(share, context.ranks.size)
+        self.tally.reduction.give(None, None)
         if isinstance(context.sync, GradientAveraging):
-            context.sync.begin_step(self._seating.group if in_quorum else None, share, audit=action.row is not None)
+            context.sync.begin_step(self._seating.group if in_quorum else None, audit=action.row is not None)
         else:
-            self._outer_loop.begin_step(share)
+            self._outer_loop.begin_step()
 
     def exchange(self, action: actions.Exchange) -> events.Event:
-        context, sync, vote = self._context, self._context.sync, action.vote
-        assert isinstance(sync, GradientAveraging)
-        votes = self._votes(vote, action.rank, action.dealt_to)
-
-        def wait() -> Votes:
-            return sync.exchange(self._seating.channel, votes, context.position.commits, gives_buffers=vote.first)
-
-        if not vote.leaving:
-            return self._tally(wait)
+        if not action.vote.present:
+            self._context.sync.weighing.begin(ABSENT, self._context.ranks.size)
+            self.tally.reduction.give(None, None)
+        if not action.vote.leaving:
+            return self._average(action)
         try:
             with self._giving_up_after(_BOW_OUT_S):
-                return self._tally(wait)
+                return self._average(action)
         except ReplicaError as error:  # The other ranks have gone ahead.
             return events.Failed(str(error))
 
     def confer(self, action: actions.Confer) -> events.Tallied:
-        news = self._news()
-        ballot = cast(action.vote, news, leader=self._context.ranks.rank == 0)
-        stop, *sums = self._context.ranks.sum([news.stop, *ballot])
-        return events.Tallied(Ballot(*sums), Stop(stop))
+        context, tally, news = self._context, self.tally, self._news()
+        ballot = cast(self._with_overflow(action.vote), news, leader=context.ranks.rank == 0)
+        finite = all_finite(each.grad for each in context.state.parameters if each.grad is not None)
+        stop, *sums = self._sum_over_ranks([news.stop, *ballot], tally.marked(tally.own(self), finite=finite))
+        ballot = Ballot(*sums)
+        if not ballot.discard:
+            if tally.needs_second_round:
+                tally.leave_out_if_bad()
+                self._sum_over_ranks([], tally.own(self))
+            tally.agree_on_slots(None)
+            ballot = ballot._replace(discard=not tally.conclude())
+            context.sync.weighing.settle_alone(tally.weights)
+        return events.Tallied(ballot, Stop(stop))
 
     def apply(self, action: actions.Apply) -> None:
         self._context.sync.apply()
@@ -85,6 +98,7 @@ class Stepping:
 
     def discard(self, action: actions.Discard) -> None:
         self._context.sync.discard()
+        self.tally.reduced = {}
         self._reports = None
         if self._opened_at is not None:
             self._context.link.add(redone_steps=1)
@@ -129,11 +143,48 @@ class Stepping:
         heard = (link.stop, link.wants_quorum(quorum_id), link.min_replicas)
         return News(*heard, *self._saving.news(), self._rolling.pieces_left)
 
-    def _votes(self, vote: Vote, rank: int | None, dealt_to: int) -> Votes:
+    def _with_overflow(self, vote: Vote) -> Vote:
+        return vote._replace(discard=True) if self._context.sync.weighing.may_have_overflowed else vote
+
+    def _average(self, action: actions.Exchange) -> events.Event:
+        """One round of sums decides a plain step. Whatever else a step needs also comes before the decision."""
+        context, tally = self._context, self.tally
+        assert isinstance(context.sync, GradientAveraging)
+        outcome = self._send_gradients(action)
+        if isinstance(outcome, events.Tallied) and not outcome.sums.discard and tally.needs_second_round:
+            tally.leave_out_if_bad()
+            reading, outcome = outcome.reading, self._send_gradients(action)
+            if isinstance(outcome, events.Tallied):
+                outcome = dataclasses.replace(outcome, reading=reading)
+        if not isinstance(outcome, events.Tallied) or outcome.sums.discard:
+            return outcome
+        with self._waiting():
+            failed, failure = tally.agree_on_slots(self._seating.channel)
+        if failed:
+            return self._seating.failed(failure)
+        context.sync.scale = context.sync.weighing.scale_for(tally.weights)
+        return outcome if tally.conclude() else dataclasses.replace(outcome, sums=outcome.sums._replace(discard=1))
+
+    def _send_gradients(self, action: actions.Exchange) -> events.Event:
+        sync, channel, vote = self._context.sync, self._seating.channel, self._with_overflow(action.vote)
+        assert isinstance(sync, GradientAveraging)
+        votes = self._votes(vote, action.rank, action.dealt_to, self.tally.own(channel))
+
+        def wait() -> Votes:
+            sums = sync.exchange(channel, votes, self._context.position.commits, gives_buffers=vote.first)
+            return sums._replace(amounts=self.tally.marked(sums.amounts, finite=sync.finite))
+
+        return self._tally(wait)
+
+    def _votes(self, vote: Vote, rank: int | None, dealt_to: int, amounts: Sequence[float] = ()) -> Votes:
         news = self._news()
-        self._cast = (vote, news, dealt_to)
+        self._cast, self._amounts = (vote, news, dealt_to), len(amounts)
         ballot = cast(vote, news, leader=self._context.ranks.rank == 0)
-        return Votes(ballot, reports.encode(self._context.source, rank, dealt_to))
+        return Votes(ballot, reports.encode(self._context.source, rank, dealt_to), amounts)
+
+    def _waiting(self) -> contextlib.AbstractContextManager[None]:
+        # A member that is catching up waits out the others' whole step, which is no sign that they hang.
+        return contextlib.nullcontext() if self._cast[0].catching_up else self._context.link.blocked()
 
     def _tally(self, wait: Callable[[], Votes]) -> events.Event:
         context, (vote, news, dealt_to) = self._context, self._cast
@@ -142,12 +193,11 @@ class Stepping:
         def wait_for_all() -> tuple[Votes, Reading]:
             return wait(), roll_call.read(wait_for_rows(), self._seating.group.rank) if wait_for_rows else Reading()
 
-        # A member that is catching up waits out the others' whole step, which is no sign that they hang.
-        with contextlib.nullcontext() if vote.catching_up else context.link.blocked():
+        with self._waiting():
             outcome, failure = attempt(wait_for_all)
-            votes, reading = outcome or (Votes(Ballot(), []), Reading())
+            votes, reading = outcome or (Votes(Ballot(), [], [0] * self._amounts), Reading())
             own = [failure is not None, vote.discard, news.stop]
-            failed, discarded, stop, *sums = context.ranks.sum([*own, *votes.ballot, *reading])
+            failed, discarded, stop, *sums = self._sum_over_ranks([*own, *votes.ballot, *reading], votes.amounts)
         if failed:
             return self._seating.failed(failure, spoiled=discarded > 0)
         ballot = Ballot(*sums[: len(Ballot._fields)])
@@ -155,6 +205,15 @@ class Stepping:
             self._saving.note_handover()
         self._reports = reports.decode(votes.table, dealt_to) if context.source else None
         return events.Tallied(ballot, Stop(stop), Reading(*sums[len(Ballot._fields) :]))
+
+    def _sum_over_ranks(self, whole: Sequence[int], amounts: Sequence[float]) -> list[int]:
+        """Returns the sums of `whole`, and gives the tally those of `amounts`."""
+        weighing = self._context.sync.weighing
+        count, *sums = self._context.ranks.sum_floats([weighing.stated_count, *whole, *amounts])
+        if amounts:
+            weighing.hear(count)
+            self.tally.hear(sums[len(whole) :])
+        return [int(each) for each in sums[: len(whole)]]
 
     @contextlib.contextmanager
     def _giving_up_after(self, seconds: float) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """What depends on where a tensor lives: devices, pinned memory and DTensor shards."""
 
+import cmath
 import os
 import sys
 from collections.abc import Iterable
@@ -34,6 +35,17 @@ def checksum(tensor: torch.Tensor) -> int:
 def checksum_all(tensors: Iterable[torch.Tensor]) -> int:
     """One digest of several tensors, which depends on their order."""
     return digest(local(tensor) for tensor in tensors)
+
+
+def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """Whether no value is NaN or infinite. It reads the tensors once, and waits for each device once."""
+    shards = [(each._values() if each.is_sparse else local(each)).detach() for each in tensors]
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    for shard in shards:
+        sums.setdefault(shard.device, []).append(shard.sum())
+    if all(cmath.isfinite(value) for each in sums.values() for value in torch.stack(each).tolist()):
+        return True
+    return all(bool(shard.isfinite().all()) for shard in shards)  # Finite values can have a sum that is not.
 
 
 def indexed(device: torch.device) -> torch.device:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, MutableMapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from lighthouse_client.training.state.landing import move_in
 from lighthouse_client.training.state.tensors import CPU, indexed, local
 from lighthouse_client.training.state.tree import Path
 from lighthouse_client.training.state.wrappers import PlainNames
+
+T = TypeVar("T")
 
 
 class Part(Protocol):
@@ -56,7 +58,14 @@ class TrainingState:
 
     def optimizers(self) -> dict[Path, torch.optim.Optimizer]:
         """Every optimizer, by the path of its state in the tree."""
-        return {("optimizer",): self.optimizer, **dict(_optimizers(self.extra, ("state",)))}
+        return {("optimizer",): self.optimizer, **dict(_find(torch.optim.Optimizer, self.extra, ("state",)))}
+
+    def modules(self) -> dict[Path, torch.nn.Module]:
+        """The model and the other models in `state`, by the path of their state in the tree."""
+        return {("model",): self.model, **dict(_find(torch.nn.Module, self.extra, ("state",)))}
+
+    def scalers(self) -> list[torch.amp.GradScaler]:
+        return [each for _, each in _find(torch.amp.GradScaler, self.extra, ()) if each.is_enabled()]
 
     def bare_shards(self) -> dict[Path, torch.Tensor]:
         """Where the parts keep plain tensors that are cut as a parameter is, with that parameter.
@@ -156,12 +165,12 @@ def _first_rates(groups: list[dict[str, Any]]) -> list[float]:
     return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
 
 
-def _optimizers(value: Any, path: Path) -> Iterator[tuple[Path, torch.optim.Optimizer]]:
-    if isinstance(value, torch.optim.Optimizer):
+def _find(kind: type[T], value: Any, path: Path) -> Iterator[tuple[Path, T]]:
+    if isinstance(value, kind):
         yield path, value
     elif isinstance(value, MutableMapping | list | tuple):
         for key, item in value.items() if isinstance(value, MutableMapping) else enumerate(value):
-            yield from _optimizers(item, (*path, key))
+            yield from _find(kind, item, (*path, key))
 
 
 def _capture(value: Any) -> Any:

@@ -9,22 +9,20 @@ Invariants:
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate, islice
 from typing import NamedTuple
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from lighthouse_client.connection import logger
 from lighthouse_client.protocol.ballot import Ballot
 from lighthouse_client.training.collectives.group import Group, Pending
 from lighthouse_client.training.errors import PeerError, StateError
-from lighthouse_client.training.state.tensors import checksum_all
+from lighthouse_client.training.state.tensors import all_finite, checksum_all
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import copy_all, plain, split_by_size, views_of
 from lighthouse_client.training.sync.channel import Channel
-from lighthouse_client.training.sync.synchronizer import ABSENT, Share, Synchronizer, Votes
+from lighthouse_client.training.sync.synchronizer import Synchronizer, Votes
 from lighthouse_client.training.sync.tail import Tail
 
 _AUDITED_FIRST_STEPS = 3
@@ -37,8 +35,10 @@ class _Bucket:
     views: list[torch.Tensor]
     ready: set[int] = field(default_factory=set)
     sent: list[object] = field(default_factory=list)
+    weight: float = 0.0
 
     def fill(self, weight: float) -> None:
+        self.weight = weight
         gradients = [parameter.grad for parameter in self.parameters]
         given = [(view, each) for view, each in zip(self.views, gradients, strict=True) if each is not None]
         if len(given) < len(gradients) or not weight:  # The loss of an empty batch is NaN, and 0 times that is too.
@@ -59,7 +59,7 @@ class _Bucket:
             self.flat.mul_(scale)
         targets, sources = [], []
         for parameter, view, users in zip(self.parameters, self.views, used, strict=True):
-            if not users:
+            if not (users and scale):
                 parameter.grad = None
                 continue
             if (gradient := parameter.grad) is None:
@@ -76,9 +76,6 @@ class _Counts(NamedTuple):
     """A gradient has changed since its bucket was sent."""
     stale: float
     """A parameter was frozen or unfrozen in this step, so the buckets are out of date."""
-    present: float
-    samples: float
-    unit: float
 
 
 class GradientAveraging(Synchronizer):
@@ -87,15 +84,16 @@ class GradientAveraging(Synchronizer):
         if any(getattr(module, "sparse", False) is True for module in self.state.model.modules()):
             raise StateError("sparse gradients cannot be averaged; make the embedding with sparse=False")
         self._lock = threading.Lock()  # Autograd has a thread for each device.
-        self._hooks: list[RemovableHandle] = []
         self._group: Group | None = None  # In which the backward pass launches buckets.
         self._pending: list[Pending] = []
-        self._share = ABSENT
         self._overlap = True
         self._spoiled = False
         self._attempts = 0
         self._audit = False
-        self._scale = 1.0
+        self.scale = 1.0
+        """What turns the sums into the gradients to apply. 0: there are none."""
+        self.finite = True
+        """Whether the last sums are."""
         self._users: list[float] = []
         self._arrange()
 
@@ -105,11 +103,11 @@ class GradientAveraging(Synchronizer):
     def layout(self) -> int:
         return self._layout if self._trainable == self._now_trainable() else self._describe()
 
-    def begin_step(self, group: Group | None, share: Share, *, audit: bool) -> None:
+    def begin_step(self, group: Group | None, *, audit: bool) -> None:
         """`audit`: read the gradients again at the commit, to see changes that left no other trace."""
         if self._spoiled or self._trainable != self._now_trainable():
             self._arrange()
-        self._group, self._share, self._pending = group, share, []
+        self._group, self._pending = group, []
         for bucket in self._buckets:
             bucket.ready.clear()
         self._attempts += group is not None
@@ -125,12 +123,15 @@ class GradientAveraging(Synchronizer):
         else:
             # Buckets that have gone already hold gradients of a step that this member will not finish.
             votes = votes._replace(ballot=votes.ballot._replace(discard=votes.ballot.discard or bool(self._pending)))
-            self._share = ABSENT
         if self._spoiled:
             self._arrange()
         stale = self._trainable != self._now_trainable()
-        changed = any(bucket.sent != bucket.versions(self._audit) for bucket in self._buckets[: len(self._pending)])
-        counts, sums = self._sum(channel, votes, commits, (changed, stale), gives_buffers)
+        gone = self._buckets[: len(self._pending)]
+        changed = any(bucket.sent != bucket.versions(self._audit) for bucket in gone)
+        reweighted = any(bucket.weight != self.weighing.weight for bucket in gone)
+        if gives_buffers and votes.ballot.present and self.weighing.distrusts_batch:
+            self.buffers.restore()
+        counts, sums = self._sum(channel, votes, commits, (changed or reweighted, stale), gives_buffers)
         if (counts.changed or counts.stale) and not sums.ballot.discard:
             if changed and self._overlap:
                 logger.info("gradients changed after the backward pass, so they are now averaged in commit() alone")
@@ -140,14 +141,14 @@ class GradientAveraging(Synchronizer):
             elif counts.stale:
                 channel.fail("the other members now train other parameters, and this one has not run their step")
             counts, sums = self._sum(channel, votes, commits, (False, False), gives_buffers)
-        self._scale = counts.unit / counts.present / counts.samples if counts.samples else 1.0
+        self.finite = all_finite([*(bucket.flat for bucket in self._buckets), self._tail.data])
         return sums
 
     @torch.no_grad()
     def apply(self) -> None:
         start = 0
         for bucket in (*self._buckets, self._tail_bucket):
-            bucket.spread(self._users[start : start + len(bucket.parameters)], self._scale)
+            bucket.spread(self._users[start : start + len(bucket.parameters)], self.scale)
             start += len(bucket.parameters)
         self._tail.adopt_buffers()
 
@@ -158,12 +159,7 @@ class GradientAveraging(Synchronizer):
 
     def close(self) -> None:
         self._group = None
-        for hook in self._hooks:
-            hook.remove()
-
-    @property
-    def _weight(self) -> float:
-        return self._share.samples and self._share.samples / self._share.unit
+        super().close()
 
     def _now_trainable(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.state.parameters]
@@ -173,22 +169,20 @@ class GradientAveraging(Synchronizer):
 
     def _arrange(self) -> None:
         """Lay the buckets out anew, in fresh memory. The first parameters get their gradients last."""
-        for hook in self._hooks:
-            hook.remove()
+        self.watch_gradients()
         self._trainable, self._layout, self._spoiled = self._now_trainable(), self._describe(), False
         parameters = [parameter for parameter in self.state.parameters if parameter.requires_grad]
         limit, device = self.bucket_bytes, self.state.device
         in_tail = sum(size <= limit for size in accumulate(4 * plain(each).numel() for each in parameters))
         early = parameters[in_tail:][::-1]
-        self._buckets, self._hooks = [], []
+        self._buckets = []
         for indices in split_by_size([plain(each) for each in early], limit):
             members = [early[index] for index in indices]
             like = [plain(each) for each in members]
-            flat = torch.empty(sum(each.numel() for each in like), dtype=like[0].dtype, device=device)
-            self._buckets.append(bucket := _Bucket(members, flat, views_of(flat, like)))
-            self._hooks += [
-                each.register_post_accumulate_grad_hook(partial(self._on_gradient, bucket)) for each in members
-            ]
+            dtype = torch.float32 if like[0].dtype == torch.float16 else like[0].dtype  # Times a count, it overflows.
+            flat = torch.empty(sum(each.numel() for each in like), dtype=dtype, device=device)
+            self._buckets.append(_Bucket(members, flat, views_of(flat, like)))
+        self._bucket_of = {id(each): bucket for bucket in self._buckets for each in bucket.parameters}
         self._make_tail(parameters[:in_tail], 0)
         self._order = [each for bucket in (*self._buckets, self._tail_bucket) for each in bucket.parameters]
 
@@ -196,9 +190,10 @@ class GradientAveraging(Synchronizer):
         self._tail = Tail([plain(each) for each in parameters], self.buffers, counts, self.state.device)
         self._tail_bucket = _Bucket(parameters, self._tail.data, self._tail.views)
 
-    def _on_gradient(self, bucket: _Bucket, parameter: torch.Tensor) -> None:
-        group = self._group
-        if group is None or self.accumulating or not self._overlap:
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        super()._on_gradient(parameter)
+        group, bucket = self._group, self._bucket_of.get(id(parameter))
+        if group is None or bucket is None or self.accumulating or not self._overlap:
             return
         with self._lock, torch.no_grad():
             bucket.ready.add(id(parameter))
@@ -211,7 +206,7 @@ class GradientAveraging(Synchronizer):
                 turn.sent = turn.versions(self._audit)
 
     def _launch(self, group: Group, bucket: _Bucket) -> None:
-        bucket.fill(self._weight)
+        bucket.fill(self.weighing.weight)
         self._pending.append(group.all_reduce(bucket.flat, provisional=True))
 
     def _sum(
@@ -220,9 +215,9 @@ class GradientAveraging(Synchronizer):
         """Launch what the backward pass has not, and wait for all of it."""
         for bucket in self._buckets[len(self._pending) :]:
             self._launch(channel.group, bucket)
-        present, weight = votes.ballot.present, self._weight
+        present, weight = votes.ballot.present, self.weighing.weight
         used = [weight > 0 and parameter.grad is not None for parameter in self._order]
-        numbers = [*_Counts(*resend, present, *self._share), *votes.ballot, *used, *votes.table]
+        numbers = [*resend, *votes.ballot, *used, *votes.table, *votes.amounts]
         if self._tail.counts != len(numbers):
             self._make_tail(self._tail_bucket.parameters, len(numbers))
         self._tail_bucket.fill(weight)
@@ -239,4 +234,4 @@ class GradientAveraging(Synchronizer):
         counts = _Counts(*islice(sums, len(_Counts._fields)))
         ballot = Ballot(*map(int, islice(sums, len(Ballot._fields))))
         self._users = list(islice(sums, len(used)))
-        return counts, Votes(ballot, list(sums))
+        return counts, Votes(ballot, list(islice(sums, len(votes.table))), list(sums))

@@ -4,7 +4,11 @@ Under NCCL, a member that aborts skips its share of a sum, and its peers can sti
 acted on carries a stamp, which differs from one sum to the next and which all members must have added.
 """
 
+import hashlib
+import json
 from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -46,3 +50,28 @@ class Channel:
             return [each[1:] for each in stamped]
 
         return rows
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """The different values that the members give, in the order of their first givers. Raises PeerError."""
+        data = json.dumps(value).encode()
+        marks = [(size, digest) for size, digest in self.gather([len(data), _digest_of(data)])()]
+        sizes = {rank: marks[rank][0] for rank in sorted({marks.index(mark) for mark in set(marks)})}
+        if len(sizes) == 1:
+            return [json.loads(data)]
+        texts = (data if rank == self.group.rank else bytes(size) for rank, size in sizes.items())
+        joined = bytes(map(int, self.sum(b"".join(texts))))
+        ends = accumulate(sizes.values())
+        return [json.loads(joined[end - size : end]) for size, end in zip(sizes.values(), ends, strict=True)]
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        """The members' sums, in 32-bit floats. Raises PeerError."""
+        stamp = self.next_stamp()
+        flat = torch.tensor([stamp, *numbers], dtype=torch.float32).to(self.group.device)
+        self.group.all_reduce(flat).wait()
+        stamps, *sums = flat.tolist()
+        self.check_stamp(stamp, stamps)
+        return sums
+
+
+def _digest_of(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())

@@ -16,7 +16,7 @@ from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import copy_all, plain, split_by_size, views_of
 from lighthouse_client.training.sync.channel import Channel
 from lighthouse_client.training.sync.diloco import LocalSGD
-from lighthouse_client.training.sync.synchronizer import Share, Synchronizer, Votes
+from lighthouse_client.training.sync.synchronizer import Synchronizer, Votes
 from lighthouse_client.training.sync.tail import Tail
 
 
@@ -45,7 +45,6 @@ class OuterLoop(Synchronizer):
             for fragment in self._fragments
         ]
         self._outer = method._outer_optimizer and method._outer_optimizer(list(self.shared_weights()))
-        self._idle = False
         self._flight: _Flight | None = None
         self._begun = False
         self.state.parts["outer_loop"] = self
@@ -87,14 +86,14 @@ class OuterLoop(Synchronizer):
         if self._outer is not None:
             self._outer.load_state_dict(state["outer_optimizer"])
 
-    def begin_step(self, share: Share) -> None:
+    def begin_step(self) -> None:
         self._take_initial_weights()
-        self._idle = not share.samples
+        self.watch_gradients()
         self.buffers.remember()
 
     def apply(self) -> None:
         self._begun = True
-        if self._idle:
+        if not self.weighing.share.samples:
             self.discard()
 
     @torch.no_grad()
@@ -148,6 +147,7 @@ class OuterLoop(Synchronizer):
             copy_all([plain(each) for each in fragment], weights)
 
     def close(self) -> None:
+        super().close()
         self._flight = None
 
     def _description(self) -> dict[str, Any]:

@@ -6,21 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from lighthouse_client.protocol.ballot import Ballot
 from lighthouse_client.training.state.tensors import checksum_all
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import ModuleBuffers
-
-
-class Share(NamedTuple):
-    """A member's part in a step: its number of samples, and a guess at all members' that all of them share."""
-
-    samples: float
-    unit: float
-
-
-ABSENT = Share(0, 0)
+from lighthouse_client.training.sync.weighing import Weighing
 
 
 class Votes(NamedTuple):
@@ -29,6 +21,8 @@ class Votes(NamedTuple):
     ballot: Ballot
     table: list[float]
     """Further small whole numbers, as many on every member."""
+    amounts: Sequence[float] = ()
+    """Numbers that the replica's ranks go on to sum."""
 
 
 class Synchronizer(ABC):
@@ -36,7 +30,15 @@ class Synchronizer(ABC):
         self.state = state
         self.buffers = ModuleBuffers(state.model)
         self.bucket_bytes = round(bucket_mb * 2**20)
+        self.weighing = Weighing(state)
         self.accumulating = False
+        self._hooks: dict[int, RemovableHandle] = {}
+
+    def watch_gradients(self) -> None:
+        """Hook the parameters that are trained, including any that have been unfrozen since the last call."""
+        for parameter in self.state.parameters:
+            if parameter.requires_grad and id(parameter) not in self._hooks:
+                self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     @abstractmethod
     def shared_weights(self) -> Sequence[torch.Tensor]:
@@ -50,9 +52,11 @@ class Synchronizer(ABC):
     def apply(self) -> None:
         """The step is committed: leave in the parameters the gradients that the script should apply."""
 
-    @abstractmethod
     def close(self) -> None:
         """Take everything off the model."""
+        self.weighing.close()
+        for hook in self._hooks.values():
+            hook.remove()
 
     def digest(self) -> int:
         return checksum_all(self.shared_weights())
@@ -61,6 +65,9 @@ class Synchronizer(ABC):
     def discard(self) -> None:
         self.buffers.restore()
         self.state.drop_gradients()
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        self.weighing.note_gradient(last_pass=not self.accumulating)
 
     def _layout_of(self, tensors: Sequence[torch.Tensor], *more: object) -> int:
         shapes = [(each.dtype, tuple(each.shape)) for each in (*tensors, *self.buffers.wire)]

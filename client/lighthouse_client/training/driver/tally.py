@@ -1,0 +1,115 @@
+"""The numbers of a step that are summed over all ranks of all members, and what every rank concludes from them.
+
+They travel in the commit's own sum among the members, and then in the ranks' own sum, so a plain step has no other
+collective. Each conclusion rests on those sums alone, which is why all ranks of all members take the same branch.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lighthouse_client.connection import logger
+from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.training.driver.context import Context
+from lighthouse_client.training.driver.seating import attempt
+from lighthouse_client.training.state.tensors import all_finite
+from lighthouse_client.training.sync.channel import Channel
+from lighthouse_client.training.sync.reduction import Reduction
+from lighthouse_client.training.sync.weighing import Weights
+
+_NOT_FINITE, _LACKS_SLOTS, _WEIGHTS = range(3)
+_VALUES = _WEIGHTS + len(Weights._fields)
+
+
+class Tally:
+    def __init__(self, context: Context) -> None:
+        self.reduction = Reduction(context.state.device)
+        self.reduced: dict[str, Any] = {}
+        """The results of the last commit."""
+        self.weights = Weights()
+        self.not_finite = False
+        """The sum of the gradients is not finite."""
+        self._context = context
+        self._weighing = context.sync.weighing
+        self._lacks_slots = False
+        self._values: Sequence[float] = ()
+
+    def own(self, scope: object) -> list[float]:
+        """This rank's numbers. `scope` stands for those who sum them."""
+        self.reduction.enter(scope)
+        return [False, self.reduction.lacks_slots, *self._weighing.own(), *self._own_values()]
+
+    @staticmethod
+    def marked(sums: Sequence[float], *, finite: bool) -> list[float]:
+        """The members' sums, with what this rank has found in the gradients."""
+        return [not finite, *sums[_NOT_FINITE + 1 :]]
+
+    def hear(self, sums: Sequence[float]) -> None:
+        self.not_finite, self._lacks_slots = sums[_NOT_FINITE] > 0, sums[_LACKS_SLOTS] > 0
+        self.weights, self._values = Weights(*sums[_WEIGHTS:_VALUES]), sums[_VALUES:]
+
+    @property
+    def needs_second_round(self) -> bool:
+        # A GradScaler must see an overflow, on all members, to lower its scale.
+        return self.weights.again > 0 or (self.not_finite and not self._context.state.scalers())
+
+    def leave_out_if_bad(self) -> None:
+        """Before the second round, the ranks find out whether their replica is to be left out of it."""
+        context, weighing = self._context, self._weighing
+        suspect = self.not_finite and weighing.weight > 0 and not context.state.scalers()
+        gradients = (each.grad for each in context.state.parameters if each.grad is not None)
+        bad, withdrawn = context.ranks.any(suspect and not all_finite(gradients), weighing.withdrawn)
+        weighing.left_out = weighing.left_out or bad or withdrawn
+        if context.ranks.rank > 0:
+            return
+        name, step = context.client.replica_id, context.position.step
+        if withdrawn:
+            logger.info("replica %s adds nothing to step %d: set_weight(0) came after its backward pass", name, step)
+        elif bad:
+            logger.warning("replica %s is left out of step %d: its gradient is not finite", name, step)
+            context.link.report_incident("bad_batch", "its gradient is not finite, so the step went on without it")
+
+    def agree_on_slots(self, channel: Channel | None) -> tuple[bool, str | None]:
+        """Sum the values that had no slot. Returns whether that failed on any rank, and why it did on this one."""
+        if not self._lacks_slots:
+            return False, None
+        ranks, reduction = self._context.ranks, self.reduction
+        first, *others = ranks.gather([*reduction.given])
+        slots = first + [slot for each in others if each != first for slot in each]
+        if channel is None:
+            reduction.add_slots(slots)
+            self._values = ranks.sum_floats(self._own_values())
+            return False, None
+
+        def sum_over_members() -> list[float]:
+            reduction.add_slots(slot for each in channel.gather_json(slots) for slot in each)
+            return channel.sum(self._own_values())
+
+        sums, failure = attempt(sum_over_members)
+        if ranks.any(sums is None)[0] or sums is None:
+            return True, failure
+        self._values = ranks.sum_floats(sums)
+        return False, None
+
+    def conclude(self) -> bool:
+        """Whether the step may be committed. If not, the members whose scripts are at fault raise."""
+        reduced, clashes = self.reduction.decode(self._values)
+        mixed = self.weights.stated > 0 and self.weights.unstated > 0
+        if not (mixed or clashes):
+            self.reduced = reduced
+            return True
+        gave_clash = any(slot in self.reduction.given for slot in clashes)
+        unstated, gave_clash = self._context.ranks.any(mixed and self._weighing.own().unstated > 0, gave_clash)
+        if unstated:
+            raise ConfigurationError(
+                f"in step {self._context.position.step}, other members or ranks called set_weight() with a count and "
+                "this replica did not, so their gradients cannot be weighed against each other"
+            )
+        if gave_clash:
+            raise ConfigurationError(
+                f"other members or ranks give {clashes[0].name!r} with another shape than {list(clashes[0].shape)}, "
+                "or some in means and some in sums"
+            )
+        return False
+
+    def _own_values(self) -> list[float]:
+        return self.reduction.encode(self._weighing.count, self._weighing.claim)
