@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.training import DiLoCo, LocalSGD, Options
+from lighthouse_client.training import DiLoCo, ElasticSampler, LocalSGD, Options
 from tests.harness.journal import JournaledReplica
 from tests.replica.test_arithmetic import load, loss_for, make, save
 from tests.support.waiting import wait_until
 
 STEPS, REPLICAS = 23, 2
 METHODS = {
-    "local_sgd": (LocalSGD, 4, 1, 0, 0.0),
-    "diloco": (DiLoCo, 5, 1, 0, 0.0),
-    "streaming": (DiLoCo, 7, 3, 1, 0.5),
+    "local_sgd": (LocalSGD, 4, 1, 0, 0.0, (1, 1)),
+    "diloco": (DiLoCo, 5, 1, 0, 0.0, (1, 1)),
+    "streaming": (DiLoCo, 7, 3, 1, 0.5, (1, 1)),
+    "unequal_batches": (DiLoCo, 7, 3, 1, 0.5, (2, 1)),
 }
 
 
@@ -25,11 +26,12 @@ def fragments_of(model, count):
 
 
 def train(name):
-    method, sync_every, count, delay, mixing = METHODS[name]
+    method, sync_every, count, delay, mixing, batches = METHODS[name]
     model = make()
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     sync = method(sync_every, fragments=fragments_of(model, count), delay=delay, mixing=mixing)
     with JournaledReplica(model, optimizer, sync=sync, options=Options(bucket_mb=0.001), min_replicas=2) as replica:
+        ElasticSampler(replica, 999 * sum(batches), 2, global_batch_size=sum(batches))
         for step in replica.steps(STEPS):
             if step == STEPS - 1:
                 torch.save([each.detach() for each in model.parameters()], f"{os.environ['JOURNAL']}.{replica.rank}")
@@ -40,7 +42,7 @@ def train(name):
     save(model)
 
 
-def papers_algorithm(method, sync_every, count, delay, mixing):
+def papers_algorithm(method, sync_every, count, delay, mixing, batches):
     """Algorithm 2 of arXiv 2501.18512 in one process. With one fragment and no delay, it is plain DiLoCo."""
     models = [make() for _ in range(REPLICAS)]
     inner = [torch.optim.AdamW(model.parameters(), 0.01) for model in models]
@@ -55,8 +57,8 @@ def papers_algorithm(method, sync_every, count, delay, mixing):
             inner[m].step()
         for p in range(count):
             if t >= offsets[p] and (t - offsets[p]) % sync_every == 0:
-                own = [[weight.detach() for weight in local[m][p]] for m in range(REPLICAS)]
-                sent[p, t] = [old - sum(new) / REPLICAS for old, *new in zip(shared[p], *own, strict=True)]
+                own = [[batches[m] * weight.detach() for weight in local[m][p]] for m in range(REPLICAS)]
+                sent[p, t] = [old - sum(new) / sum(batches) for old, *new in zip(shared[p], *own, strict=True)]
             for i, delta in enumerate(sent.pop((p, t - delay), ())):
                 momentum[p][i] = 0.9 * momentum[p][i] + delta
                 shared[p][i] -= 0.7 * (delta + 0.9 * momentum[p][i]) if method is DiLoCo else delta

@@ -22,11 +22,18 @@ class LocalSGD:
 
     `fragments` splits the model into parts that are synced in turn, each every `sync_every` steps: a number, or
     a list of modules or of lists of parameters. A fragment's all-reduce overlaps with `delay` further steps, and
-    then the replica keeps the share `mixing` of its own weights.
+    then the replica keeps the share `mixing` of its own weights. Each replica counts by its samples since the
+    fragment's last sync. `offload` keeps the global weights, and all else that a sync needs, in host memory.
     """
 
     def __init__(
-        self, sync_every: int, *, fragments: int | Sequence[Fragment] = 1, delay: int = 0, mixing: float = 0.0
+        self,
+        sync_every: int,
+        *,
+        fragments: int | Sequence[Fragment] = 1,
+        delay: int = 0,
+        mixing: float = 0.0,
+        offload: bool = False,
     ) -> None:
         require_integer("sync_every", sync_every, 1)
         require_integer("delay", delay, 0)
@@ -45,6 +52,8 @@ class LocalSGD:
             raise ConfigurationError(f"mixing must be at least 0 and below 1 (at 1 nothing is shared), not {mixing!r}")
         self._schedule = Schedule(int(sync_every), int(count), int(delay))
         self._mixing = float(mixing)
+        self._offload = bool(offload)
+        self._bits = 32
         self._outer_optimizer: OuterOptimizer | None = None
 
     def _split(self, parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
@@ -70,7 +79,8 @@ class DiLoCo(LocalSGD):
     """Like `LocalSGD`, but an outer optimizer moves the global weights by the replicas' average change.
 
     `outer_optimizer` takes the list of global weights and returns an optimizer. The default is the papers': SGD with
-    a learning rate of 0.7 and Nesterov momentum of 0.9.
+    a learning rate of 0.7 and Nesterov momentum of 0.9. With `bits` at 8 or 4, the changes travel rounded to so many
+    bits a value, and what the rounding drops goes into the next sync.
     """
 
     def __init__(
@@ -81,8 +91,13 @@ class DiLoCo(LocalSGD):
         fragments: int | Sequence[Fragment] = 1,
         delay: int = 0,
         mixing: float = 0.0,
+        offload: bool = False,
+        bits: int = 32,
     ) -> None:
-        super().__init__(sync_every, fragments=fragments, delay=delay, mixing=mixing)
+        super().__init__(sync_every, fragments=fragments, delay=delay, mixing=mixing, offload=offload)
+        if bits not in (32, 8, 4):
+            raise ConfigurationError(f"bits must be 32, 8 or 4, not {bits!r}")
+        self._bits = int(bits)
         if not callable(outer_optimizer):
             raise ConfigurationError(
                 "outer_optimizer must make the optimizer, as in lambda weights: torch.optim.SGD(weights, lr=0.7)"

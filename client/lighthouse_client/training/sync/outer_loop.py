@@ -1,51 +1,43 @@
 """The outer loop of LocalSGD and DiLoCo. A commit is one fragment's sync; the steps between them are local.
 
-A sync belongs to the group that it was launched on. If that failed, it is sent again, whole, on the next.
+A sync belongs to the group that it was launched on. If that failed, it is sent again, whole, on the next. So
+sending changes nothing here, and only `merge` does.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lighthouse_client.protocol.ballot import Ballot
-from lighthouse_client.training.collectives.group import Pending
 from lighthouse_client.training.errors import StateError
+from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import copy_all, plain, split_by_size, views_of
 from lighthouse_client.training.sync.channel import Channel
 from lighthouse_client.training.sync.diloco import LocalSGD
+from lighthouse_client.training.sync.flight import Bucket, Flight
 from lighthouse_client.training.sync.synchronizer import Synchronizer, Votes
 from lighthouse_client.training.sync.tail import Tail
-
-
-@dataclass
-class _Flight:
-    """A sync that has been sent."""
-
-    channel: Channel
-    fragment: int
-    averages: list[torch.Tensor]
-    tail: Tail
-    pending: list[Pending]
 
 
 class OuterLoop(Synchronizer):
     def __init__(self, state: TrainingState, bucket_mb: float, method: LocalSGD) -> None:
         super().__init__(state, bucket_mb)
         self._schedule, self._mixing = method._schedule, method._mixing
+        self._bits, self._offload = method._bits, method._offload
         self._fragments = method._split(self.state.parameters)
+        home = CPU if self._offload else None
         # In 32 bits at least: an outer step is too small for a 16-bit weight to register.
         self._global = [
             [
-                each.detach().to(torch.promote_types(each.dtype, torch.float32), copy=True)
+                each.detach().to(home, torch.promote_types(each.dtype, torch.float32), copy=True)
                 for each in map(plain, fragment)
             ]
             for fragment in self._fragments
         ]
         self._outer = method._outer_optimizer and method._outer_optimizer(list(self.shared_weights()))
-        self._flight: _Flight | None = None
+        self._flight: Flight | None = None
+        self._forget_own_work()
         self._begun = False
         self.state.parts["outer_loop"] = self
 
@@ -53,7 +45,7 @@ class OuterLoop(Synchronizer):
         return [weight for fragment in self._global for weight in fragment]
 
     def layout(self) -> int:
-        return self._layout_of(self.shared_weights(), self._description())
+        return self._layout_of(self.shared_weights(), self._description(), self._bits, self._offload)
 
     def digest(self) -> int:
         self._take_initial_weights()
@@ -81,6 +73,7 @@ class OuterLoop(Synchronizer):
         if state["schedule"] != self._description():
             raise StateError(f"the job syncs by {state['schedule']}, and this script by {self._description()}")
         self._flight, self._begun = None, True
+        self._forget_own_work()
         for own, received in zip(self._global, state["global"], strict=True):
             copy_all(own, received)
         if self._outer is not None:
@@ -93,52 +86,42 @@ class OuterLoop(Synchronizer):
 
     def apply(self) -> None:
         self._begun = True
-        if not self.weighing.share.samples:
+        samples = self.weighing.share.samples
+        self._work = [work + samples for work in self._work]
+        if not samples:
             self.discard()
 
     @torch.no_grad()
-    def send(self, channel: Channel, number: int, votes: Votes, commits: int, *, gives_buffers: bool) -> None:
-        weights, fragment, group = self._global[number], self._fragments[number], channel.group
+    def send(self, channel: Channel, number: int | None, votes: Votes, commits: int, *, gives_buffers: bool) -> None:
+        """Start to sync one fragment, or with None, all of them."""
         if sum(each.requires_grad for each in self.state.parameters) > sum(map(len, self._fragments)):
             raise StateError("a parameter was unfrozen after the Replica was made, so it is in no fragment")
-        averages, pending = list(weights), []
-        for indices in split_by_size(weights, self.bucket_bytes):
-            like = [weights[index] for index in indices]
-            flat = torch.empty(sum(each.numel() for each in like), dtype=like[0].dtype, device=self.state.device)
-            for index, view in zip(indices, views_of(flat, like), strict=True):
-                averages[index] = view.copy_(plain(fragment[index]))
-                if self._outer is not None:  # The outer gradient: how far this replica has moved, reversed.
-                    view.neg_().add_(weights[index].to(view.device))
-            pending.append(group.all_reduce(flat.div_(group.size), provisional=True))
-        numbers = [*votes.ballot, *votes.table]
-        tail = Tail([], self.buffers, len(numbers), self.state.device)
-        pending.append(tail.launch(channel, numbers, (commits, self.layout()), gives_buffers=gives_buffers))
-        self._flight = _Flight(channel, number, averages, tail, pending)
+        numbers = range(len(self._fragments)) if number is None else [number]
+        # A GPU that has room for one fragment's buckets may have none for all.
+        device = CPU if self._offload or len(numbers) > 1 else self.state.device
+        buckets = [bucket for each in numbers for bucket in self._buckets_of(each, device)]
+        work = {each: self._work[each] for each in numbers}
+        tail = Tail([], self.buffers, len(votes.ballot) + len(work) + len(votes.table), self.state.device)
+        self._flight = Flight(channel, buckets, work, tail, self._bits, present=votes.ballot.present > 0)
+        self._flight.launch(votes, (commits, self.layout()), gives_buffers=gives_buffers)
 
     def collect(self) -> Votes:
         """Wait for the sync that was sent. Raises PeerError."""
-        flight, self._flight = self._flight, None
-        assert flight is not None
-        for pending in flight.pending:
-            pending.wait()
-        sums, size = flight.tail.read(flight.channel), len(Ballot._fields)
-        self._flight = flight
-        return Votes(Ballot(*map(int, sums[:size])), sums[size:])
+        assert self._flight is not None
+        try:
+            return self._flight.wait()
+        except BaseException:
+            self._drop_flight()
+            raise
 
     @torch.no_grad()
     def merge(self) -> None:
         flight, self._flight = self._flight, None
         assert flight is not None
-        number, weights = flight.fragment, self._global[flight.fragment]
-        if self._outer is None:
-            copy_all(weights, flight.averages)
-        else:
-            for weight, average in zip(weights, flight.averages, strict=True):
-                weight.grad = average.to(weight.device)
-            self._outer.step()
-            self._outer.zero_grad(set_to_none=True)
-        for parameter, weight in zip(map(plain, self._fragments[number]), weights, strict=True):
-            parameter.copy_(torch.lerp(weight, parameter.to(weight.dtype), self._mixing) if self._mixing else weight)
+        for number, work in flight.total_work.items():
+            # A sync of all fragments may come straight after one's own, which should not get a second outer step.
+            if work or len(flight.total_work) == 1:
+                self._merge_fragment(number, [each for each in flight.buckets if each.fragment == number])
         flight.tail.adopt_buffers()
 
     @torch.no_grad()
@@ -148,7 +131,48 @@ class OuterLoop(Synchronizer):
 
     def close(self) -> None:
         super().close()
-        self._flight = None
+        self._drop_flight()
+
+    def _drop_flight(self) -> None:
+        flight, self._flight = self._flight, None
+        if flight is not None:
+            flight.abandon()
+
+    def _forget_own_work(self) -> None:
+        """Neither of these is copied by a heal, since the source's would then count twice."""
+        self._work = [0.0] * len(self._fragments)  # The samples or tokens since each fragment's last sync.
+        self._errors: dict[int, list[torch.Tensor | None]] = {}  # Of compression, by fragment and bucket.
+
+    def _buckets_of(self, number: int, device: torch.device) -> list[Bucket]:
+        weights, fragment = self._global[number], self._fragments[number]
+        runs, buckets = split_by_size(weights, self.bucket_bytes), []
+        for indices, error in zip(runs, self._errors.get(number) or [None] * len(runs), strict=True):
+            like = [weights[index] for index in indices]
+            flat = torch.empty(sum(each.numel() for each in like), dtype=like[0].dtype, device=device)
+            for index, view in zip(indices, views_of(flat, like), strict=True):
+                view.copy_(plain(fragment[index]))
+                if self._outer is not None:  # The outer gradient: how far this replica has moved, reversed.
+                    view.neg_().add_(weights[index].to(device))
+            buckets.append(Bucket(number, flat, error))
+        return buckets
+
+    def _merge_fragment(self, number: int, buckets: list[Bucket]) -> None:
+        weights = self._global[number]
+        for indices, bucket in zip(split_by_size(weights, self.bucket_bytes), buckets, strict=True):
+            like = [weights[index] for index in indices]
+            for weight, mean in zip(like, views_of(bucket.flat, like), strict=True):
+                if self._outer is None:
+                    weight.copy_(mean)
+                else:
+                    weight.grad = mean.to(weight.device)
+        if self._outer is not None:
+            self._outer.step()
+            self._outer.zero_grad(set_to_none=True)
+        for parameter, weight in zip(map(plain, self._fragments[number]), weights, strict=True):
+            if self._mixing:
+                weight = torch.lerp(weight.to(parameter.device), parameter.to(weight.dtype), self._mixing)
+            parameter.copy_(weight)
+        self._work[number], self._errors[number] = 0.0, [each.error for each in buckets]
 
     def _description(self) -> dict[str, Any]:
         sizes = [len(fragment) for fragment in self._fragments]
