@@ -15,7 +15,6 @@ from tests.training import gpu_model
 
 DEVICE_VARIABLE = "GPU_CHECK_DEVICE"
 ON_GPU = os.environ.get(DEVICE_VARIABLE) == "cuda"
-MAX_REPLICAS = 3
 
 
 class Trainer:
@@ -51,16 +50,17 @@ class Job:
         self.directory, self.backend = directory, backend
         self.environment = {"LIGHTHOUSE_URL": url, gpu_model.DIRECTORY: str(directory)}
         self.trainers = []
+        self.processes = 3  # The most that run at once.
         self.rename()
 
     def rename(self):
         self.environment["LIGHTHOUSE_JOB"] = f"gpu-{uuid.uuid4().hex[:8]}"
 
     def spec(self, seat, rank=0, ranks=1, **fields):
-        """Each of the MAX_REPLICAS seats has GPUs of its own, as far as there are enough."""
+        """Each seat has GPUs of its own, as far as there are enough."""
         gpus = torch.cuda.device_count() if ON_GPU else 0
         device = f"cuda:{(seat * ranks + rank) % gpus}" if gpus else "cpu"
-        name, shares = f"replica-{len(self.trainers)}", gpus < MAX_REPLICAS * ranks
+        name, shares = f"replica-{len(self.trainers)}", gpus < self.processes
         return trainer.Spec(str(self.directory), name, self.backend, device, shares, rank, ranks, **fields)
 
     def start(self, seat, ranks=1, main=trainer.main, **fields):
@@ -93,9 +93,10 @@ class Job:
 
     def result(self, *trainers):
         """The last step and the weights, which must have the same bits on every rank of every replica."""
-        assert [each.exit_codes() for each in trainers] == [{0}] * len(trainers)
+        codes = [each.exit_codes() for each in trainers]
+        assert codes == [{0}] * len(trainers), f"the replicas exited with {codes}"
         ((step, reason),) = {(end["step"], end["reason"]) for each in trainers for end in each.events("end")}
-        assert reason == "finished"
+        assert reason == "finished", reason
         first, *others = [torch.load(spec.path("weights")) for each in trainers for spec in each.specs]
         assert all(torch.equal(first, other) for other in others), "the replicas' weights differ"
         return step, first
@@ -108,4 +109,5 @@ class Job:
 
 def assert_as_plain(result, tolerance=2e-3, dtype=torch.float32):
     steps, weights = result
-    assert problem.error_of(weights, problem.plain_result(steps, dtype), dtype) < tolerance
+    error = problem.error_of(weights, problem.plain_result(steps, dtype), dtype)
+    assert error < tolerance, f"after {steps} steps the weights are {error:.2%} off those of one plain process"

@@ -94,6 +94,7 @@ def test_the_cost_of_a_step_beside_ddp(run, capsys):
         assert [each.exit_codes() for each in replicas] == [{0}] * len(replicas)
         return [each.events("cost")[0] for each in replicas]
 
+    run.processes = 2
     (ddp,) = cost(run.start(0, ranks=2, wrap="ddp", main=time_gpt))
     ours = cost(*(run.start(seat, main=time_gpt) for seat in range(2)))
     assert any(each["loss"] == pytest.approx(ddp["loss"], rel=0.01) for each in ours)

@@ -66,6 +66,7 @@ def test_the_source_is_killed_during_a_heal(run):
 @long
 @pytest.mark.parametrize(("wrap", "tolerance"), [("fsdp", 2e-3), ("fsdp-bf16", 0.05), ("ddp", 2e-3)])
 def test_a_replica_of_two_ranks_is_killed_and_healed(run, wrap, tolerance):
+    run.processes = 4
     first, victim = (run.start(seat, ranks=2, wrap=wrap) for seat in range(2))
     run.together(first, victim)
     victim.kill()

@@ -153,14 +153,14 @@ def train(spec, model):
             problem.loss_of(model, step, *place).backward()
             if Path(spec.directory, "finish").exists():
                 replica.finish()
+            if spec.visits:
+                replica.stop()
             members = {"step": step, "replicas": replica.world_size, "quorum": replica.quorum_id}
             if not replica.commit():
                 spec.log("redone", **members)
                 continue
             optimizer.step()
             spec.log("step", **members, memory_mb=memory_mb(spec.device), threads=psutil.Process().num_threads())
-            if spec.visits:
-                break
             if spec.steps is None:
                 time.sleep(0.05)
     return replica

@@ -198,10 +198,17 @@ class Nccl:
             if shares := [torch.frombuffer(bytearray(share), dtype=part.dtype) for share in shares if share]:
                 part.copy_(sum(shares))
             if channel == 0 and controls.abort_in_sum is not None and controls.abort_in_sum(tensor.numel()):
-                controls.abort_in_sum = None
-                for group in list(group_module._keepers):
-                    group.abort("aborted between two channels")
-                wait_until(lambda: self._aborted)
+                self._abort_before_second_channel(name)
+
+    def _abort_before_second_channel(self, name):
+        """The peers get the empty signal, and act on it, before any news of the abort can reach them."""
+        controls.abort_in_sum = None
+        self._post(f"{name}-1-{self._rank}", b"")
+        following = f"sum-{int(name.removeprefix('sum-')) + 1}"
+        wait_until(lambda: all((self._directory / f"{following}-0-{peer}").exists() for peer in self._others))
+        for group in list(group_module._keepers):
+            group.abort("aborted between two channels")
+        wait_until(lambda: self._aborted)
 
     def _send(self, name, tensor, peer):
         self._post(name, b"" if self._aborted else _bytes(tensor))

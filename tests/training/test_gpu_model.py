@@ -14,9 +14,11 @@ import torch.distributed as dist
 from lighthouse_client import ConfigurationError
 from lighthouse_client.training import Options
 from lighthouse_client.training.collectives import group as group_module
+from lighthouse_client.training.collectives.nccl import _make_process_group
 from lighthouse_client.training.collectives.ranks import broadcast_device
+from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousStore
 from lighthouse_client.training.errors import PeerError
-from tests.training.gpu_model import LARGE, controls
+from tests.training.gpu_model import LARGE, Nccl, controls
 from tests.training.members import group_threads, reduce, running_cluster, wait_until
 
 
@@ -133,6 +135,14 @@ def test_a_torch_without_nccl_is_named(nccl, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ConfigurationError, match="built without NCCL"):
         patch.delattr(dist, "ProcessGroupNCCL")
         nccl.invite(absent=1).connect()
+
+
+@pytest.mark.skipif(not dist.is_nccl_available() or torch.cuda.device_count() > 0, reason="needs a CUDA build, no GPU")
+def test_the_real_nccl_wrapper_has_the_models_methods_and_takes_the_options():
+    """It runs under `make test-torch`, as torch's usual build has CUDA."""
+    assert [name for name in vars(Nccl) if not name.startswith("_") and not hasattr(dist.ProcessGroupNCCL, name)] == []
+    with pytest.raises(ValueError, match="no GPUs found"):
+        _make_process_group(RendezvousStore(RendezvousClient(""), "name"), "name", 0, 2)
 
 
 @pytest.mark.parametrize("own_setting", [{}, {"TORCH_NCCL_BLOCKING_WAIT": "1"}, {"NCCL_BLOCKING_WAIT": "1"}])

@@ -116,8 +116,9 @@ class NcclBackend(Backend):
 
     def destroy(self) -> None:
         self._launcher.join()
-        # Again, in case the communicator came into being after the first abort, or was half built then.
-        self.release()
+        if self._connect_error is not None:  # The communicator may have come into being after the first abort.
+            self.release()
+        self._running.clear()
         self._group = None
         self._gpu.close()
 
