@@ -1,6 +1,7 @@
 """Calls are held through whatever happens to the store or to an instance."""
 
 import asyncio
+import contextlib
 
 import grpc
 import pytest
@@ -43,7 +44,8 @@ async def test_an_outage_past_the_deadline_is_named_and_settings_follow_it(tmp_p
         assert raised.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
 
         first = ours.caller.ask("a")
-        with await asyncio.to_thread(redis.start):
+        with contextlib.ExitStack() as stack:
+            await asyncio.to_thread(stack.enter_context, redis)
             await until_outage(ours, present=False)
             await eventually(lambda: ours.service.read_all(lambda job, _: job.name))
             await ours.until_asking("a")
