@@ -140,7 +140,7 @@ class _Reader:
             return sharding_of(like), like.device_mesh
         if parameter is None:
             raise StateError(f"{format_path(path)} is {shape} in the save, but {tuple(like.shape)} in this script")
-        # A statistic of a parameter, such as Adafactor's rows, which torch keeps whole on every rank.
+        # An optimizer's statistic of another shape than its parameter cannot be cut like it, so every rank gets all.
         stride = torch.empty(shape, device="meta").stride()
         return Sharding(0, [["Replicate"]] * like.device_mesh.ndim, shape, stride), like.device_mesh
 
