@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+import torch
 
 from lighthouse_client.training.checkpoints import catalog
 from lighthouse_client.training.checkpoints.storage import open_directory
@@ -80,6 +81,30 @@ def test_a_save_does_not_hold_up_training_and_a_kill_in_it_leaves_the_one_before
 
     run.function = trainer.train
     assert restart(run, "a") == 10
+
+
+def train_compiled(script):
+    def compiled(ballast, plain=trainer.Net):
+        model = plain(ballast)
+        model.frozen = torch.compile(model.frozen)
+        return torch.compile(model)
+
+    trainer.Net = compiled
+    with torch.compiler.set_stance("force_eager"):  # Only the wrappers' names matter here.
+        trainer.train(script)
+
+
+def test_a_compiled_and_a_plain_replica_resume_and_heal_from_each_other(run, saves):
+    run.function = train_compiled
+    (a,) = train_to(run, saves, 10, "a")
+    a.kill()
+    run.function = trainer.train
+    assert restart(run, "b") == 10
+    b, c = run.processes[-1], run.start("c", train_compiled, run.script)
+    run.together(b, c)
+    b.kill()
+    run.together(c, d := run.start("d"))
+    assert c.records("healed") and d.records("healed")
 
 
 def test_a_damaged_save_is_passed_over(run, saves):
