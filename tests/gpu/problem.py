@@ -22,7 +22,7 @@ def optimizer_for(model):
 def loss_of(model, step, part=0, parts=1):
     like = next(model.parameters())
     batch = torch.randn(2, ROWS, WIDTH, generator=torch.Generator().manual_seed(step))
-    inputs, targets = batch.chunk(parts, dim=1)[part].to(like.device, like.dtype)
+    inputs, targets = batch.tensor_split(parts, dim=1)[part].to(like.device, like.dtype)
     return (model(inputs).float() - targets).square().mean()
 
 

@@ -16,12 +16,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(400)]
 long = pytest.mark.long_gpu_check
 
 
-def test_a_killed_replica_is_replaced_and_healed(run):
-    first, second, victim = (run.start(seat) for seat in range(3))
+@pytest.mark.parametrize("gives_update", [False, pytest.param(True, marks=long)], ids=["blocking", "rolling"])
+def test_a_killed_replica_is_replaced_and_healed(run, gives_update):
+    first, second, victim = (run.start(seat, gives_update=gives_update) for seat in range(3))
     run.together(first, second, victim)
     victim.kill()
     run.together(first, second)
-    newcomer = run.start(2)
+    newcomer = run.start(2, gives_update=gives_update)
     run.together(first, second, newcomer)
     assert newcomer.events("step")[0]["step"] > victim.events("step")[-1]["step"]
     assert_as_plain(run.finish(first, second, newcomer))
@@ -89,8 +90,8 @@ def test_diloco_follows_the_paper(run):
 
 
 @long
-def test_streaming_diloco_survives_a_kill(run):
-    streaming = {"fragments": 2, "delay": 1}
+def test_streaming_diloco_in_8_bits_survives_a_kill(run):
+    streaming = {"fragments": 2, "delay": 1, "bits": 8, "offload": True}
     first, second, victim = (run.start(seat, diloco=streaming) for seat in range(3))
     run.together(first, second, victim)
     victim.kill()

@@ -38,6 +38,8 @@ class Spec:
     bf16: bool = False
     bucket_mb: float = 0.06  # Small, so that several buckets travel during the backward pass.
     diloco: dict | None = None
+    gives_update: bool = False
+    """With `update=`, a newcomer heals while the others train."""
     steps: int | None = None
     min_replicas: int = 1
     checkpoints: bool = False
@@ -142,6 +144,7 @@ def train(spec, model):
         checkpoint_dir=Path(spec.directory, "checkpoints") if spec.checkpoints else None,
         client=dying_client(spec),
         options=options,
+        update=optimizer.step if spec.gives_update else None,
         min_replicas=spec.min_replicas,
     ) as replica:
         for step in replica.steps(spec.steps):
@@ -159,7 +162,8 @@ def train(spec, model):
             if not replica.commit():
                 spec.log("redone", **members)
                 continue
-            optimizer.step()
+            if not spec.gives_update:
+                optimizer.step()
             spec.log("step", **members, memory_mb=memory_mb(spec.device), threads=psutil.Process().num_threads())
             if spec.steps is None:
                 time.sleep(0.05)
