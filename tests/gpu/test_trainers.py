@@ -26,6 +26,7 @@ def test_a_killed_replica_is_replaced_and_healed(run, gives_update):
     run.together(first, second, newcomer)
     assert newcomer.events("step")[0]["step"] > victim.events("step")[-1]["step"]
     assert_as_plain(run.finish(first, second, newcomer))
+    assert (len(newcomer.events("update")) > len(newcomer.events("step"))) == gives_update, "it followed the others"
 
 
 @long

@@ -144,7 +144,7 @@ def train(spec, model):
         checkpoint_dir=Path(spec.directory, "checkpoints") if spec.checkpoints else None,
         client=dying_client(spec),
         options=options,
-        update=optimizer.step if spec.gives_update else None,
+        update=(lambda: (optimizer.step(), spec.log("update"))) if spec.gives_update else None,
         min_replicas=spec.min_replicas,
     ) as replica:
         for step in replica.steps(spec.steps):
