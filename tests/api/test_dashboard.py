@@ -97,9 +97,16 @@ def test_it_asks_for_each_token_when_that_is_needed(page, serve):
     page.goto(f"{server.url}/#j")
     answer("a token is needed", "wrong")
     answer("not one that this service knows", " plain ")
+    for back_out in (lambda: page.keyboard.press("Escape"), page.get_by_role("button", name="Cancel").click):
+        page.get_by_role("button", name="Kill").click()
+        page.get_by_label("Token").fill("admin")
+        back_out()
+        expect(page.get_by_role("dialog")).to_have_count(0)
     page.get_by_role("button", name="Drain").click()
-    answer("needs the admin token", "admin")
+    answer("needs the admin token", "wrong")
+    answer("That token was refused", "admin")
     expect(page.locator("#replica-rows")).to_contain_text("told to drain")
+    assert server.events("j", "kill") == []
 
 
 def test_the_api_page_describes_every_route(page, lighthouse):

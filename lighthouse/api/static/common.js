@@ -15,37 +15,58 @@ function show(id, text) {
   byId(id).textContent = text ?? "";
 }
 
-let tokenRequest = null;
+function put(node, text, className) {
+  if (node.textContent !== text) node.textContent = text;
+  if (className !== undefined) node.className = className;
+}
 
-// Resolves once a token has been typed. Calls that are refused meanwhile share the one dialog.
-function askForToken(why, key) {
-  tokenRequest ??= new Promise((resolve, reject) => {
-    const input = Object.assign(element("input"), { type: "password", required: true, ariaLabel: "Token" });
-    const form = Object.assign(element("form", "", element("p", "", why), input, element("button", "", "Use token")), {
-      method: "dialog",
-    });
+const button = (label, onclick) => Object.assign(element("button", "", label), { type: "button", onclick });
+
+class Cancelled extends Error {}
+
+// A modal question. Only its submit button resolves it: Esc and Cancel reject it, whatever has been typed.
+function ask(label, ...content) {
+  return new Promise((resolve, reject) => {
+    const cancel = button("Cancel", () => dialog.close());
+    const form = element("form", "", ...content, element("p", "choices", cancel, element("button", "primary", label)));
     const dialog = element("dialog", "", form);
-    dialog.onclose = () => {
-      const token = input.value.trim();
+    form.onsubmit = (event) => {
+      event.preventDefault();
       dialog.remove();
-      tokenRequest = null;
-      if (!/^[ -~]+$/.test(token)) return reject(new Error(why));
-      sessionStorage.setItem(key, token);
       resolve();
+    };
+    dialog.onclose = () => {
+      dialog.remove();
+      reject(new Cancelled("A token is needed."));
     };
     document.body.append(dialog);
     dialog.showModal();
   });
-  return tokenRequest;
 }
 
-// With a body, it is a POST. Changes use a token of their own, since they may need the admin's.
-async function call(path, body) {
-  const key = body ? "lighthouse-admin-token" : "lighthouse-token";
-  for (;;) {
-    const token = sessionStorage.getItem(key) ?? sessionStorage.getItem("lighthouse-token");
+const TOKEN = "lighthouse-token";
+const ADMIN_TOKEN = "lighthouse-admin-token";
+const tokenRequests = {};
+
+// Resolves once a token has been typed. Calls that are refused meanwhile share the one dialog.
+function askForToken(key, why, typedBefore) {
+  const input = Object.assign(element("input"), {
+    type: "password", required: true, ariaLabel: "Token", pattern: " *[!-~][ -~]*", title: "One line of ASCII",
+  });
+  const refused = typedBefore ? [element("p", "bad", "That token was refused. Try another, or cancel.")] : [];
+  return (tokenRequests[key] ??= ask("Use token", ...refused, element("p", "", why), input)
+    .then(() => sessionStorage.setItem(key, input.value.trim()))
+    .finally(() => delete tokenRequests[key]));
+}
+
+// Changes use a token of their own, since they may need the admin's.
+async function call(path, body, method = body ? "POST" : "GET") {
+  const key = body ? ADMIN_TOKEN : TOKEN;
+  const stored = () => sessionStorage.getItem(key) ?? sessionStorage.getItem(TOKEN);
+  for (let typed = false; ; typed = true) {
+    const token = stored();
     const response = await fetch(base + path, {
-      method: body ? "POST" : "GET",
+      method,
       body: body && JSON.stringify(body),
       headers: { "X-Lighthouse-Page": "1", ...(token && { Authorization: `Bearer ${token}` }) },
       signal: AbortSignal.timeout(10_000),
@@ -53,6 +74,14 @@ async function call(path, body) {
     const answer = await response.json().catch(() => ({ detail: `The lighthouse answered ${response.status}.` }));
     if (response.ok) return answer;
     if (response.status !== 401 && !(response.status === 403 && token)) throw new Error(answer.detail);
-    await askForToken(answer.detail, key);
+    if (token !== stored()) continue; // Another token was typed while this call was on its way.
+    if (body) sessionStorage.removeItem(key);
+    await askForToken(key, answer.detail, typed);
   }
+}
+
+// Says why the page has no data. If the token dialog was cancelled, it offers to ask again.
+function showProblem(error, retry) {
+  show("problem", error?.message);
+  if (error instanceof Cancelled) byId("problem").append(" ", button("Enter a token", retry));
 }

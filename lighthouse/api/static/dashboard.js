@@ -41,11 +41,6 @@ function chosenJob() {
   }
 }
 
-function put(node, text, className) {
-  if (node.textContent !== text) node.textContent = text;
-  if (className !== undefined) node.className = className;
-}
-
 // Makes `parent` hold one child for each item, in order, and keeps those that it has already.
 function syncRows(parent, items, keyOf, create, update) {
   const wanted = new Set(items.map(keyOf));
@@ -97,7 +92,7 @@ function orderButton(job, replicaId, order, question) {
   button.onclick = async () => {
     if (!confirm(question)) return;
     const answer = await call(`${jobPath(job)}/${order}`, { replica_id: replicaId }).catch((error) => error);
-    show("outcome", answer.detail ?? answer.message);
+    show("outcome", answer instanceof Cancelled ? "" : answer.detail ?? answer.message);
     refresh();
   };
   return button;
@@ -171,8 +166,8 @@ async function refresh() {
   const outcome = await load(name).catch((error) => error);
   if (number !== latestRefresh) return;
   const failed = outcome instanceof Error;
-  timer = setTimeout(refresh, document.hidden ? 10 * REFRESH_MS : REFRESH_MS);
-  show("problem", failed ? outcome.message : "");
+  if (!(outcome instanceof Cancelled)) timer = setTimeout(refresh, document.hidden ? 10 * REFRESH_MS : REFRESH_MS);
+  showProblem(failed ? outcome : null, refresh);
   section.classList.toggle("stale", failed);
   if (failed) return;
   section.hidden = false;
