@@ -61,6 +61,7 @@ class QuorumFields(StateFields, total=False):
     store_address: str
     checkpoint_metadata: list[str]
     init_sync: bool
+    one_source: bool
     shrink_only: bool
     commit_failures: int
     heal_failures: int

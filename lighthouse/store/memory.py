@@ -68,7 +68,7 @@ class MemoryStore(Store):
         written = deferred = False
         if write is not None:
             deferred = write.guarded and stored.turn_holder is not None
-            written = missed is not None and stored.guarded_version <= _version(cursor) and not deferred
+            written = missed is not None and is_current(stored, cursor) and not deferred
             if written:
                 self._write(job, stored, write, now_ms)
             elif write.turn and (stored.turn_holder is None or write.turn.waiting_since_ms < stored.turn_since_ms):
@@ -119,6 +119,11 @@ class MemoryStore(Store):
 
     async def close(self) -> None:
         self.memory.listeners.pop(self, None)
+
+
+def is_current(stored: StoredJob, cursor: str) -> bool:
+    """Whether a writer at this cursor has seen every guarded write."""
+    return stored.guarded_version <= _version(cursor)
 
 
 def _version(cursor: str) -> int:

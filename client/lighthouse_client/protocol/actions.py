@@ -150,6 +150,7 @@ class Ask(Blocking):
     offer: Offer
     diverged: bool
     init_sync: bool
+    one_source: bool
     target: int | None
     commit_failures: int
     heal_failures: int

@@ -13,19 +13,21 @@ _QUICK_RETRIES = 2  # More failures in a row have a lasting cause, which asking 
 
 def ask(trainer: Trainer) -> Transition:
     actions: list[Action] = [BackOff(trainer.failures - _QUICK_RETRIES)] if trainer.failures > _QUICK_RETRIES else []
-    may_need_disk = trainer.seat is None or trainer.claim is not None or not is_sound(trainer)
+    # A member whose group is intact heals from a peer. Should none be left, `on_state_lacking` turns to the disk.
+    may_need_disk = trainer.seat is None or trainer.claim is not None or (_broken(trainer) and not is_sound(trainer))
     return trainer, [*actions, ListSaves() if trainer.config.save_every and may_need_disk else request(trainer)]
 
 
 def request(trainer: Trainer) -> Ask:
-    broken = trainer.seat is not None and trainer.seat.stage is Stage.BROKEN
-    early = has_local_steps_only(trainer)
+    broken, early = _broken(trainer), has_local_steps_only(trainer)
     return Ask(
         trainer.offer,
         # A member that says `diverged` heals from one with the same state id that does not. So a copy in memory is
         # preferred to an equal one on disk, one reader to many, and local steps to none.
         diverged=trainer.claim is not None or (early and trainer.position.step == trainer.position.origin[0]),
         init_sync=trainer.config.init_sync and not early,
+        # Members with one state id may have done different numbers of local steps, so a healer must not mix them.
+        one_source=trainer.config.local_steps,
         target=trainer.target,
         commit_failures=max(trainer.failures, 1) if broken else 0,
         heal_failures=trainer.heal_failures,
@@ -52,6 +54,8 @@ def on_listing_failed(trainer: Trainer, event: Failed) -> Transition:
     """Asking without knowing what is on disk could start the job from an older state, so the listing is tried again."""
     if _rechecking(trainer):
         return break_seat(trainer, event.why)
+    if trainer.seat is not None and trainer.claim is None:  # It offers no state at all, and the others wait for it.
+        return trainer, [request(trainer)]
     return trainer._replace(failures=trainer.failures + 1), []
 
 
@@ -64,8 +68,8 @@ def on_state_lacking(trainer: Trainer, event: StateLacking) -> Transition:
 
 def on_stopped(trainer: Trainer, event: Stopped) -> Transition:
     # Whether anybody else still holds this state cannot be known without a quorum, so it is saved.
-    farewell = Farewell(reason_for(event.why), announced=False, saves=trainer.ever_seated)
-    return trainer._replace(farewell=farewell), []
+    saves = trainer.position.commits > 0 and trainer.claim is None
+    return trainer._replace(farewell=Farewell(reason_for(event.why), announced=False, saves=saves)), []
 
 
 def on_job_over(trainer: Trainer, event: JobOver) -> Transition:
@@ -74,6 +78,10 @@ def on_job_over(trainer: Trainer, event: JobOver) -> Transition:
 
 def reason_for(stop: Stop) -> StopReason:
     return "drained" if stop == Stop.DRAINED else "preempted"
+
+
+def _broken(trainer: Trainer) -> bool:
+    return trainer.seat is not None and trainer.seat.stage is Stage.BROKEN
 
 
 def _rechecking(trainer: Trainer) -> bool:

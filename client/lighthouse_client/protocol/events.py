@@ -47,6 +47,8 @@ class Exit(Event):
     whole: bool = True
     """False after any exception, which may have come in the middle of an update."""
     finish: bool = False
+    """Between steps, the ranks have agreed on this."""
+    data_ended: bool = False
 
 
 @dataclass(frozen=True, slots=True)

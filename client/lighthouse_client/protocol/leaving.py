@@ -21,28 +21,32 @@ def depart(trainer: Trainer) -> Transition:
     assert farewell is not None
     if farewell.saves:
         return trainer._replace(farewell=farewell._replace(saves=False)), saving.save_alone(trainer)
-    return _leave(trainer, Leave(farewell.announced), farewell.reason)
+    for_good = trainer.exiting and trainer.finishing  # The script has called finish(), and then left its loop.
+    return _leave(trainer, Leave(farewell.announced, finished=for_good, for_good=for_good), farewell.reason)
 
 
 def bow_out(trainer: Trainer, reason: StopReason | None) -> Transition:
     """For a replica that stops on its own account. It stands in for one step, so that the others need not redo it."""
     seat, opened, config = trainer.seat, trainer.deal is not None, trainer.config
     trainer = trainer._replace(deal=None)
-    if seat is None or trainer.needs_quorum or config.local_steps or seat.stage is not Stage.READY:
-        farewell = Farewell(reason, announced=trainer.needs_quorum)
+    if seat is None or trainer.asks_next or config.local_steps or seat.stage is not Stage.READY:
+        # After finish() the others may all be leaving too, and no closing quorum would make the last save.
+        saves = trainer.finishing and seat is not None and not opened
+        farewell = Farewell(reason, announced=trainer.asks_next, saves=saves)
         return trainer._replace(farewell=farewell), [Discard()] if opened else []
     # Without salvage, its samples could be trained on only if the whole step is dealt again.
-    discard = config.deals_data and not config.salvage
+    discard = trainer.finishing or (config.deals_data and not config.salvage)
     trainer = trainer._replace(farewell=Farewell(reason, announced=True))
     return stepping.stand_in(trainer, discard=discard, opened=opened)
 
 
 def close_down(trainer: Trainer) -> Transition:
     """This replica has reached its last step, and has asked for a quorum since."""
-    # A spare that knows nothing of finish() keeps a quorum from being a closing one, but all its members are done.
-    if not trainer.seated.quorum.closing and trainer.final_step is None:
+    if not trainer.seated.quorum.closing:
         if trainer.data_ended:  # Some members asked before they learnt that the data had run out, so ask again.
             return trainer._replace(wanted=True), []
+        if trainer.save_due:
+            return saving.start_if_saver(trainer)
         trainer, actions = bow_out(trainer, "finished")
         return trainer, [KeepResult(), *actions]
     return saving.all_wait(trainer._replace(closed=True)), [KeepResult()]
@@ -60,7 +64,7 @@ def on_exit(trainer: Trainer, event: Exit) -> Transition:
     if not event.orderly:
         return _leave(trainer, Leave(announced=False), None)
     weights = trainer.weights if event.whole else Weights.PARTIAL
-    return trainer._replace(exiting=True, finishing=finishing, weights=weights), []
+    return trainer._replace(exiting=True, finishing=finishing, weights=weights, data_ended=event.data_ended), []
 
 
 def on_interrupted(trainer: Trainer, event: Interrupted) -> Transition:

@@ -62,7 +62,7 @@ def decide(trainer: Trainer) -> Transition:
         return leaving.finish(trainer)
     if trainer.futile_heals >= MAX_FUTILE_HEALS:
         return trainer, [act.GiveUp("futile_heals")]
-    if trainer.needs_quorum or (done and not trainer.seated.unused):
+    if trainer.asks_next:
         return asking.ask(trainer)
     if trainer.seated.stage is not Stage.READY:
         return seating.take_next_stage(trainer)
@@ -97,7 +97,7 @@ def _on_next(trainer: Trainer, event: events.Next) -> Transition:
 
 def _on_save_started(trainer: Trainer, event: events.Saved) -> Transition:
     """If an earlier write is still going on, the save stays due, and is tried again after the next step."""
-    if event.ok or trainer.exiting:
+    if event.ok or trainer.exiting or trainer.ends_within(0):
         return trainer, []
     return stepping.begin(trainer._replace(save_due=True))
 

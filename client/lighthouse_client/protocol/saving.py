@@ -10,6 +10,12 @@ from lighthouse_client.protocol.events import Failed, Saved
 from lighthouse_client.protocol.trainer import Trainer, Transition, break_seat, is_sound
 
 
+def falls_due(trainer: Trainer) -> bool:
+    """Whether the present step is one of those that are saved."""
+    step, every = trainer.position.step, trainer.config.save_every
+    return every > 0 and step % every == 0 and step > trainer.position.origin[0]
+
+
 def make_due(trainer: Trainer) -> Trainer:
     return trainer._replace(save_due=True, seat=trainer.seated._replace(handovers=0))
 

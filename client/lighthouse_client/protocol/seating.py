@@ -1,5 +1,6 @@
 """Taking a seat: from the lighthouse's answer until every member that trains holds the same state."""
 
+from lighthouse_client.protocol import asking, saving
 from lighthouse_client.protocol.actions import (
     Action,
     Compare,
@@ -63,6 +64,13 @@ def keeps_its_copy(trainer: Trainer) -> bool:
     return trainer.seated.quorum.stage and trainer.claim is None
 
 
+def has_followed(trainer: Trainer) -> bool:
+    """This healer has applied every commit since its rolling heal began, so the pieces that it has are still good."""
+    quorum = trainer.seated.quorum
+    current = trainer.position.state_id == (quorum.max_quorum_id, quorum.max_step)
+    return current and trainer.weights is Weights.CATCHING_UP
+
+
 def on_connected(trainer: Trainer, event: Done) -> Transition:
     seat = trainer.seated
     if seat.quorum.max_world_size < seat.quorum.replica_world_size and seat.quorum.max_step > 0:
@@ -85,7 +93,13 @@ def on_loaded(trainer: Trainer, event: Loaded) -> Transition:
         claim=None,
         heal_failures=0,
     )
+    trainer = trainer._replace(save_due=inherits_save(trainer))
     return at_stage(trainer, Stage.CONNECT if seat.stage is Stage.LOAD else Stage.COMPARE), []
+
+
+def inherits_save(trainer: Trainer) -> bool:
+    """A step that is due is saved once the members are seated, and the turn may by then be this healer's."""
+    return trainer.seated.quorum.heal and saving.falls_due(trainer)
 
 
 def on_load_failed(trainer: Trainer, event: Failed) -> Transition:
@@ -147,24 +161,27 @@ def _held(trainer: Trainer) -> Row:
 
 def _row_before_heal(trainer: Trainer) -> Row:
     quorum = trainer.seated.quorum
-    current = trainer.position.state_id == (quorum.max_quorum_id, quorum.max_step)
     able = trainer.config.rolls and not (quorum.closing or trainer.finishing or trainer.data_ended)
     # Weights that are odd show that something is amiss in the script, which a rolling heal would only repeat.
     willing = not (trainer.roll_failed or trainer.weights is Weights.ODD or keeps_its_copy(trainer))
+    # A replica at its last step hands the state to its script, so it cannot wait for pieces.
+    has_steps_left = trainer.target is None or trainer.target > quorum.max_step
     return _held(trainer)._replace(
         heals=quorum.heal,
-        follows=current and trainer.weights is Weights.CATCHING_UP,
+        follows=has_followed(trainer),
         # A holder that has just started, such as from disk, has no training under way that a blocking heal would stall.
-        rolls=able and (willing if quorum.heal else trainer.ever_seated and not trainer.ends_within(0)),
+        rolls=able and has_steps_left and (willing if quorum.heal else trainer.ever_seated),
     )
 
 
 def _row_after_heal(trainer: Trainer) -> Row:
     seat, catching_up = trainer.seated, trainer.weights is Weights.CATCHING_UP
     checked = seat.kept and seat.heal is Heal.LAST_OUTLINE  # Against its source, whose group has not changed since.
+    # Before DiLoCo's first sync, only digests tell apart members that began from different weights.
+    wanted = trainer.config.digest_every or asking.has_local_steps_only(trainer)
     return _held(trainer)._replace(
         say=Say.CHECKED if trainer.seated.quorum.heal else Say.TRUSTED,
         # In the middle of a step, buffers and generators rightly differ.
-        weights=NO_DIGEST if catching_up or checked or trainer.deal else 0,
+        weights=NO_DIGEST if not wanted or catching_up or checked or trainer.deal else 0,
         heals=catching_up,
     )

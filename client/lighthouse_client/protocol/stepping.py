@@ -186,6 +186,5 @@ def _count_commit(trainer: Trainer) -> Trainer:
 
 
 def _count_step(trainer: Trainer) -> Trainer:
-    step, every = trainer.position.step + 1, trainer.config.save_every
-    trainer = trainer._replace(position=trainer.position._replace(step=step))
-    return saving.make_due(trainer) if every and step % every == 0 else trainer
+    trainer = trainer._replace(position=trainer.position._replace(step=trainer.position.step + 1))
+    return saving.make_due(trainer) if saving.falls_due(trainer) else trainer

@@ -138,8 +138,10 @@ class Trainer(NamedTuple):
         return Offer(self.claim.state_id, True) if self.claim else Offer(self.position.state_id, is_sound(self))
 
     @property
-    def needs_quorum(self) -> bool:
-        return self.wanted or self.seat is None or self.seat.stage is Stage.BROKEN
+    def asks_next(self) -> bool:
+        """A replica that has done its last step asks too: the answer says whether the others have done theirs."""
+        seat = self.seat
+        return self.wanted or seat is None or seat.stage is Stage.BROKEN or (not seat.unused and self.ends_within(0))
 
     @property
     def last_step(self) -> int | None:

@@ -165,6 +165,8 @@ class QuorumRequest(StateCall):
     """One opaque string for each rank, handed to those who heal from it."""
     init_sync: bool = True
     """At step 0, everyone copies from the first member."""
+    one_source: bool = False
+    """If this replica heals, all its ranks copy from one member."""
     shrink_only: bool = False
     """From a sitting member: admit no newcomer."""
     commit_failures: Count = 0

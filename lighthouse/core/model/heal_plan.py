@@ -3,7 +3,8 @@
 Members are ranked by replica id. Those that hold the quorum's state are up to date, and the others heal. For
 group rank g, the i-th healer copies from up-to-date member (i + g) mod their number. At step 0 with
 `init_sync`, everyone copies from the first member for every g: different sources for different ranks would
-leave parameters that are replicated inside a group unequal.
+leave parameters that are replicated inside a group unequal. For that reason too, g counts as 0 if a healer asks for
+`one_source`.
 """
 
 from dataclasses import dataclass
@@ -47,6 +48,16 @@ class _Roles:
     turns: dict[int, int]  # Healer's replica rank to its source for group rank 0, as an index into `sources`.
     healers: dict[int, list[int]]  # The inverse of `turns`.
     stager: int | None
+    spreads_ranks: bool  # The ranks of one healer copy from different members.
+
+
+def holds(member: Ask, quorum: Quorum) -> bool:
+    """Whether the member is up to date. The step alone does not say so."""
+    return member.has_state and member.state == quorum.state
+
+
+def copies_first_member(quorum: Quorum) -> bool:
+    return quorum.state.step == 0 and any(member.init_sync for member in quorum.members)
 
 
 class HealPlan:
@@ -84,21 +95,21 @@ class HealPlan:
     def _for_rank(self, rank: int, group_rank: int) -> RankResult:
         roles = self._roles
         store = roles.stores[group_rank % len(roles.stores)]
+        shift = group_rank if roles.spreads_ranks else 0
         if (turn := roles.turns.get(rank)) is not None:
-            source = roles.sources[(turn + group_rank) % len(roles.sources)]
+            source = roles.sources[(turn + shift) % len(roles.sources)]
             metadata = self.quorum.members[source].checkpoint_metadata
             return RankResult(store, source, metadata[group_rank] if group_rank < len(metadata) else "", [])
         index = roles.holders[rank] if len(roles.sources) > 1 else 0
-        return RankResult(store, None, None, roles.healers.get((index - group_rank) % len(roles.sources), []))
+        return RankResult(store, None, None, roles.healers.get((index - shift) % len(roles.sources), []))
 
     @cached_property
     def _roles(self) -> _Roles:
         quorum, members = self.quorum, self.quorum.members
-        holders = [rank for rank, member in enumerate(members) if member.has_state and member.state == quorum.state]
+        holders = [rank for rank, member in enumerate(members) if holds(member, quorum)]
         # If every holder calls itself diverged, the first must still serve as the source.
         holders = [rank for rank in holders if not members[rank].diverged] or holders[:1]
-        first_sync = quorum.state.step == 0 and any(member.init_sync for member in members)
-        sources = holders[:1] if first_sync else holders
+        sources = holders[:1] if copies_first_member(quorum) else holders
         turns: dict[int, int] = {}
         healers: dict[int, list[int]] = {}
         for index, rank in enumerate(sorted(set(range(len(members))).difference(sources))):
@@ -111,6 +122,7 @@ class HealPlan:
             turns=turns,
             healers=healers,
             stager=self._stager(turns) if len(sources) == 1 else None,
+            spreads_ranks=not any(members[rank].one_source for rank in turns),
         )
 
     def _stager(self, healers: dict[int, int]) -> int | None:

@@ -169,6 +169,7 @@ class Ask(Record, frozen=True):
     heal_failures: int = 0
     target_step: int | None = None
     data: str = ""
+    one_source: bool = False
     parked: bool = False  # Its caller was told to ask again, so nobody is there to take the result.
 
 

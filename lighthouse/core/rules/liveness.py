@@ -6,7 +6,7 @@ Invariants:
 """
 
 from lighthouse.core.model.job import NEVER, Job
-from lighthouse.core.model.records import Sample, Status
+from lighthouse.core.model.records import Beat, Sample, Status
 from lighthouse.core.rules import history, reports
 
 SAMPLE_INTERVAL_MS = 2000
@@ -51,6 +51,11 @@ def forget_process(job: Job, name: str) -> None:
     reports.keep(job, name)
 
 
+def silent_since_ms(beat: Beat, resumed_ms: int) -> int:
+    """Silence during an outage of the service does not count."""
+    return max(beat.seen_ms, resumed_ms)
+
+
 def sweep(job: Job, now_ms: int) -> int:
     """Apply every deadline that has passed, and return the next. O(N)."""
     timeout_ms, resumed_ms = job.settings.heartbeat_timeout_ms, job.resumed_ms
@@ -65,7 +70,7 @@ def sweep(job: Job, now_ms: int) -> int:
                 forget_process(job, name)
                 job.put("replica", name, None)
                 job.put("beat", name, None)
-        elif now_ms >= (silent_ms := max(beat.seen_ms, resumed_ms) + timeout_ms):
+        elif now_ms >= (silent_ms := silent_since_ms(beat, resumed_ms) + timeout_ms):
             fail(job, now_ms, name, "silent")
         else:
             due_ms = min(due_ms, silent_ms)

@@ -334,6 +334,7 @@ def _ask_row(job: Job, call: QuorumRequest, request_id: str, state: StateId, ask
         store_address=call.store_address,
         checkpoint_metadata=tuple(call.checkpoint_metadata),
         init_sync=call.init_sync,
+        one_source=call.one_source,
         shrink_only=call.shrink_only,
         commit_failures=call.commit_failures,
         heal_failures=call.heal_failures,

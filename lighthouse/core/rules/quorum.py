@@ -88,9 +88,11 @@ def decide(job: Job, now_ms: int) -> Form | Wait:
 
     mark = history.high_water(job)
     queue = _queue(job, mark, shrink_only)
-    closing = _closes(job, queue)
-    seats = min(len(queue), job.settings.max_replicas or NEVER) if closing else seats_for(job.settings, len(queue))
-    members = queue[:seats]
+    members = queue[: job.settings.max_replicas]
+    if not _closes(job, members):  # Only a closing quorum is exempt from `replica_unit`.
+        members = queue[: seats_for(job.settings, len(queue))]
+    # Spares have no say in this: they cannot know that the data has run out, or that a script has called finish().
+    closing = _closes(job, members)
     started_ms = min(job.asks[name].asked_ms for name in job.sitting_asks or job.asks)
     absent = _absent(job, now_ms, started_ms, len(queue), shrink_only)
 

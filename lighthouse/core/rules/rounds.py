@@ -14,6 +14,10 @@ from lighthouse.core.rules.quorum import Form, name_some
 CAUSES = ("first", "failure", "restart", "leave", "join", "commit_failure", "recovered")
 
 
+def next_quorum_id(job: Job, now_ms: int) -> int:
+    return max(job.meta.highest_quorum_id + 1, now_ms)
+
+
 def _cause(job: Job, form: Form, gone: list[str]) -> str | None:
     """Why the quorum needs a new id, if it does."""
     if job.quorum is None:
@@ -40,7 +44,7 @@ def form_quorum(job: Job, now_ms: int, form: Form) -> None:
     cause = _cause(job, form, gone)
     behind = (each for each in form.members if each.state != form.state and each.state.step >= form.state.step - 1)
     quorum = Quorum(
-        quorum_id=last.quorum_id if last and not cause else max(job.meta.highest_quorum_id + 1, now_ms),
+        quorum_id=last.quorum_id if last and not cause else next_quorum_id(job, now_ms),
         members=tuple(_seated(job, each) if each.parked else each for each in form.members),
         state=form.state,
         formed_ms=now_ms,

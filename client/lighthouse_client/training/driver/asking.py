@@ -90,6 +90,7 @@ class Asking:
                 commit_failures=action.commit_failures,
                 heal_failures=action.heal_failures,
                 init_sync=action.init_sync,
+                one_source=action.one_source,
                 group_size=context.ranks.size,
                 store_address=self._address(),
                 checkpoint_metadata=metadata,

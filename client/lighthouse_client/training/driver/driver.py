@@ -119,7 +119,10 @@ class Driver:
         try:
             if orderly:
                 self.stepping.end_step()
-            outcome = self._run(events.Exit(orderly, whole, self.finishing))
+            if orderly and isinstance(self.trainer.awaiting, actions.Answer):
+                with contextlib.suppress(ReplicaError):  # The other ranks have gone ahead.
+                    (self.finishing,) = self.context.ranks.any(self.finishing)
+            outcome = self._run(events.Exit(orderly, whole, self.finishing, orderly and self.context.data_ended))
         except BaseException:
             self._run(events.Exit(orderly=False))
             raise

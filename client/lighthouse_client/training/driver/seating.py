@@ -135,7 +135,7 @@ class Seating:
         reports = -1 if context.source is None else len(context.source._report())
         shared = (options.digest_every, options.ask_every_step, context.checkpoints is None, reports)
         row = row._replace(
-            weights=context.sync.digest() if options.digest_every and row.weights != NO_DIGEST else NO_DIGEST,
+            weights=context.sync.digest() if row.weights != NO_DIGEST else NO_DIGEST,
             layout=zlib.crc32(repr((shared, context.sync.layout())).encode()),
             min_replicas=context.link.min_replicas,
         )
