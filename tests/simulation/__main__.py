@@ -24,7 +24,8 @@ def main():
     flags.add_argument("--replay", type=int, metavar="SEED", help="run this seed alone, and print what happens in it")
     arguments = flags.parse_args()
     if arguments.replay is not None:
-        world = World(arguments.replay)
+        world = World(arguments.replay, traces=True)
+        print(world.job._replace(samples=world.job.samples and len(world.job.samples), faults=...))
         try:
             world.run()
         finally:

@@ -1,24 +1,43 @@
 """What can go wrong. Each fault takes the world and a process, and arranges its own end."""
 
+import contextlib
+
+from lighthouse.core.model.calls import Preempt
+from lighthouse.core.model.errors import Refusal
+from lighthouse_client.protocol.ballot import Stop
+from tests.simulation.servers import JOB
+
+WHIMS = ("discard", "discard", "break", "break in the step", "raise", "catch an error in the update")
+FINISHES = ("finish", "finish", "finish, commit and break", "commit, finish and break")
+
 
 def _duration_s(world):
     return world.chance.choice([0.3, 2, 5, 9]) * world.chance.uniform(0.5, 1)
 
 
-def _afflict(world, process, *counters, for_ever=False):
+def _nothing(*arguments):
+    pass
+
+
+def _in_a_commit(kind):
+    return isinstance(kind, tuple)
+
+
+def _afflict(world, process, *counters, for_ever=False, for_s=None):
     def change(amount):
         process.troubled_at = world.loop.time()
         for counter in counters:
             setattr(process, counter, getattr(process, counter) + amount)
         if amount < 0:
             world.note(f"* {process.name} is free of {counters}")
-            if process.seat:
-                process.seat.finish()
+            for rank in process.ranks:
+                if rank.seat:
+                    rank.seat.group.finish()
 
     world.note(f"* {process.name} {counters}")
     change(1)
     if not for_ever:
-        world.later(_duration_s(world), change, -1)
+        world.later(for_s or _duration_s(world), change, -1)
 
 
 def _replace(world, process):
@@ -32,10 +51,56 @@ def crash(world, process):
         _replace(world, process)
 
 
+def restart_at_once(world, process):
+    """The lighthouse hears of the new process before it misses the old."""
+    process.cuts += 1
+    process.exit()
+    world.start(process.name)
+
+
 def preempt(world, process):
-    process.stopping = True
+    world.note(f"* {process.name} gets SIGTERM")
+    process.request_stop(Stop.PREEMPTED)
     _replace(world, process)
-    world.later(3, lambda: None)
+    world.later(2, _nothing)
+
+
+def preempt_the_job(world, process):
+    async def give_notice(service):
+        with contextlib.suppress(Refusal):
+            await service.preempt(JOB, Preempt())
+
+    if service := world.instances[0].service:
+        world.spawn(give_notice(service))
+    world.later(2, world.start)
+
+
+def drift(world, process):
+    """One rank's weights change. The replica may be told to stop just when the digests show it."""
+    if world.job.config.digest_every:
+        rank = world.chance.choice(process.ranks)
+        world.note(f"* {process.name}/{rank.index} drifts")
+        rank.memory = rank.memory._replace(drift=len(world.log))
+        process.stops_when_odd = world.chance.random() < 0.4
+        world.later(2, _nothing)
+
+
+def break_the_disk(world, process):
+    world.referee.disk_failed = True
+    for each in world.chance.choice([[process], world.processes]):
+        _afflict(world, each, "disk_faults")
+
+
+def follow_a_whim(world, process, whims=WHIMS):
+    whim = world.chance.choice(whims)
+    for each in world.processes if world.chance.random() < 0.25 else [process]:
+        world.note(f"* the script of {each.name} will {whim}")
+        each.plan(whim)
+    world.later(3 * world.job.step_s, _nothing)
+
+
+def finish(world, process):
+    follow_a_whim(world, process, FINISHES)
 
 
 def freeze(world, process):
@@ -58,17 +123,60 @@ def join(world, process):
     world.start()
 
 
+def join_for_a_few_steps(world, process):
+    """Its script has a lower total than the others'."""
+    if not world.job.config.local_steps:
+        total = process.ranks[0].memory.step + world.chance.randint(0, 5)
+        world.start(total=min(total, world.job.total or total))
+
+
 def lose_everyone(world, process):
-    fault = world.chance.choice([crash, freeze, cut_from_lighthouse])
+    fault = world.chance.choice([crash, freeze, cut_from_lighthouse, preempt])
     for each in [each for each in world.processes if each.alive]:
         fault(world, each)
     for _ in range(world.chance.randrange(3)):
         world.start()
 
 
+def cut_off_the_members(world, process):
+    """They train on unheard, while newcomers resume from a checkpoint."""
+    for_s = world.chance.uniform(4, 9)
+    for each in [each for each in world.processes if each.alive]:
+        _afflict(world, each, "cuts", for_s=for_s)
+    world.start()
+
+
 def split_a_collective(world, process):
-    world.splits.append(world.chance.choice([crash, partition, freeze, lambda *_: None]))
-    world.later(world.step_s, lambda: None)
+    world.splits.append((_in_a_commit, world.chance.choice([crash, partition, freeze, _nothing])))
+    world.later(3 * world.job.step_s, _nothing)
+
+
+def fork_the_history(world, process):
+    """One member commits a step alone and is cut off, so that the others do that step again."""
+    for_s = world.chance.uniform(2.6, 4)
+    world.splits.append((_in_a_commit, lambda world, lucky: _afflict(world, lucky, "cuts", "isolations", for_s=for_s)))
+    world.later(5 * world.job.step_s, _nothing)
+
+
+def split_a_roll_call(world, process):
+    """One member goes on to train, and the others ask again at once. A newcomer comes meanwhile."""
+    world.splits.append((lambda kind: kind == "roll call", _nothing))
+    world.start()
+    world.later(world.chance.uniform(1, 6) * world.job.step_s, world.start)
+
+
+def split_a_step_of_a_newcomer(world, process):
+    world.start()
+    world.later(world.chance.uniform(2, 4) * world.job.step_s, split_a_collective, world, process)
+
+
+def spoil_a_heal(world, process):
+    """A newcomer comes, and the collectives in which it takes its seat go wrong."""
+    world.start()
+    for _ in range(world.chance.randint(1, 2)):
+        then = world.chance.choice([crash, partition, _nothing, _nothing])
+        world.splits.append((lambda kind: not _in_a_commit(kind) and world.chance.random() < 0.4, then))
+    world.later(4 * world.job.step_s, _nothing)
 
 
 def lose_and_repeat_calls(world, process):
@@ -85,7 +193,7 @@ def stop_an_instance(world, process):
     world.later(_duration_s(world), instance.start)
 
 
-def redis_outage(world, process, then=lambda: None):
+def redis_outage(world, process, then=_nothing):
     def end():
         world.redis.outages -= 1
         then()
@@ -103,21 +211,33 @@ def redis_loses_its_last_writes(world, process):
 
 def redis_is_wiped(world, process):
     world.redis.wipe()
-    if world.chance.random() < 0.6:  # Otherwise an instance writes its copy back.
-        for instance in world.instances:
-            instance.stop(drain=False)
-            world.later(world.chance.uniform(0.01, 0.5), instance.start)
-        world.start()
+
+
+def forget_the_job(world, process):
+    """No instance is left to write its copy back, and a newcomer may be the first to call."""
+    world.redis.wipe()
+    for instance in world.instances:
+        instance.stop(drain=False)
+        world.later(world.chance.uniform(0.01, 0.5), instance.start)
+    world.start()
+
+
+def forget_a_job_that_is_cut_off(world, process):
+    """A newcomer begins at step 0, and then the members of the older history come back."""
+    cut_off_the_members(world, process)
+    forget_the_job(world, process)
 
 
 FAULTS = (
     *(crash, crash, preempt, freeze, hang, partition, cut_from_lighthouse, join, lose_everyone),
-    *(split_a_collective, split_a_collective, lose_and_repeat_calls),
-    *(stop_an_instance, redis_outage, redis_loses_its_last_writes, redis_is_wiped),
+    *(split_a_collective, split_a_step_of_a_newcomer, spoil_a_heal, split_a_roll_call, lose_and_repeat_calls),
+    *(join_for_a_few_steps, preempt_the_job, drift, break_the_disk, follow_a_whim, follow_a_whim, finish),
+    *(restart_at_once, fork_the_history, cut_off_the_members, forget_a_job_that_is_cut_off),
+    *(stop_an_instance, redis_outage, redis_loses_its_last_writes, redis_is_wiped, forget_the_job),
 )
 
 
 def strike(world):
-    fault, alive = world.chance.choice(FAULTS), [each for each in world.processes if each.alive]
+    fault, alive = world.chance.choice(world.job.faults), [each for each in world.processes if each.alive]
     world.note(f"* {fault.__name__}")
     fault(world, world.chance.choice(alive or world.processes))

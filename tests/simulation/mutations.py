@@ -1,80 +1,191 @@
-"""Each safety rule, as an edit that takes it out, with the invariant that must then be seen to break."""
+"""Each safety rule, as the function that holds it, a broken stand-in, and the invariant that must then break.
+
+Each also names the kind of job and the faults that need the rule, so that a few seeds show what it is for.
+"""
 
 import contextlib
-import inspect
-import textwrap
+import dataclasses
+import sys
+from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 from lighthouse.core.model import heal_plan
 from lighthouse.core.rules import history, liveness, quorum, rounds
-from lighthouse.store.memory import MemoryStore
+from lighthouse.store import memory
+from lighthouse_client.protocol import asking, roll_call, saving, seating, trainer
+from lighthouse_client.protocol.schedule import Schedule
+from lighthouse_client.protocol.trainer import Weights
+from tests.simulation import faults
 
 
 class Mutation(NamedTuple):
-    function: object
-    old: str
-    new: str
+    rule: Callable
+    broken: Callable
+    """Called in the rule's place, with the rule itself and then the rule's arguments."""
     invariant: str
-    first_seed: int = 0  # Where to begin looking, for those that few seeds show.
+    job: dict
 
 
-ROLES = heal_plan.HealPlan._roles.func
-MUTATIONS = {
+def under(*strikes, **fields):
+    """A job that does not end, with one rank, gradient averaging and no checkpoints, unless `fields` say otherwise."""
+    endless = {"total": None, "samples": None, "deals_data": False, "max_replicas": None, "min_replicas": 1}
+    plain = {"ranks": 1, "local_steps": False, "save_every": 0, "warm_ups": 0, "update_reads_all": False}
+    return {**endless, **plain, "faults": strikes, "strikes": 3, "calm_commits": 2, **fields}
+
+
+def always(value):
+    return lambda *arguments: value
+
+
+def _same_id_after(cause):
+    return lambda rule, *arguments: None if (found := rule(*arguments)) == cause else found
+
+
+def _steps_first(rule, memo, state):
+    kind, generation, quorum_id, step = rule(memo, state)
+    return kind, generation, step, quorum_id
+
+
+def _no_generations(rule, memo, state):
+    kind, _, quorum_id, step = rule(memo, state)
+    return kind, 0, quorum_id, step
+
+
+def _no_guard(rule, job, now_ms, members, mark):
+    outcome = rule(job, now_ms, members, mark)
+    if isinstance(outcome, quorum.Wait) and outcome.code == "would_lose_progress":
+        return history.best(job, (ask.state for ask in members if ask.has_state)), set()
+    return outcome
+
+
+def _sound_though(weights):
+    return lambda rule, each: rule(each._replace(weights=Weights.WHOLE) if each.weights is weights else each)
+
+
+def _salvage_regardless(rule, rows):
+    return max(row.dealt_to for row in rows)
+
+
+LIGHTHOUSE_RULES = {
     "ids follow the clock": Mutation(
-        rounds.form_quorum,
-        "max(job.meta.highest_quorum_id + 1, now_ms)",
-        "job.meta.highest_quorum_id + 1",
+        rounds.next_quorum_id,
+        lambda rule, job, now_ms: rule(job, 0),
         "one membership",
+        under(faults.forget_a_job_that_is_cut_off, strikes=1),
     ),
     "a restart gives a new id": Mutation(
-        rounds._cause,
-        "    if job.quorum is None:",
-        "    if not gone and len(form.members) == len(job.seats) and any(m.restarted for m in form.members):\n"
-        "        return None\n    if job.quorum is None:",
-        "one membership",
+        rounds._cause, _same_id_after("restart"), "one membership", under(faults.restart_at_once, min_replicas=2)
     ),
-    "a failed collective gives a new id": Mutation(rounds._cause, 'return "commit_failure"', "return None", "progress"),
+    "a failed collective gives a new id": Mutation(
+        rounds._cause, _same_id_after("commit_failure"), "progress", under(faults.split_a_collective)
+    ),
     "writes are compare-and-set": Mutation(
-        MemoryStore.sync, "stored.guarded_version <= _version(cursor)", "True", "one membership", 489
+        memory.is_current, always(True), "one outcome", under(faults.join, faults.lose_and_repeat_calls, instances=3)
     ),
     "a step does not identify a state": Mutation(
-        ROLES, "member.state == quorum.state", "member.state.step == quorum.state.step", "same state"
+        heal_plan.holds,
+        lambda rule, member, quorum: member.has_state and member.state.step == quorum.state.step,
+        "same state",
+        under(faults.fork_the_history, digest_every=0, replicas=2, strikes=1, step_s=1.2, salvage=False),
     ),
     "the later commit wins": Mutation(
-        history.precedence, "*state)", "state.step, state.quorum_id)", "abandoned history", 1153
+        history.precedence,
+        _steps_first,
+        "abandoned history",
+        under(faults.cut_off_the_members, save_every=3, strikes=1, calm_commits=4),
     ),
     "step 0 is copied from one member": Mutation(
-        ROLES, "holders[:1] if first_sync else holders", "holders", "same state"
+        heal_plan.copies_first_member, always(False), "same state", under(faults.join, digest_every=0)
     ),
-    "a partial state is not served": Mutation(ROLES, "member.has_state and ", "", "same state", 1002),
-    "the last copy has a stand-in": Mutation(ROLES, "if len(sources) == 1 else None", "and None", "last copy"),
-    "the guard on lost progress": Mutation(quorum._guard_progress, "if carriers or not", "if True or not", "guard"),
-    "the wait before founding": Mutation(quorum._wait_after_outage, "now_ms >= until_ms", "True", "guard", 506),
-    "step 0 displaces no history": Mutation(history.precedence, "-generation", "0", "abandoned history", 1739),
-    "lost steps give an event": Mutation(history.record_loss, '"progress_lost"', '"nothing"', "silent loss"),
+    "a partial state is not served": Mutation(
+        heal_plan.holds,
+        lambda rule, member, quorum: member.state == quorum.state,
+        "bad weights",
+        under(faults.join, rolls=True),
+    ),
+    "the last copy has a stand-in": Mutation(
+        seating.keeps_its_copy, always(False), "last copy", under(faults.split_a_collective, replicas=2, rolls=False)
+    ),
+    "the guard on lost progress": Mutation(quorum._guard_progress, _no_guard, "guard", under(faults.lose_everyone)),
+    "the wait before founding": Mutation(
+        quorum._wait_after_outage,
+        always(None),
+        "guard",
+        under(faults.forget_the_job, strikes=1, calm_commits=10, step_s=0.45),
+    ),
+    "step 0 displaces no history": Mutation(
+        history.precedence, _no_generations, "abandoned history", under(faults.forget_a_job_that_is_cut_off, strikes=1)
+    ),
+    "lost steps give an event": Mutation(
+        history.record_loss,
+        always(None),
+        "silent loss",
+        under(faults.cut_off_the_members, save_every=3, strikes=1, calm_commits=4),
+    ),
     "a returning history is counted": Mutation(
-        history.record_quorum, "_count_superseded(job, now_ms, quorum)", "pass", "silent loss"
+        history._count_superseded, always(None), "silent loss", under(faults.fork_the_history)
+    ),
+    "a displaced history is counted": Mutation(
+        history._count_displaced, always(None), "silent loss", under(faults.forget_a_job_that_is_cut_off, strikes=1)
     ),
     "time to call in after an outage": Mutation(
-        liveness.sweep, "max(beat.seen_ms, resumed_ms)", "beat.seen_ms", "no false eviction"
+        liveness.silent_since_ms,
+        lambda rule, beat, resumed_ms: rule(beat, 0),
+        "no false eviction",
+        under(faults.redis_outage),
     ),
-    "silence is death": Mutation(liveness.sweep, 'fail(job, now_ms, name, "silent")', "pass", "progress"),
-    "a hung member is left behind": Mutation(liveness._find_hung_members, "or not waiting", "or True", "progress"),
-    "a displaced history is counted": Mutation(
-        history.record_quorum, "_count_displaced(job, now_ms, winner)", "pass", "silent loss"
+    "silence is death": Mutation(liveness.silent_since_ms, always(2**60), "progress", under(faults.freeze)),
+    "a hung member is left behind": Mutation(liveness._find_hung_members, always(None), "progress", under(faults.hang)),
+}
+
+TRAINER_RULES = {
+    "local steps before the first sync are kept": Mutation(
+        asking.has_local_steps_only,
+        always(False),
+        "local work",
+        under(faults.restart_at_once, local_steps=True, schedule=Schedule(sync_every=12), calm_commits=0, replicas=2),
+    ),
+    "odd weights are neither saved nor served": Mutation(
+        trainer.is_sound, _sound_though(Weights.ODD), "bad weights", under(faults.drift, digest_every=2, save_every=3)
+    ),
+    "half-healed weights are neither saved nor served": Mutation(
+        trainer.is_sound, _sound_though(Weights.CATCHING_UP), "bad weights", under(faults.join, rolls=True)
+    ),
+    "pieces go stale when a commit is missed": Mutation(
+        seating.has_followed,
+        lambda rule, each: each.weights is Weights.CATCHING_UP,
+        "pieces",
+        under(faults.split_a_step_of_a_newcomer, rolls=True, replicas=1, strikes=1),
+    ),
+    "salvage needs one deal": Mutation(
+        roll_call.salvageable,
+        _salvage_regardless,
+        "same collective",
+        under(faults.split_a_roll_call, salvage=True, rolls=False, strikes=1),
+    ),
+    "a due save outlasts a change of members": Mutation(
+        seating.inherits_save, always(False), "lost save", under(faults.join, save_every=2, rolls=False, replicas=1)
+    ),
+    "the last to leave save": Mutation(
+        saving.all_wait, lambda rule, each: each, "lost save", under(faults.preempt_the_job, save_every=50)
+    ),
+    "a healer's ranks copy one member's local steps": Mutation(
+        asking.request,
+        lambda rule, each: dataclasses.replace(rule(each), one_source=False),
+        "same collective",
+        under(faults.split_a_roll_call, local_steps=True, ranks=2, replicas=1, strikes=1),
     ),
 }
+MUTATIONS = LIGHTHOUSE_RULES | TRAINER_RULES
 
 
 @contextlib.contextmanager
 def applied(mutation):
-    function, source = mutation.function, textwrap.dedent(inspect.getsource(mutation.function))
-    assert source.count(mutation.old) == 1, f"{function.__name__} no longer has {mutation.old!r}"
-    scope = {}
-    exec(source.replace(mutation.old, mutation.new), function.__globals__, scope)
-    changed, original = scope[function.__name__], function.__code__
-    function.__code__ = getattr(changed, "func", changed).__code__
-    try:
+    """Put the stand-in wherever the product has the rule's name, since some modules import it."""
+    rule, name = mutation.rule, mutation.rule.__name__
+    homes = [module for path, module in sys.modules.items() if path.startswith("lighthouse")]
+    with contextlib.ExitStack() as stack:
+        for module in (module for module in homes if vars(module).get(name) is rule):
+            stack.enter_context(mock.patch.object(module, name, lambda *arguments: mutation.broken(rule, *arguments)))
         yield
-    finally:
-        function.__code__ = original

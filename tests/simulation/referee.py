@@ -1,8 +1,10 @@
 """The invariants. The referee knows what really descends from what, and reads every write that reaches the store."""
 
-from lighthouse.core.model.records import StateId
+from lighthouse.core.model.records import INITIAL, StateId
 from lighthouse.store import rows
-from tests.simulation.groups import Group, State
+from lighthouse_client.protocol import actions
+from tests.simulation.groups import Group
+from tests.simulation.states import State
 
 
 class Violation(AssertionError):
@@ -17,43 +19,106 @@ class Referee:
         self.states = {}  # Every committed state, by id.
         self.known = set()  # The ids that the store has been told of, and has not lost since.
         self.mourned = set()  # The states whose loss an event has owned up to.
-        self.groups, self.memberships = {}, {}
+        self.groups, self.memberships, self.rounds = {}, {}, {}
         self.reset_ms = self.amnesia_ms = 0
+        self.reached = {}  # The newest state that each process has held.
+        self.save_attempts, self.preempted = set(), set()
+        self.finished = self.disk_failed = False
+        self.failures = 0
 
     def note_amnesia(self, still_known):
         self.known, self.amnesia_ms = still_known, self.world.loop.now_ms()
+        self.rounds.clear()
 
     def require(self, condition, invariant, detail):
         if not condition:
             self.world.fail(Violation(invariant, detail))
 
-    def admit(self, process, result):
-        group = self.groups.setdefault(result.quorum_id, Group(result.quorum_id, result.replica_world_size))
-        seat = group.seats.get(result.replica_rank)
-        same = group.size == result.replica_world_size and (seat is None or seat.process is process)
+    def admit(self, rank, quorum):
+        key, process = (quorum.quorum_id, rank.index), rank.process
+        group = self.groups.setdefault(key, Group(self.world, quorum.quorum_id, quorum.replica_world_size))
+        seat = group.seats.get(quorum.replica_rank)
+        same = group.size == quorum.replica_world_size and (seat is None or seat.process is process)
         self.require(same, "one membership", f"{process.name} got another's place in quorum {group.quorum_id}")
         return group
 
-    def served(self, state):
-        self.require(state is not None, "same state", "a partial state was served")
-        return state or State()
+    def hand_out(self, rank, how, *, in_a_step=False):
+        """A rank's state is about to be saved, served, or shown to its script."""
+        memory, position, name = rank.memory, rank.trainer.position, rank.process.name
+        self.require(memory.whole, "bad weights", f"{name}'s partial state is {how}")
+        self.require(not rank.odd, "bad weights", f"{name}'s weights are known to be odd, and are {how}")
+        self.require(in_a_step or rank.work is None, "bad weights", f"{name}'s state is {how} in the middle of a step")
+        named = (position.state_id, position.step) == (memory.state.id, memory.step)
+        self.require(named, "same state", f"{name}'s {memory.state.id} at step {memory.step} is {how} as {position}")
+        if how == "saved":
+            self.save_attempts.add(memory.state)
 
-    def overwrite(self, process, states, source_rank):
-        """A healer is about to give up its copy. `states` are the members' as they connected."""
-        source, rank = self.served(states[source_rank]), process.seat.rank
-        states[rank] = None
-        spare = process.whole and process.state is source.parent and source.id.step > 1
-        spare = spare and not any(saved.id >= process.state.id for saved in self.world.disk)
-        copies = sum(state is not None and state.id.step > 0 and state.id >= process.state.id for state in states)
-        self.require(not spare or copies > 1, "last copy", f"{process.name} left step {source.id.step} no stand-in")
+    def show(self, rank, outcome):
+        process, memory, job = rank.process, rank.memory, self.world.job
+        if isinstance(outcome, actions.Step):
+            self.hand_out(rank, "shown", in_a_step=True)
+        elif outcome.reason == "finished":
+            self.hand_out(rank, "shown")
+            called = any(each.finishing for other in self.world.processes for each in other.ranks)
+            done = called or rank.data_ended or (process.total is not None and memory.step >= process.total)
+            self.require(done, "finish", f"{process.name} is told that it has finished, at step {memory.step}")
+            self.finished |= called or rank.data_ended or process.total == job.total
+        self.finished |= outcome == actions.End("already_finished")
 
-    def commit(self, quorum_id, states):
-        parent = self.served(states[0])
-        self.require(all(each is parent for each in states), "same state", f"quorum {quorum_id} trains on several")
+    def give_up(self, rank, why):
+        self.require(why == "unsaved" and self.disk_failed, "progress", f"{rank.process.name} gives up: {why}")
+
+    def leave(self, process, action):
+        """The last to be preempted must leave a save, at worst of the step before."""
+        self.finished |= action.for_good
+        state, config = process.state, self.world.job.config
+        if not (process.stop and process.sound and config.save_every) or self.disk_failed or process.whims:
+            return
+        others = [each for each in self.world.processes if each is not process and each not in self.preempted]
+        kept = [*(self.reached.get(each, INITIAL) for each in others), *(s.position.state_id for s in self.world.disk)]
+        saved = state.parent is None or max(kept, default=INITIAL) >= state.parent.id
+        self.require(saved, "lost save", f"{process.name} is the last to leave, and nobody has saved {state.id}")
+        self.preempted.add(process)
+
+    def overwrite(self, rank, source):
+        """A healer is about to give up its copy, which may be the only stand-in for its source's."""
+        process, own = rank.process, rank.memory.state
+        spare = process.sound and own is source.state.parent and source.state.id.step > 1
+        if spare and not any(save.position.state_id >= own.id for save in self.world.disk):
+            others = [seat.process for seat in rank.seat.group.seats.values() if seat is not rank.seat]
+            copies = sum(each.ranks[rank.index].memory.whole and each.state.id >= own.id for each in others)
+            self.require(copies > 1, "last copy", f"{process.name} left step {source.state.id.step} no stand-in")
+
+    def healed(self, rank, before, after):
+        lost = before.step - after.step if before.whole and not rank.odd and before.state.id == after.state.id else 0
+        self.require(lost <= 0, "local work", f"{rank.process.name} gives up {lost} local steps")
+        self.reached[rank.process] = max(self.reached.get(rank.process, INITIAL), after.state.id)
+
+    def commit(self, rank, shares):
+        """The state that a rank gets by applying what the members have summed."""
+        parent, quorum_id, config = rank.memory.state, rank.quorum.quorum_id, self.world.job.config
+        works = [share.work for share in shares if share.ballot.present]
+        level = all(work and work.memory.whole and work.memory.state is parent for work in works)
+        self.require(works and level, "same state", f"quorum {quorum_id} trains on several")
+        self.require(not any(share.ballot.discard for share in shares), "same state", "a discarded step is committed")
+        samples = parent.samples and (parent.samples[2:] if config.local_steps else self._untrained(parent, shares))
         state_id = StateId(quorum_id, parent.id.step + 1)
-        state = self.states.setdefault(state_id, State(state_id, parent))
+        state = self.states.setdefault(state_id, State(state_id, parent, samples))
         self.require(state.parent is parent, "one membership", f"{state_id} names two states")
+        self.reached[rank.process] = max(self.reached.get(rank.process, INITIAL), state_id)
+        if config.save_every and not config.local_steps and parent.id.step % config.save_every == 0 and parent.parent:
+            self.require(parent in self.save_attempts, "lost save", f"nobody has tried to save {parent.id}")
         return state
+
+    def _untrained(self, parent, shares):
+        """The sampler goes by the members' reports. Each sample that it drops must be in the gradients, once."""
+        places = {share.place for share in shares} - {None}
+        dropped = [sample for place, sample in enumerate(parent.samples) if place in places]
+        trained = sorted(share.work.sample for share in shares if share.work and share.work.sample is not None)
+        self.require(sorted(dropped) == trained, "exactly once", f"{trained} are trained on, and {dropped} count so")
+        whole_batch = self.world.job.config.salvage or places == set(range(len(places)))
+        self.require(whole_batch, "exactly once", f"without salvage, a step is committed by places {places} alone")
+        return tuple(sample for sample in parent.samples if sample not in dropped)
 
     def read_write(self, write):
         records = [(kind, record) for (kind, _), record in rows.decode(write.rows).items() if record is not None]
@@ -61,13 +126,17 @@ class Referee:
         for event in events:
             self.world.note(f"{event.kind}: {event.detail}")
             if event.kind == "left":  # Its last state may be written off in this very write.
-                gone = [each for each in self.world.processes if each.name == event.replica_id and each.silent]
+                gone = [each for each in self.world.processes if each.name == event.replica_id and each.link.silent]
                 self.known.update(each.state.id for each in gone[-1:] if each.state.id.step == event.step)
             if event.kind == "reset":
                 self.reset_ms = event.at_ms
+                self.rounds.clear()
             if event.kind == "failure" and ("no heartbeat" in event.detail or "no progress" in event.detail):
                 victims = [each for each in self.world.processes if each.name == event.replica_id]
-                self.require(not self.world.untroubled(victims[-1]), "no false eviction", event.detail)
+                # One that is catching up shows neither progress nor a wait, so it goes with a member that hangs.
+                excused = "no progress" in event.detail and (victims[-1].catching_up or victims[-1].disk_faults)
+                self.require(excused or not self.world.untroubled(victims[-1]), "no false eviction", event.detail)
+            self.failures += event.kind == "failure"
         kinds = {event.kind for event in events}
         self.known.update(record.state for kind, record in records if kind == "beat")
         rebuilt = " ".join(event.detail for event in events if event.kind == "recovered")
@@ -79,6 +148,9 @@ class Referee:
         members = [(member.replica_id, member.incarnation) for member in quorum.members]
         same = self.memberships.setdefault(quorum.quorum_id, members) == members
         self.require(same, "one membership", f"quorum {quorum.quorum_id} now has {members}")
+
+        first = self.rounds.setdefault(quorum.round, quorum)
+        self.require(first == quorum, "one outcome", f"round {quorum.round} has formed two quorums")
 
         winner = self.states.get(quorum.state, State())
         kept = set(winner.line())
@@ -100,7 +172,7 @@ class Referee:
             self.require(winner.id.step or len(lost) < 2 or state in held, "guard", f"step 0 displaces {state.id}")
         # A member that is further on than its request said only makes the quorum fail: it never takes its seat.
         for process in (each for each in self.world.processes if (each.name, each.incarnation) not in members):
-            if self.world.untroubled(process) and process.whole and self.valid([process.state.id]):
+            if self.world.untroubled(process) and process.sound and self.valid([process.state.id]):
                 ahead = _beats(process.state, winner) and process.state.id.step > winner.id.step + 1
                 unmourned = process.state.parent not in self.mourned
                 self.require(not (ahead and unmourned and process.state.id not in self.known), "guard", process.name)

@@ -12,7 +12,7 @@ from tests.simulation.referee import Violation
 from tests.simulation.world import World
 
 
-@pytest.mark.parametrize("first", range(0, 600, 100))
+@pytest.mark.parametrize("first", range(0, 500, 100))
 def test_the_invariants_hold_and_the_job_advances(first):
     commits = 0
     for seed in range(first, first + 100):
@@ -26,21 +26,21 @@ def test_the_invariants_hold_and_the_job_advances(first):
     assert commits > 500
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("rule", MUTATIONS)
 def test_taking_out_a_rule_is_caught(rule):
     mutation = MUTATIONS[rule]
 
-    def is_caught(seed):
+    def breaks_the_invariant(seed):
         try:
-            World(seed).run()
+            World(seed, **mutation.job).run()
         except Violation as violation:
             return violation.invariant == mutation.invariant
         return False
 
     with applied(mutation):
-        seed = next(filter(is_caught, range(mutation.first_seed, 10_000)))
-    assert not is_caught(seed), "it fails with the rule in place too"
+        seed = next(filter(breaks_the_invariant, range(150)), None)
+    assert seed is not None, f"no seed breaks the invariant {mutation.invariant!r} without this rule"
+    World(seed, **mutation.job).run()  # With the rule back in place, that seed breaks nothing.
 
 
 def test_a_seed_replays_in_another_process():

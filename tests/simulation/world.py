@@ -4,36 +4,95 @@ import asyncio
 import itertools
 import logging
 import random
+from typing import NamedTuple
 
 from lighthouse.core.model.settings import SettingsUpdate
 from lighthouse.core.rules import history
 from lighthouse.core.views import status
+from lighthouse_client.protocol.actions import Ask
+from lighthouse_client.protocol.schedule import Schedule
+from lighthouse_client.protocol.trainer import Config
 from tests.simulation import faults
 from tests.simulation.clock import VirtualLoop, settle
+from tests.simulation.processes import Process
 from tests.simulation.referee import Referee, Violation
 from tests.simulation.servers import JOB, Instance, Redis
-from tests.simulation.trainers import Process
 
 HEARTBEAT_TIMEOUT_S = 2.5
 RECOVERY_S = 60
+SCHEDULES = ((2, 1, 0), (4, 1, 0), (3, 1, 1), (4, 2, 1), (5, 2, 0))  # Steps to a round, fragments, and delay.
+
+
+class Job(NamedTuple):
+    """What a seed draws before it begins."""
+
+    config: Config
+    replicas: int
+    min_replicas: int
+    max_replicas: int | None
+    ranks: int
+    instances: int
+    step_s: float
+    warm_ups: int
+    total: int | None
+    samples: tuple | None
+    update_reads_all: bool
+    faults: tuple
+    strikes: int
+    calm_commits: int
+    """So many come before the first fault."""
+
+
+def draw_job(chance, fixed):
+    """`fixed` holds fields of the job or of its config that are not left to chance."""
+    pick, replicas, strikes = chance.choice, chance.randint(2, 4), chance.choice([0, *range(2, 8), *range(2, 8)])
+    local_steps = fixed.get("local_steps", chance.random() < 0.3)
+    ends_by = pick(["total", "total", "data"] + [None] * 4 * bool(fixed.get("strikes", strikes)))
+    deals_data = ends_by == "data" or chance.random() < 0.4
+    config = Config(
+        schedule=Schedule(*pick(SCHEDULES)) if local_steps else Schedule(),
+        local_steps=local_steps,
+        save_every=pick([0, 3, 3]),
+        deals_data=deals_data,
+        salvage=chance.random() < 0.6,
+        rolls=not local_steps and chance.random() < 0.6,
+        ask_every_step=chance.random() < 0.03,
+        digest_every=pick([0, 2, 3, 3]),
+    )
+    job = Job(
+        config._replace(**{name: value for name, value in fixed.items() if name in Config._fields}),
+        replicas,
+        min_replicas=pick([1, 1, 2]),
+        max_replicas=pick([None, None, max(replicas - 1, 2)]),
+        ranks=pick([1, 1, 1, 2]),
+        instances=pick([1, 2, 2, 3]),
+        step_s=chance.uniform(0.15, 0.45),
+        warm_ups=pick([0, 0, 0, 1]),
+        total=chance.randint(2, 20) if ends_by == "total" else None,
+        samples=tuple(range(chance.randint(4, 30) if ends_by == "data" else 600)) if deals_data else None,
+        update_reads_all=chance.random() < 0.15,
+        faults=faults.FAULTS,
+        strikes=strikes,
+        calm_commits=pick([0, 0, 1, 1, 1]),
+    )
+    return job._replace(**{name: value for name, value in fixed.items() if name not in Config._fields})
 
 
 class World:
-    def __init__(self, seed):
-        self.loop, self.chance, self.log = VirtualLoop(), random.Random(seed), []
-        chance = self.chance
-        self.size = chance.randint(2, 4)
+    def __init__(self, seed, *, traces=False, **fixed):
+        self.loop, self.chance, self.log, self.traces = VirtualLoop(), random.Random(seed), [], traces
+        self.job = job = draw_job(self.chance, fixed)
         self.settings = SettingsUpdate(
-            min_replicas=chance.choice([1, 1, 2]),
-            max_replicas=chance.choice([None, None, max(self.size - 1, 2)]),
+            min_replicas=job.min_replicas,
+            max_replicas=job.max_replicas,
             heartbeat_timeout_s=HEARTBEAT_TIMEOUT_S,
             join_timeout_s=3,
             progress_grace_s=4,
         )
-        self.step_s, self.save_every = chance.uniform(0.2, 0.6), chance.choice([0, 3])
         self.referee, self.redis = Referee(self), Redis(self)
-        self.instances = [Instance(self) for _ in range(chance.choice([1, 2, 2, 3]))]
-        self.processes, self.disk, self.splits = [], [], []
+        self.instances = [Instance(self) for _ in range(job.instances)]
+        self.processes, self.disk = [], []
+        self.splits = []  # Which kind of collective is to succeed for one member alone, and what then befalls that one.
         self.lossy, self.lossy_at, self.last_mending_at = 0, -99.0, 0.0
         self._numbers, self._mending, self._verdict = itertools.count(), None, self.loop.create_future()
 
@@ -51,11 +110,11 @@ class World:
     def latency_s(self):
         return self.chance.uniform(0.001, 0.1 if self.lossy else 0.005)
 
-    def start(self, name=None):
+    def start(self, name=None, total=None):
         number = next(self._numbers)
-        name = name or f"{self.chance.choice('abc')}{number}"
+        name = name or f"{self.chance.choice('abcdefgh')}{number}"
         self.note(f"* {name} starts")
-        self.processes.append(Process(self, name, str(number)))
+        self.processes.append(Process(self, name, str(number), self.job.total if total is None else total))
 
     def later(self, delay_s, action, *arguments):
         """Have a fault end. The quiet period begins after the last of these."""
@@ -73,13 +132,15 @@ class World:
         self._mending = self._mending or self.loop.create_future()
         await asyncio.shield(self._mending)
 
-    def split_outcome(self, members):
+    def split_outcome(self, members, kind):
         """Those for whom a finished collective succeeds."""
-        if not self.splits or len(members) < 2:
+        split = next((split for split in self.splits if len(members) > 1 and split[0](kind)), None)
+        if split is None:
             return members
+        self.splits.remove(split)
         lucky = self.chance.choice(members)
         self.note(f"* a collective succeeds only for {lucky.name}")
-        self.loop.call_later(self.chance.choice([0.002, 0.1]), self.splits.pop(), self, lucky)
+        self.loop.call_later(self.chance.choice([0.002, 0.1]), split[1], self, lucky)
         return [lucky]
 
     def untroubled(self, process):
@@ -94,22 +155,25 @@ class World:
             self.loop.run_until_complete(self._verdict)
         finally:
             logging.disable(logging.NOTSET)
-            self.loop.set_exception_handler(lambda *_: None)
             for process in self.processes:
                 process.alive = False
             while tasks := asyncio.all_tasks(self.loop):
                 for task in tasks:
                     task.cancel()
                 self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
-            self.loop.close()
 
     async def _story(self):
         for instance in self.instances:
             instance.start()
-        await asyncio.sleep(self.chance.choice([0, 3, 3]))  # For so long, a new instance founds no job.
-        for _ in range(self.size):
+        await asyncio.sleep(self.chance.choice([0, 3, 3, 3, 3]))  # For so long, a new instance founds no job.
+        for _ in range(self.job.replicas):
             self.start()
-        for _ in range(self.chance.randint(2, 7)):
+        if not self.job.strikes:
+            await self._demand_the_end()
+            return
+        while len(self.referee.states) < self.job.calm_commits and self.loop.time() < RECOVERY_S:
+            await asyncio.sleep(0.25)
+        for _ in range(self.job.strikes):
             await asyncio.sleep(self.chance.choice([0.01, 0.3, 2, 3]) * self.chance.random() + 0.001)
             faults.strike(self)
         while self.splits or self.loop.time() <= self.last_mending_at:
@@ -118,33 +182,54 @@ class World:
         self.note("* the faults have stopped")
         await self._demand_progress()
 
+    async def _demand_the_end(self):
+        """Without faults, all members finish on one state, which is saved, and no step is done twice."""
+        while not self._is_over([each for each in self.processes if each.alive]):
+            self.referee.require(self.loop.time() < RECOVERY_S, "finish", "a job without faults does not finish")
+            await asyncio.sleep(0.5)
+        referee, last = self.referee, max(self.referee.states)
+        results = {each.state.id for each in self.processes if each.stop_reason == "finished"}
+        referee.require(results == {last} and len(referee.states) == last.step, "finish", f"it ends at {results}")
+        referee.require(self.job.update_reads_all or not referee.failures, "finish", "a failure was reported")
+        saved = not self.job.config.save_every or any(save.position.state_id == last for save in self.disk)
+        referee.require(saved, "lost save", "the job's result is not saved")
+
     async def _demand_progress(self):
         known, deadline = len(self.referee.states), self.loop.time() + RECOVERY_S
         while self.loop.time() < deadline:
             healthy = [each for each in self.processes if each.healthy]
-            for _ in range(self.settings.min_replicas - len(healthy)):
-                self.start()
-            await asyncio.sleep(1)
-            fresh = set(list(self.referee.states.values())[known:])
-            newest_id = max(self.referee.groups, default=0)
-            training = [each for each in healthy if each.state.parent in fresh and each.state.id.quorum_id == newest_id]
-            wanted = min(len(healthy), self.settings.max_replicas or len(healthy))
-            if len(training) >= max(wanted, 1):
+            if self._is_over(healthy) or self._train_together(healthy, set(list(self.referee.states.values())[known:])):
                 return
+            if not any(each.stop_reason == "already_finished" for each in self.processes):
+                for _ in range(self.settings.min_replicas - len(healthy)):
+                    self.start()
+            await asyncio.sleep(0.25)
             if self.loop.time() > deadline - RECOVERY_S + 10:
                 await self._intervene(healthy)
         reason = (await self.instances[0].service.read(JOB, status.summary)).reason
         raise Violation("progress", f"the job does not advance; {reason.code}: {reason.detail}")
+
+    def _is_over(self, healthy):
+        """The job has finished. Only those who came too late for its state may still be waiting."""
+        waiting = (isinstance(each.ranks[0].trainer.awaiting, Ask) for each in healthy)
+        newest = max(self.referee.states, default=None)
+        return self.referee.finished and all(waiting) and not any(p.sound and p.state.id == newest for p in healthy)
+
+    def _train_together(self, healthy, fresh_states):
+        newest_id = max(self.referee.groups, default=(0, 0))[0]
+        training = [each for each in healthy if each.sound and each.state.id.quorum_id == newest_id]
+        training = [each for each in training if each.state.parent in fresh_states and not each.ranks[-1].finishing]
+        return len(training) >= max(min(len(healthy), self.settings.max_replicas or len(healthy)), 1)
 
     async def _intervene(self, healthy):
         """What is left to an operator: all members hang, which looks like a long step, or all is lost."""
         service = self.instances[0].service
         sitting = await service.read(JOB, lambda job, now_ms: {job.seats[name].incarnation for name in job.sitting})
         members = [each for each in self.processes if each.incarnation in sitting]
-        if all(each.hangs for each in members):
-            for each in members:
+        if all(each.hangs or each.catching_up for each in members):
+            for each in [each for each in members if each.hangs]:
                 each.exit()
-        states = [each.state.id for each in healthy if each.whole] + [state.id for state in self.disk]
+        states = [each.state.id for each in healthy if each.sound] + [s.memories[0].state.id for s in self.disk]
         memo = await service.read(JOB, lambda job, now_ms: job.meta.memo)
         states = [state for state in states if not history.is_void(memo, state.quorum_id)]
         code = (await service.read(JOB, status.summary)).reason.code

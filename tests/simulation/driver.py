@@ -1,0 +1,392 @@
+"""One rank of a replica. It runs the product's machine, and carries out each action as `training/driver` does."""
+
+import asyncio
+import contextlib
+
+from lighthouse.core.model.errors import Refusal
+from lighthouse_client.protocol import actions, events, roll_call
+from lighthouse_client.protocol.actions import Heal
+from lighthouse_client.protocol.ballot import Ballot, News, Stop, cast
+from lighthouse_client.protocol.machine import advance
+from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading
+from lighthouse_client.protocol.trainer import Trainer
+from tests.simulation.groups import Seat
+from tests.simulation.states import PIECES, Memory, Save, Share, Work
+
+STATE_LACKING = ("state_void", "would_lose_progress", "no_state")
+FOR_THE_SCRIPT = (actions.Step, actions.Answer, actions.End)
+
+
+class GaveUp(Exception):
+    pass
+
+
+def add_up(kind, rows):
+    return kind(*map(sum, zip(*rows, strict=True)))
+
+
+class Rank:
+    def __init__(self, process, own_seat, initial):
+        self.process, self.own_seat, self.index, self.link = process, own_seat, own_seat.rank, process.link
+        self.world, self.job, self.referee = process.world, process.world.job, process.world.referee
+        self.trainer, self.memory = Trainer(self.job.config, warm_ups=self.job.warm_ups), Memory.of(initial)
+        self.turns, self.finishing = 0, False
+        self.seat = self.quorum = self.work = self.shares = self.ballot = None
+        self.connected = self.asked = self.odd = self.rolling = self.calling_roll = False
+        self.pieces, self.sent = 0, {}  # Of a rolling heal: how many this rank has, and how many each healer of its.
+        self.void_id, self.writing, self.save_failed = 0, False, False
+
+    # The script's side.
+
+    async def next_step(self, total):
+        while True:
+            finish = any(await self.on_all_ranks(self.finishing))
+            outcome = await self.run(events.Next(total, self.data_ended, finish))
+            if not isinstance(outcome, actions.Answer):
+                self.referee.show(self, outcome)
+                return outcome
+
+    async def commit(self, ok):
+        return (await self.run(events.Commit(ok, self.finishing))).committed
+
+    async def exit(self, orderly):
+        if orderly and isinstance(self.trainer.awaiting, actions.Answer):
+            self.finishing = any(await self.on_all_ranks(self.finishing))
+        await self.run(events.Exit(orderly, orderly, self.finishing, self.data_ended))
+
+    async def run(self, event):
+        while True:
+            self.trainer, todo = advance(self.trainer, event)
+            if self.world.traces:
+                self.world.note(f"  {self.process.name}/{self.index}: {brief(event)} -> {', '.join(map(brief, todo))}")
+            for action in todo:
+                if isinstance(action, FOR_THE_SCRIPT):
+                    return action
+                if asyncio.iscoroutine(event := CALLS[type(action)](self, action)):
+                    event = await event
+
+    async def on_all_ranks(self, value):
+        """Every rank's value. All ranks must be at one action and one position."""
+        if self.job.ranks == 1:
+            return [value]
+        return await self.own_seat.gather((type(self.trainer.awaiting).__name__, self.trainer.position), value)
+
+    @property
+    def data_ended(self):
+        return self.memory.state.samples == ()
+
+    @contextlib.contextmanager
+    def blocked(self, *, healing=False, counts=True):
+        if self.index == 0:
+            self.link.blocked_since, self.link.healing = self.world.loop.time() if counts else None, healing
+        yield
+        if self.index == 0:
+            self.link.blocked_since, self.link.healing = None, False
+
+    async def pause(self, longest_s):
+        await asyncio.sleep(self.world.chance.uniform(0.01, longest_s))
+        await self.process.awake()
+        self.link.progress += 1
+
+    def give_up(self, action):
+        self.referee.give_up(self, action.why)
+        self.trainer, _ = advance(self.trainer, events.Interrupted())
+        raise GaveUp
+
+    # Asking.
+
+    async def list_saves(self, action):
+        return (await self.on_all_ranks(self.index == 0 and self._list()))[0]
+
+    async def ask(self, action):
+        self._announce_asking()
+        return (await self.on_all_ranks(self.index == 0 and await self._request(action)))[0]
+
+    def disregard(self, action):
+        self.void_id = action.claim.state_id[0]
+
+    def _announce_asking(self):
+        if self.seat and not self.asked:
+            self.asked = True
+            self.seat.announce("asking for a quorum")
+
+    def _list(self):
+        if self.process.disk_faults:
+            return events.Stopped(self.process.stop) if self.process.stop else events.Failed("no listing")
+        saves = {save.position.state_id: save for save in self.world.disk if save.position.quorum_id > self.void_id}
+        return events.Listed(events.Claim(max(saves), (saves[max(saves)],)) if saves else None)
+
+    async def _request(self, action):
+        if self.process.stop and not action.awaited:
+            return events.Stopped(self.process.stop)
+        try:
+            async for answer in self.link.ask(action):
+                if not isinstance(answer, str | None):
+                    return events.Granted(answer)
+                if self.process.stop:
+                    return events.Stopped(self.process.stop)
+                if answer in STATE_LACKING and isinstance(listed := self._list(), events.Listed):
+                    event = events.StateLacking(listed.newest, void=answer == "state_void")
+                    if advance(self.trainer, event)[1] != [action]:
+                        return event
+        except Refusal as refusal:
+            if refusal.code != "finished":
+                raise
+        return events.JobOver()
+
+    # Seating.
+
+    def sit(self, action):
+        self.quorum, self.asked, group = action.quorum, False, self.referee.admit(self, action.quorum)
+        if not action.kept:
+            old, self.seat, self.connected = self.seat, Seat(self.process, group, action.quorum.replica_rank), False
+            self.rolling = self.calling_roll = False
+            if old:
+                old.abort()
+            self.link.check_seats()
+
+    async def connect(self, action):
+        if not self.connected:
+            with self.blocked():
+                self.connected = await self._succeeded(await self.seat.gather("connect"))
+        return events.Done() if self.connected else events.Failed()
+
+    async def compare(self, action):
+        row, source = action.row, self.quorum.ranks[self.index].recover_src_rank
+        if action.plans_heal and not row.follows:
+            self.pieces = 0
+        self._call_roll(
+            row._replace(source=source, pieces=self.pieces, complete=self.pieces == PIECES), action.plans_heal
+        )
+        with self.blocked():
+            rows, self.calling_roll = (await self.seat.wait() or [None])[-1], False
+            readings = await self.on_all_ranks(rows and roll_call.read(rows, self.seat.rank))
+        if None in readings:
+            return events.Failed()
+        self.sent = {rank: row.pieces for rank, row in enumerate(rows) if row.source == self.seat.rank}
+        return events.Compared(self._heed(readings), roll_call.trainers(rows), roll_call.salvageable(rows))
+
+    async def leave(self, action):
+        if action.announced:
+            self._announce_asking()
+        if self.index == 0:
+            self.referee.leave(self.process, action)
+            await self.link.leave(action)
+        await asyncio.sleep(0.1 * action.announced)
+        if self.seat:
+            self.seat.abort()
+        self.seat = None
+
+    def _call_roll(self, row, plans_heal=False):
+        if row is not None:
+            digest = NO_DIGEST if row.weights == NO_DIGEST else (self.memory.pieces, self.memory.drift)
+            row = row._replace(weights=digest, min_replicas=self.job.min_replicas)
+            self.seat.launch("plan of a heal" if plans_heal else "roll call", row)
+            self.calling_roll = True
+
+    def _heed(self, readings):
+        reading = add_up(Reading, readings)
+        self.odd |= reading.odd > 0
+        if self.odd and self.process.stops_when_odd:
+            self.world.loop.call_later(self.world.chance.uniform(0, 0.1), self.process.request_stop, Stop.PREEMPTED)
+        return reading
+
+    async def _succeeded(self, outcome):
+        if outcome is None:
+            self.seat.abort()
+        return all(await self.on_all_ranks(outcome is not None))
+
+    # Healing.
+
+    async def load(self, action):
+        save = action.claim.handle[0]
+        self.memory = self.memory.spoiled()
+        await self.pause(0.2)
+        if any(await self.on_all_ranks(self.process.disk_faults)):
+            return events.Failed(spoiled=True)
+        self.memory, self.odd = save.memories[self.index], False
+        return events.Loaded(save.position, self.data_ended)
+
+    async def serve(self, action):
+        if serves := bool(self.quorum.ranks[self.index].recover_dst_ranks):
+            self.referee.hand_out(self, "served", in_a_step=action.kind is Heal.OUTLINE)
+        with self.blocked(healing=any(plan.recover_dst_ranks for plan in self.quorum.ranks)):
+            begun = await self.seat.gather(action.kind, serves and (self.memory, self.trainer.position))
+            ended = await self._succeeded(begun and await self.seat.gather("end of the heal"))
+        return events.Done() if ended else events.Failed()
+
+    async def receive(self, action):
+        before, blocking, ended = self.memory, action.kind is Heal.BLOCKING, None
+        with self.blocked(healing=True):
+            self.process.receiving = True
+            if begun := await self.seat.gather(action.kind):
+                theirs, position = begun[self.quorum.ranks[self.index].recover_src_rank]
+                if action.in_place:
+                    self.referee.overwrite(self, theirs)
+                    self.memory = before.spoiled(0 if blocking else self.pieces)
+                await self.pause(0.3 if blocking else 0.03)
+                ended = await self.seat.gather("end of the heal")
+                copy = theirs if blocking else theirs._replace(pieces=self.memory.pieces)
+                if action.kind is Heal.LAST_OUTLINE and not copy.whole:
+                    self.referee.require(self.job.update_reads_all, "pieces", f"{self.process.name} kept stale ones")
+                    ended = None
+            healed, self.process.receiving = await self._succeeded(ended), False
+            if not healed:
+                return events.Failed(spoiled=any(await self.on_all_ranks(bool(begun and action.in_place))))
+        self.referee.healed(self, before, copy)
+        self.memory, self.odd = copy, False
+        return events.Loaded(position, self.data_ended)
+
+    def start_pieces(self, action):
+        if self.sent:
+            self.referee.hand_out(self, "served", in_a_step=True)
+        self.sent = {rank: min(count + 1, PIECES) for rank, count in self.sent.items()}
+        self.seat.launch("pieces", self.memory)
+        self.rolling = True
+
+    def _take_piece(self, memories):
+        if (source := self.quorum.ranks[self.index].recover_src_rank) is not None and self.pieces < PIECES:
+            pieces = list(self.memory.pieces)
+            pieces[self.pieces] = memories[source].pieces[self.pieces]
+            self.memory, self.pieces = self.memory._replace(pieces=tuple(pieces)), self.pieces + 1
+
+    # Stepping.
+
+    def open(self, action):
+        self._call_roll(action.row)
+        samples = self.memory.state.samples or ()
+        if deal := action.deal:
+            self.work = Work(self.memory, samples[deal.rank] if deal.rank < len(samples) else None)
+
+    async def exchange(self, action):
+        self._cast(("step", action.dealt_to), action.vote, self.work, action.rank)
+        return await self.collect(action)
+
+    def send(self, action):
+        self._call_roll(action.row)
+        self._cast(("sync", action.fragment), action.vote, Work(self.memory), action.deal.rank)
+
+    async def collect(self, action):
+        vote, news = self.ballot
+        with self.blocked(counts=not vote.catching_up):
+            outcomes, sums, reading = await self.seat.wait(), None, Reading()
+            if outcomes:
+                self.shares = outcomes[-1]
+                sums = add_up(Ballot, [share.ballot for share in self.shares])
+                reading = roll_call.read(outcomes[0], self.seat.rank) if self.calling_roll else reading
+                if self.rolling:
+                    self._take_piece(outcomes[-2])
+            self.rolling = self.calling_roll = False
+            told = await self.on_all_ranks((sums, reading, vote.discard, news.stop))
+        sums, readings, discards, stops = zip(*told, strict=True)
+        if None in sums:
+            return events.Failed(spoiled=any(discards))
+        self.save_failed &= not (news.save_failed and vote.saver)
+        return events.Tallied(add_up(Ballot, sums), stops[0], self._heed(readings))
+
+    async def confer(self, action):
+        news = self._news()
+        told = await self.on_all_ranks((cast(action.vote, news, leader=self.index == 0), news.stop))
+        return events.Tallied(add_up(Ballot, [ballot for ballot, _ in told]), told[0][1])
+
+    def apply(self, action):
+        if not self.job.config.local_steps:
+            self._commit()
+        self.memory, self.work = self.memory._replace(step=self.memory.step + 1), None
+        self.link.progress += 1
+
+    def merge(self, action):
+        self._commit()
+        return events.Merged(self.data_ended)
+
+    def discard(self, action):
+        self.work = None
+
+    def _news(self):
+        pieces_left = any(count < PIECES for count in self.sent.values())
+        if self.index > 0:
+            return News(Stop.NONE, pieces_left=pieces_left)
+        wanted = self.link.signal is not None and self.link.signal.wants_after(self.quorum.quorum_id)
+        by_the_clock, fewest = self.world.chance.random() < 0.02, self.world.settings.min_replicas
+        return News(self.process.stop, wanted, fewest, by_the_clock, self.save_failed, pieces_left)
+
+    def _cast(self, kind, vote, work, place):
+        self.ballot = (vote, news := self._news())
+        self.seat.launch(kind, Share(cast(vote, news, leader=self.index == 0), work if vote.present else None, place))
+
+    def _commit(self):
+        state = self.referee.commit(self, self.shares)
+        self.memory = self.memory.updated(state, reads_all=self.job.update_reads_all)
+
+    # Saving.
+
+    async def start_save(self, action):
+        save, busy = await self._capture(), any(await self.on_all_ranks(self.writing))
+        if self.index == 0 and not busy:
+            self.writing = True
+            self.world.loop.call_later(self.world.chance.choice([0.05, 0.05, 1.5]), self._end_write, save)
+        return events.Saved(not busy)
+
+    async def save_alone(self, action):
+        save = await self._capture()
+        await self.pause(0.1)
+        return events.Saved((await self.on_all_ranks(self.index == 0 and self._write(save)))[0])
+
+    async def save_together(self, action):
+        saved = action.writes and (await self.save_alone(action)).ok
+        with self.blocked():
+            rows = await self.seat.gather("save", saved)
+            met = await self._succeeded(rows)
+        return events.Saved(any(rows)) if met else events.Failed()
+
+    async def _capture(self):
+        self.referee.hand_out(self, "saved")
+        return Save(self.trainer.position, tuple(await self.on_all_ranks(self.memory)))
+
+    def _end_write(self, save):
+        self.writing = False
+        self.save_failed = self.process.alive and not self._write(save)
+
+    def _write(self, save):
+        if save.position.commits and not self.process.disk_faults:
+            self.world.disk.append(save)
+        return not self.process.disk_faults
+
+
+def brief(step):
+    if isinstance(step, events.Granted | actions.Sit):
+        return f"{type(step).__name__}({step.quorum.quorum_id}{', closing' * step.quorum.closing})"
+    if isinstance(step, events.Tallied):
+        return f"Tallied({', '.join(f'{name}={n}' for name, n in step.sums._asdict().items() if n)})"
+    return type(step).__name__ if len(text := repr(step)) > 70 else text.removesuffix("()")
+
+
+CALLS = {
+    actions.Poke: lambda rank, action: rank.link.poke(),
+    actions.BackOff: lambda rank, action: asyncio.sleep(0.3),
+    actions.Retire: lambda rank, action: rank.seat.abort(),
+    **dict.fromkeys((actions.ReportSeat, actions.ReportMismatch, actions.KeepResult), lambda rank, action: None),
+    actions.GiveUp: Rank.give_up,
+    actions.ListSaves: Rank.list_saves,
+    actions.Disregard: Rank.disregard,
+    actions.Ask: Rank.ask,
+    actions.Sit: Rank.sit,
+    actions.Connect: Rank.connect,
+    actions.Compare: Rank.compare,
+    actions.Leave: Rank.leave,
+    actions.Load: Rank.load,
+    actions.Serve: Rank.serve,
+    actions.Receive: Rank.receive,
+    actions.StartPieces: Rank.start_pieces,
+    actions.Open: Rank.open,
+    actions.Exchange: Rank.exchange,
+    actions.Confer: Rank.confer,
+    actions.Apply: Rank.apply,
+    actions.Discard: Rank.discard,
+    actions.Send: Rank.send,
+    actions.Collect: Rank.collect,
+    actions.Merge: Rank.merge,
+    actions.StartSave: Rank.start_save,
+    actions.SaveAlone: Rank.save_alone,
+    actions.SaveTogether: Rank.save_together,
+}

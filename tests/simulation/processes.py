@@ -1,0 +1,97 @@
+"""A replica: its ranks, the script that each runs, and what is wrong with it."""
+
+import asyncio
+
+from lighthouse_client.protocol import actions, events
+from lighthouse_client.protocol.ballot import Stop
+from tests.simulation.driver import GaveUp, Rank
+from tests.simulation.groups import Group, Seat
+from tests.simulation.link import Link
+from tests.simulation.states import State
+
+
+class Process:
+    def __init__(self, world, name, incarnation, total):
+        self.world, self.name, self.incarnation, self.total = world, name, incarnation, total
+        self.instance = world.chance.randrange(len(world.instances))
+        self.alive, self.stop, self.stop_reason, self.receiving = True, Stop.NONE, None, False
+        # How many faults of each kind are on it. A cut is from the lighthouse, and an isolation from its peers.
+        self.freezes = self.hangs = self.cuts = self.isolations = self.disk_faults = 0
+        self.troubled_at = world.loop.time()
+        self.stops_when_odd = False
+        self.whims = {}  # What the script does out of the ordinary, by how many steps it has been given.
+        self.link = Link(self)
+        own, initial = Group(world, 0, world.job.ranks), State(samples=world.job.samples)
+        self.ranks = [Rank(self, Seat(self, own, index), initial) for index in range(own.size)]
+        self.tasks = [world.spawn(self._run_script(rank)) for rank in self.ranks]
+        self._running = own.size
+
+    @property
+    def healthy(self):
+        return self.alive and not (self.freezes or self.hangs or self.cuts or self.isolations)
+
+    @property
+    def state(self):
+        return self.ranks[0].memory.state
+
+    @property
+    def sound(self):
+        return all(rank.memory.whole and not rank.odd for rank in self.ranks)
+
+    @property
+    def catching_up(self):
+        return not self.sound and isinstance(self.ranks[0].trainer.awaiting, actions.Exchange)
+
+    def exit(self):
+        self.alive = False
+        for rank in self.ranks:
+            if rank.seat:
+                rank.seat.abort()
+        for task in self.tasks:
+            task.cancel()
+
+    def request_stop(self, why):
+        self.stop = max(self.stop, why)
+        if self.receiving and self.ranks[0].seat:
+            self.ranks[0].seat.abort()
+
+    def plan(self, whim):
+        self.whims[max(rank.turns for rank in self.ranks) + 1] = whim
+
+    async def awake(self, *, hangs=False):
+        while self.alive and (self.freezes or (hangs and self.hangs)):
+            await self.world.next_mending()
+
+    async def _run_script(self, rank):
+        await self.link.configure()
+        try:
+            orderly = await self._loop(rank)
+            await rank.exit(orderly)
+        except GaveUp:
+            await rank.exit(orderly=False)
+        self._running -= 1
+        if not self._running:
+            self.world.note(f"{self.name} ends: {self.stop_reason}")
+            self.exit()
+
+    async def _loop(self, rank):
+        """The body of the `with` block. False if it raises."""
+        last = rank is self.ranks[-1]  # What one rank may do without the others, the last does.
+        while isinstance(outcome := await rank.next_step(self.total), actions.Step):
+            rank.turns += 1
+            whim = self.whims.get(rank.turns)
+            await asyncio.sleep(self.world.job.step_s)
+            await self.awake(hangs=True)
+            if whim in ("break in the step", "raise"):
+                return whim != "raise"
+            rank.finishing |= last and whim in ("finish", "finish, commit and break")
+            committed = await rank.commit(ok=not (last and whim == "discard"))
+            rank.finishing |= last and whim == "commit, finish and break"
+            if whim and whim.endswith("break"):
+                return True
+            if committed and whim == "catch an error in the update":
+                rank.memory = rank.memory.spoiled()
+                await rank.run(events.Interrupted(spoiled=True))
+        self.stop_reason = outcome.reason
+        await asyncio.sleep(0.05)
+        return True

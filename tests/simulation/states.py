@@ -1,0 +1,77 @@
+"""What stands in for tensors. The referee goes by these, and never by what a trainer's machine believes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lighthouse.core.model.records import INITIAL, StateId
+from lighthouse_client.protocol.ballot import Ballot
+from lighthouse_client.protocol.position import Position
+
+PIECES = 3
+
+
+@dataclass(eq=False)
+class State:
+    """The outcome of a commit, or one process's initial weights. The same bits are the same object."""
+
+    id: StateId = INITIAL
+    parent: "State | None" = None
+    samples: tuple | None = None
+    """Those that are left to train on, if the job has a sampler. In a step, member number r gets the r-th."""
+
+    def line(self):
+        """This state and all that it descends from, newest first, without the weights at step 0."""
+        state = self
+        while state.parent is not None:
+            yield state
+            state = state.parent
+
+
+class Memory(NamedTuple):
+    """What one rank holds."""
+
+    state: State
+    """Which state its small parts are from."""
+    pieces: tuple
+    """Which state each of its large tensors is from. None for one that is garbage."""
+    step: int = 0
+    drift: int = 0
+    """Above 0, something has changed the weights on this replica alone, or on the one that it copied."""
+
+    @classmethod
+    def of(cls, state):
+        return cls(state, (state,) * PIECES)
+
+    @property
+    def whole(self):
+        return self.pieces == (self.state,) * PIECES
+
+    def spoiled(self, kept=0):
+        return self._replace(pieces=self.pieces[:kept] + (None,) * (PIECES - kept))
+
+    def updated(self, state, *, reads_all=False):
+        """An update keeps the good pieces level. One that `reads_all` weights does so only if all are good."""
+        good = self.whole or not reads_all
+        pieces = tuple(state if good and piece is state.parent else None for piece in self.pieces)
+        return self._replace(state=state, pieces=pieces)
+
+
+class Work(NamedTuple):
+    """A step's gradients, or a fragment's local steps."""
+
+    memory: Memory
+    sample: int | None = None
+
+
+class Share(NamedTuple):
+    """One member's part in an attempt at a commit."""
+
+    ballot: Ballot
+    work: Work | None
+    place: int | None
+    """The row that it fills in the table from which the sampler learns whose samples were trained on."""
+
+
+class Save(NamedTuple):
+    position: Position
+    memories: tuple
