@@ -89,7 +89,7 @@ def check_against_one_process(history, weights):
     assert_near(weights, list(model.parameters()), atol=1e-5)
 
 
-@pytest.mark.parametrize(("way", "ranks"), [("sampler", 1), ("stream", 1), ("fsdp", 2)])
+@pytest.mark.parametrize(("way", "ranks"), [("sampler", 1), ("stream", 1), ("fsdp", 2), ("ddp", 2)])
 def test_tokens_count_alike_whoever_holds_them(run, settings, incidents, tmp_path, way, ranks):
     settings(min_replicas=3)
     a, b, c = (run.start_ranks(name, ranks, train, way) for name in "abc")

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from lighthouse_client.training import DiLoCo, ElasticSampler, Options
-from lighthouse_client.training.checkpoints import files as checkpoint_files
+from lighthouse_client.training.checkpoints import catalog
+from lighthouse_client.training.checkpoints.storage import open_directory
 from tests.harness import trainer
 from tests.harness.journal import JournaledReplica
 from tests.replica.test_arithmetic import loss_for, make
@@ -120,7 +121,7 @@ def leave_the_loop(directory, preempted):
 @pytest.mark.parametrize("preempted", [True, False])
 def test_the_last_replica_saves_when_the_script_leaves_its_loop(run, tmp_path, preempted):
     finish(run, "a", leave_the_loop, tmp_path / "saves", preempted)
-    assert [each.step for each in checkpoint_files.find(tmp_path / "saves")] == [4]
+    assert [each.step for each in catalog.find(open_directory(tmp_path / "saves"))] == [4]
 
 
 def warm_up_first():

@@ -206,8 +206,7 @@ class Replica:
         """
         if not self._driver.in_step:
             raise ConfigurationError("call commit() once in each step of steps()")
-        self._driver.stepping.tally.reduction.give(means, sums)
-        self._context.sync.weighing.conclude()
+        self._driver.stepping.prepare_commit(bool(ok), means, sums)
         return self._driver.commit(bool(ok))
 
     def finish(self) -> None:
@@ -224,7 +223,8 @@ class Replica:
         sync = self._context.sync
         before, sync.accumulating = sync.accumulating, True
         try:
-            yield
+            with sync.ddp.no_sync():
+                yield
         finally:
             sync.accumulating = before
 

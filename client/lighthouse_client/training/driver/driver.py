@@ -42,13 +42,14 @@ class Driver:
         self.stepping = stepping = Stepping(context, seating, saving, rolling)
         asking = Asking(context, lambda: seating.address, self._changes_request)
         healing = Healing(context, seating, rolling)
+        self._asking = asking
         self._calls: dict[type[actions.Action], Callable[[Any], Any]] = {
             actions.Poke: lambda action: context.link.poke(),
             actions.GiveUp: self._give_up,
             actions.BackOff: asking.back_off,
             actions.ListSaves: asking.list_saves,
             actions.Disregard: asking.disregard,
-            actions.Ask: asking.ask,
+            actions.Ask: self._ask,
             actions.Sit: self._sit,
             actions.Connect: seating.connect,
             actions.ReportSeat: seating.report_seat,
@@ -131,6 +132,7 @@ class Driver:
 
     def close(self) -> None:
         self.context.sync.close()
+        self.stepping.checks.close()
         self._rolling.close()
         self.seating.close()
         if self.context.source is not None:
@@ -191,6 +193,10 @@ class Driver:
                 with contextlib.suppress(Exception):  # The first error is the one that the script should see.
                     self._calls[type(action)](action)
             raise
+
+    def _ask(self, action: actions.Ask) -> events.Event:
+        self.stepping.checks.weights()  # Any quorum may have this replica serve them.
+        return self._asking.ask(action)
 
     def _changes_request(self, event: events.Event) -> bool:
         return advance(self.trainer, event)[1] != [self.trainer.awaiting]

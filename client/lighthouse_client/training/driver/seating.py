@@ -14,6 +14,7 @@ from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading, Row
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousServer
 from lighthouse_client.training.driver.context import Context
+from lighthouse_client.training.driver.drift import Drift
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.sync.channel import Channel
 
@@ -29,6 +30,7 @@ class Seating:
         self.deal: actions.Deal | None = None
         """This replica's place when it last became ready to train."""
         self._context = context
+        self._drift = Drift(context)
         self._server: RendezvousServer | None = None
         self._seat: tuple[Quorum, Channel] | None = None
         self._connected = False
@@ -120,14 +122,7 @@ class Seating:
     def report_mismatch(self, action: actions.ReportMismatch) -> None:
         if action.odd:
             self._context.link.add(digest_mismatches=1)
-        if self._context.ranks.rank == 0:
-            logger.error(
-                "the replicas' parameters differ at step %d, and this replica's are %s%s. Something that affects the "
-                "weights is not the same everywhere: is it missing from `state`?",
-                self._context.position.step,
-                "among the odd ones" if action.odd else "like most others'",
-                "; it will heal" if action.heals else "",
-            )
+        self._drift.report_mismatch(odd=action.odd, heals=action.heals)
 
     def start_roll_call(self, row: Row) -> Callable[[], list[Row]]:
         """The function that is returned waits for all rows, and may raise PeerError."""
@@ -139,9 +134,8 @@ class Seating:
             layout=zlib.crc32(repr((shared, context.sync.layout())).encode()),
             min_replicas=context.link.min_replicas,
         )
-        rows = self.channel.gather(row)
         self.roll_calls += 1
-        return lambda: [Row(*each) for each in rows()]
+        return self._drift.gather(self.channel, row)
 
     def compare(self, row: Row) -> tuple[events.Event, list[Row]]:
         with self._context.link.blocked():

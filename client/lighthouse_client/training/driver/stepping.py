@@ -11,6 +11,7 @@ from lighthouse_client.protocol.ballot import Ballot, News, Stop, Vote, cast
 from lighthouse_client.protocol.roll_call import Reading, Row
 from lighthouse_client.training.data.source import Reports
 from lighthouse_client.training.driver import reports
+from lighthouse_client.training.driver.checks import Checks
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.saving import Saving
@@ -20,6 +21,7 @@ from lighthouse_client.training.errors import ReplicaError
 from lighthouse_client.training.state.tensors import all_finite
 from lighthouse_client.training.sync.averaging import GradientAveraging
 from lighthouse_client.training.sync.outer_loop import OuterLoop
+from lighthouse_client.training.sync.reduction import Values
 from lighthouse_client.training.sync.synchronizer import Votes
 from lighthouse_client.training.sync.weighing import ABSENT, Share
 
@@ -31,6 +33,7 @@ class Stepping:
         self.deal: actions.Deal | None = None
         """The script's place in the present step, or the last."""
         self.tally = Tally(context)
+        self.checks = Checks(context)
         self._context = context
         self._seating = seating
         self._saving = saving
@@ -51,6 +54,11 @@ class Stepping:
         context, deal, share = self._context, action.deal, ABSENT
         in_quorum = deal is not None and deal.quorum_id > 0
         self._opened_at = time.monotonic() if in_quorum else None
+        if in_quorum:
+            self.checks.begin_step()
+            # Weights that are not finite show in the next gradient, which saves reading them after every update.
+            if self.tally.take_alarm() or action.row is not None:
+                self.checks.weights()
         self._start_roll_call(action.row)
         if deal is not None:
             self.deal = deal
@@ -61,6 +69,12 @@ class Stepping:
             context.sync.begin_step(self._seating.group if in_quorum else None, audit=action.row is not None)
         else:
             self._outer_loop.begin_step()
+
+    def prepare_commit(self, ok: bool, means: Values, sums: Values) -> None:
+        self.tally.reduction.give(means, sums)
+        if ok:
+            self.checks.parameters()
+        self._context.sync.weighing.conclude()
 
     def exchange(self, action: actions.Exchange) -> events.Event:
         if not action.vote.present:
@@ -93,6 +107,7 @@ class Stepping:
         self._context.sync.apply()
         self._context.link.advance()
         self._applied = True
+        self.checks.note_commit(with_others=self.deal is not None and self.deal.size > 1)
         if action.salvaged and self._opened_at is not None:
             self._context.link.add(salvaged_steps=1)
 
@@ -162,6 +177,7 @@ class Stepping:
             failed, failure = tally.agree_on_slots(self._seating.channel)
         if failed:
             return self._seating.failed(failure)
+        self.checks.rates(context.sync)
         context.sync.scale = context.sync.weighing.scale_for(tally.weights)
         return outcome if tally.conclude() else dataclasses.replace(outcome, sums=outcome.sums._replace(discard=1))
 

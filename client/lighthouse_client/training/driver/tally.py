@@ -31,6 +31,7 @@ class Tally:
         self._context = context
         self._weighing = context.sync.weighing
         self._lacks_slots = False
+        self._alarm = False
         self._values: Sequence[float] = ()
 
     def own(self, scope: object) -> list[float]:
@@ -46,6 +47,12 @@ class Tally:
     def hear(self, sums: Sequence[float]) -> None:
         self.not_finite, self._lacks_slots = sums[_NOT_FINITE] > 0, sums[_LACKS_SLOTS] > 0
         self.weights, self._values = Weights(*sums[_WEIGHTS:_VALUES]), sums[_VALUES:]
+        self._alarm = self._alarm or self.not_finite
+
+    def take_alarm(self) -> bool:
+        """Whether a sum of gradients was not finite since the last call."""
+        alarm, self._alarm = self._alarm, False
+        return alarm
 
     @property
     def needs_second_round(self) -> bool:

@@ -93,7 +93,7 @@ class TrainingState:
             "optimizer": self.optimizer.state_dict(),
             "groups": self._groups(),
             "first_rates": self._job_rates,
-            "state": {name: _capture(value) for name, value in self.extra.items()},
+            "state": {name: capture_value(value) for name, value in self.extra.items()},
             "parameters": [each.detach() for each in self._foreign],
             "trainable": [each.requires_grad for each in self.parameters],
         }
@@ -173,7 +173,7 @@ def _find(kind: type[T], value: Any, path: Path) -> Iterator[tuple[Path, T]]:
             yield from _find(kind, item, (*path, key))
 
 
-def _capture(value: Any) -> Any:
+def capture_value(value: Any) -> Any:
     if isinstance(value, torch.nn.Module):
         return PlainNames(value).state_dict()
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
@@ -185,9 +185,9 @@ def _capture(value: Any) -> Any:
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
     if type(value) is dict:
-        return {key: _capture(item) for key, item in value.items()}
+        return {key: capture_value(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_capture, value))
+        return type(value)(map(capture_value, value))
     return value
 
 

@@ -4,13 +4,16 @@ An operation of a failed group may go on writing to its tensor. So nothing of th
 directly, and these buffers are thrown away with the group.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 import torch
 
 from lighthouse_client.training.errors import StateError
-from lighthouse_client.training.state.tensors import local
+from lighthouse_client.training.state.tensors import checksum_all, local
+
+_LARGE_ELEMENTS = 2**18
+_ALIGNED_ELEMENTS = 16
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,18 +47,135 @@ def split_by_size(tensors: Sequence[torch.Tensor], limit_bytes: int) -> list[lis
     return sorted([*full, *(indices for indices, _ in filling.values())], key=lambda indices: indices[-1])
 
 
+class Bucket:
+    """The gradients of some parameters, side by side in `flat`."""
+
+    def __init__(self, parameters: list[torch.Tensor], flat: torch.Tensor, views: list[torch.Tensor]) -> None:
+        self.parameters = parameters
+        self.flat = flat
+        self.views = views
+        self.weight = 0.0
+
+    def fill(self, weight: float, stand_ins: Mapping[int, torch.Tensor] | None = None) -> None:
+        """`stand_ins` are read in place of the gradients of the parameters with those ids."""
+        self.weight, stand_ins = weight, stand_ins or {}
+        gradients = [stand_ins.get(id(each), each.grad) for each in self.parameters] if weight else []
+        given = [(view, plain(each)) for view, each in zip(self.views, gradients, strict=False) if each is not None]
+        if len(given) < len(self.views):  # The loss of an empty batch is NaN, and 0 times that is too.
+            self.flat.zero_()
+        # One pass over memory on a CPU, and two launches in all on a GPU.
+        large = self.flat.is_cpu and self.flat.numel() >= _LARGE_ELEMENTS
+        if large and all(view.dtype == each.dtype for view, each in given):
+            for view, each in given:
+                torch.mul(each, weight, out=view)
+        elif given:
+            copy_all(*zip(*given, strict=True))
+            self.flat.mul_(weight)
+
+    def spread(self, used: Sequence[float], scale: float) -> None:
+        """A parameter that no member used keeps no gradient, so that the optimizer passes it over."""
+        if scale != 1:
+            self.flat.mul_(scale)
+        targets, sources = [], []
+        for parameter, view, users in zip(self.parameters, self.views, used, strict=True):
+            if not (users and scale):
+                parameter.grad = None
+            elif not self._lend(parameter, view):
+                if (gradient := parameter.grad) is None:
+                    gradient = parameter.grad = torch.zeros_like(parameter)
+                targets.append(plain(gradient))
+                sources.append(view)
+        copy_all(targets, sources)
+
+    def _lend(self, parameter: torch.Tensor, view: torch.Tensor) -> bool:
+        return False
+
+
+class EarlyBucket(Bucket):
+    """A bucket that can be sent during the backward pass.
+
+    If it `lends`, its own memory becomes the parameters' gradients, which saves copying them. A script that still holds
+    any of that memory at the next fill keeps it, and gets copies from then on.
+    """
+
+    def __init__(self, parameters: list[torch.Tensor], device: torch.device, *, lends: bool) -> None:
+        super().__init__(parameters, *_allocate(parameters, device))
+        self.ready: set[int] = set()
+        self.sent: list[object] = []
+        """`versions()` when it was sent."""
+        self._lends = lends
+        self._holders: int | None = None  # Of its memory, before that was lent.
+        self._streams: set[torch.cuda.Stream] = set()
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self.ready) == len(self.parameters)
+
+    def note_ready(self, parameter: torch.Tensor) -> None:
+        self.ready.add(id(parameter))
+        self.sent = []  # If it has gone already, this is a second backward pass.
+        if (stream := current_stream(self.flat.device)) is not None:
+            self._streams.add(stream)
+
+    def fill(self, weight: float, stand_ins: Mapping[int, torch.Tensor] | None = None) -> None:
+        if self._holders is not None and _holders_of(self.flat) > self._holders:
+            self.flat, self.views = _allocate(self.parameters, self.flat.device)
+            self._lends = not weight  # A member that has run no step has had no reason to drop its gradients.
+        self._holders = None
+        # FSDP finishes gradients on a stream of its own, and autograd finishes those of plain parameters on another.
+        if self._streams and (current := current_stream(self.flat.device)) is not None:
+            for stream in self._streams - {current}:
+                current.wait_stream(stream)
+            self._streams.clear()
+        super().fill(weight, stand_ins)
+
+    def versions(self, audit: bool) -> list[object]:
+        """Differs once a gradient has changed. A change through `.data` shows only in an audit, which reads them."""
+        gradients = [parameter.grad for parameter in self.parameters]
+        marks = [None if each is None else (id(each), each._version + plain(each)._version) for each in gradients]
+        return [*marks, audit and checksum_all(each for each in gradients if each is not None)]
+
+    def spread(self, used: Sequence[float], scale: float) -> None:
+        self._holders = _holders_of(self.flat) if self._lends else None
+        super().spread(used, scale)
+
+    def _lend(self, parameter: torch.Tensor, view: torch.Tensor) -> bool:
+        fits = (parameter.dtype, parameter.device, parameter.stride()) == (view.dtype, view.device, view.stride())
+        if lent := self._lends and fits and type(parameter) is torch.nn.Parameter:
+            parameter.grad = view.data  # With a version counter of its own.
+        return lent
+
+
+def _allocate(parameters: list[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    like = [plain(each) for each in parameters]
+    dtype = torch.float32 if like[0].dtype == torch.float16 else like[0].dtype  # Times a count, float16 overflows.
+    # GPU kernels sum in another order at an odd address, which would give members that lend other bits than the rest.
+    sizes = [-(-each.numel() // _ALIGNED_ELEMENTS) * _ALIGNED_ELEMENTS for each in like]
+    flat = torch.zeros(sum(sizes), dtype=dtype, device=device)
+    return flat, [part[: each.numel()].view(each.shape) for part, each in zip(flat.split(sizes), like, strict=True)]
+
+
+def _holders_of(tensor: torch.Tensor) -> int:
+    """How many tensors share this one's memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def current_stream(device: torch.device) -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
 class ModuleBuffers:
-    """A model's persistent buffers, such as BatchNorm's statistics, which every forward pass changes.
+    """The models' persistent buffers, such as BatchNorm's statistics, which every forward pass changes.
 
     The first member's are spread by summing them with the others' zeros. Floats of up to 32 bits come through that
     as they are, and other types as their single bytes.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, models: Iterable[torch.nn.Module]) -> None:
         # By name, because a module may put a new tensor in a buffer's place.
         self._places = [
             (module._buffers, name)
-            for module in model.modules()
+            for module in dict.fromkeys(each for model in models for each in model.modules())
             for name, buffer in module._buffers.items()
             if buffer is not None and name not in module._non_persistent_buffers_set
         ]

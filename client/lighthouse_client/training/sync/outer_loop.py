@@ -79,6 +79,12 @@ class OuterLoop(Synchronizer):
         if self._outer is not None:
             self._outer.load_state_dict(state["outer_optimizer"])
 
+    def check_trainable(self) -> None:
+        super().check_trainable()
+        synced = {id(each) for fragment in self._fragments for each in fragment}
+        if any(each.requires_grad and id(each) not in synced for each in self.state.parameters):
+            raise StateError("a parameter was unfrozen after the Replica was made, so it is in no fragment")
+
     def begin_step(self) -> None:
         self._take_initial_weights()
         self.watch_gradients()
@@ -94,8 +100,6 @@ class OuterLoop(Synchronizer):
     @torch.no_grad()
     def send(self, channel: Channel, number: int | None, votes: Votes, commits: int, *, gives_buffers: bool) -> None:
         """Start to sync one fragment, or with None, all of them."""
-        if sum(each.requires_grad for each in self.state.parameters) > sum(map(len, self._fragments)):
-            raise StateError("a parameter was unfrozen after the Replica was made, so it is in no fragment")
         numbers = range(len(self._fragments)) if number is None else [number]
         # A GPU that has room for one fragment's buckets may have none for all.
         device = CPU if self._offload or len(numbers) > 1 else self.state.device

@@ -12,6 +12,7 @@ from lighthouse_client.protocol.ballot import Ballot
 from lighthouse_client.training.state.tensors import checksum_all
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import ModuleBuffers
+from lighthouse_client.training.sync.ddp import DdpWrappers
 from lighthouse_client.training.sync.weighing import Weighing
 
 
@@ -28,10 +29,12 @@ class Votes(NamedTuple):
 class Synchronizer(ABC):
     def __init__(self, state: TrainingState, bucket_mb: float) -> None:
         self.state = state
-        self.buffers = ModuleBuffers(state.model)
+        self.buffers = ModuleBuffers(state.modules().values())
         self.bucket_bytes = round(bucket_mb * 2**20)
         self.weighing = Weighing(state)
+        self.ddp = DdpWrappers(state)
         self.accumulating = False
+        self.gradients_seen = 0
         self._hooks: dict[int, RemovableHandle] = {}
 
     def watch_gradients(self) -> None:
@@ -55,8 +58,14 @@ class Synchronizer(ABC):
     def close(self) -> None:
         """Take everything off the model."""
         self.weighing.close()
+        self.ddp.close()
         for hook in self._hooks.values():
             hook.remove()
+
+    def check_trainable(self) -> None:
+        """Refuse a step whose parameters cannot be kept level."""
+        if self.ddp:
+            self.ddp.check()
 
     def digest(self) -> int:
         return checksum_all(self.shared_weights())
@@ -67,6 +76,7 @@ class Synchronizer(ABC):
         self.state.drop_gradients()
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
+        self.gradients_seen += 1
         self.weighing.note_gradient(last_pass=not self.accumulating)
 
     def _layout_of(self, tensors: Sequence[torch.Tensor], *more: object) -> int:

@@ -10,7 +10,22 @@ from lighthouse_client.training.sync.buckets import ModuleBuffers, views_of
 from lighthouse_client.training.sync.channel import Channel
 
 _CHECK_DIGITS = 3
-_HEADER = 2 + 2 * _CHECK_DIGITS  # The stamp, whether the member gives a check, and each digit of it with its square.
+_HEADER = 2 + 2 * _CHECK_DIGITS  # The stamp and a fingerprint.
+
+
+def fingerprint(value: object) -> list[int]:
+    """Numbers whose sums tell `all_equal` whether the members give the same value. None abstains."""
+    if value is None:
+        return [0] * (1 + 2 * _CHECK_DIGITS)
+    code = zlib.crc32(repr(value).encode())
+    digits = [code >> (5 * index) & 31 for index in range(_CHECK_DIGITS)]
+    return [1, *digits, *(digit * digit for digit in digits)]
+
+
+def all_equal(sums: Sequence[float]) -> bool:
+    # The digits are all equal exactly if they have no variance.
+    givers, *digits = sums
+    return all(givers * digits[_CHECK_DIGITS + index] == digits[index] ** 2 for index in range(_CHECK_DIGITS))
 
 
 class Tail:
@@ -30,21 +45,17 @@ class Tail:
         if self._buffer_views:
             self._buffers.write(self._buffer_views) if gives_buffers else self._buffer_part.zero_()
         self._stamp = channel.next_stamp()
-        header = [self._stamp] + [0] * (_HEADER - 1)
-        if check is not None:
-            code = zlib.crc32(repr(check).encode())
-            digits = [code >> (5 * index) & 31 for index in range(_CHECK_DIGITS)]
-            header[1:] = 1, *digits, *(digit * digit for digit in digits)
-        self._count_part.copy_(torch.tensor([*header, *counts], dtype=self.flat.dtype))
+        # From pageable memory, the copy would hold the host until the GPU has finished the backward pass.
+        numbers = [self._stamp, *fingerprint(check), *counts]
+        pinned = torch.tensor(numbers, dtype=self.flat.dtype, device="cpu", pin_memory=self.flat.is_cuda)
+        self._count_part.copy_(pinned, non_blocking=True)
         return channel.group.all_reduce(self.flat)
 
     def read(self, channel: Channel) -> list[float]:
         """The sums of the counts. Raises PeerError, on all members alike, if their checks differ."""
         sums: list[float] = self._count_part.tolist()
-        stamps, givers, *digits = sums[:_HEADER]
-        channel.check_stamp(self._stamp, stamps)
-        # The digits are all equal exactly if they have no variance.
-        if any(givers * digits[_CHECK_DIGITS + index] != digits[index] ** 2 for index in range(_CHECK_DIGITS)):
+        channel.check_stamp(self._stamp, sums[0])
+        if not all_equal(sums[1:_HEADER]):
             channel.fail("the members are not on the same step, or do not train the same parameters")
         return sums[_HEADER:]
 

@@ -1,0 +1,111 @@
+"""A replica whose ranks are joined by DistributedDataParallel.
+
+Autograd's hooks show a rank's own gradient, which DDP then averages over the ranks in its own buckets. So the members'
+buckets are filled from DDP's, as each of those is finished, and both averages overlap with the backward pass.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from lighthouse_client.connection import logger
+from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.training.errors import StateError
+from lighthouse_client.training.state.training_state import TrainingState
+
+OnAveraged = Callable[[torch.Tensor, torch.Tensor], None]
+
+
+class DdpWrappers:
+    """Every DDP wrapper in the state. Most replicas have none."""
+
+    def __init__(self, state: TrainingState) -> None:
+        modules = dict.fromkeys(each for root in state.modules().values() for each in root.modules())
+        self._wrappers = [each for each in modules if isinstance(each, DistributedDataParallel)]
+        self._owners: dict[int, DistributedDataParallel] = {}
+        self._frozen: list[torch.Tensor] = []
+        for wrapper in self._wrappers:
+            for name, parameter in wrapper.module.named_parameters():
+                if name in wrapper.parameters_to_ignore:
+                    continue
+                if parameter.requires_grad:
+                    self._owners[id(parameter)] = wrapper
+                elif wrapper.process_group.size() > 1:
+                    self._frozen.append(parameter)
+        self._on_averaged: OnAveraged | None = None
+        self._followed: set[DistributedDataParallel] = set()
+        self._unaveraged: set[DistributedDataParallel] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._wrappers)
+
+    def begin_step(self, on_averaged: OnAveraged) -> None:
+        """`on_averaged(parameter, gradient)` is called on any thread, before DDP has written the parameter's `grad`."""
+        self._unaveraged.clear()
+        if self._on_averaged is not None:
+            return
+        self._on_averaged = on_averaged
+        for wrapper in self._wrappers:
+            try:
+                wrapper.register_comm_hook(wrapper, self._average)
+            except RuntimeError:
+                logger.info("DDP has a communication hook already, so replicas average gradients in commit() alone")
+            else:
+                self._followed.add(wrapper)
+
+    def close(self) -> None:
+        self._on_averaged = lambda parameter, gradient: None  # DDP cannot drop a hook.
+
+    def takes(self, parameter: torch.Tensor) -> bool:
+        """This rank's own gradient has arrived. Returns whether DDP has yet to average it."""
+        if (wrapper := self._owners.get(id(parameter))) is None:
+            return False
+        self._unaveraged.add(wrapper)
+        return True
+
+    def check(self) -> None:
+        """Refuse a step that would leave the ranks with different gradients."""
+        if any(each.requires_grad for each in self._frozen):
+            raise StateError("a parameter was unfrozen after the model was wrapped in DDP, which does not average it")
+        if any(each.process_group.size() > 1 for each in self._unaveraged & self._followed):
+            raise ConfigurationError(
+                "DDP has not averaged this step's gradients: call the wrapper itself in the step's last forward pass, "
+                "and outside no_sync()"
+            )
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for wrapper in self._wrappers:
+                stack.enter_context(wrapper.no_sync())
+            yield
+
+    def _average(self, wrapper: DistributedDataParallel, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        self._unaveraged.discard(wrapper)
+        group, flat = wrapper.process_group, bucket.buffer()
+        pairs = list(zip(bucket.parameters(), bucket.gradients(), strict=True))
+
+        def hand_on(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
+            done.value()  # Raises if a rank has gone.
+            assert self._on_averaged is not None
+            for parameter, gradient in pairs:
+                # DDP lays a gradient out as its parameter is, such as channels last, but shows it row by row.
+                dense = torch.empty_like(parameter, device="meta").stride()
+                self._on_averaged(parameter, gradient.as_strided(parameter.shape, dense))
+            return flat
+
+        summed = dist.all_reduce(flat.div_(group.size()), group=group, async_op=True).get_future()
+        averaged: torch.futures.Future[torch.Tensor] = summed.then(hand_on)
+        return averaged
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook: call this once the backward pass is over and DDP has written its gradients."""
+    if torch._C._current_graph_task_id() < 0:  # FSDP's hooks can also be run by hand, outside any pass.
+        return
+    engine = torch.autograd.Variable._execution_engine
+    # DDP's own callback is queued later than this one, but before the one that this one queues.
+    engine.queue_callback(lambda: engine.queue_callback(callback))
