@@ -55,17 +55,19 @@ class Transformer(nn.Module):
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
-    """Also turns on the client's log, which says when the members change and who heals."""
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
-    flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    flags.add_argument("--text", type=Path, help="any text file; by default, text that ships with Python")
-    flags.add_argument("--steps", type=int, default=1000)
+    flags = _common_flags(description)
     flags.add_argument("--batch-size", type=int, default=16, help="samples for each replica in a step")
     flags.add_argument("--min-replicas", type=int, default=1)
     flags.add_argument("--checkpoint-dir", help="save here, and resume from here if every replica dies")
     flags.add_argument("--checkpoint-every", type=int, default=100)
     flags.add_argument("--step-delay-s", type=float, default=0.0, help="a pause in each step, to leave time to watch")
     return flags
+
+
+def framework_flags(description: str | None) -> argparse.Namespace:
+    flags = _common_flags(description)
+    flags.add_argument("--output-dir", required=True, help="for logs and checkpoints; the same for all replicas")
+    return flags.parse_args()
 
 
 def job_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -84,6 +86,15 @@ def digest(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> 
         shard = tensor.to_local() if hasattr(tensor, "to_local") else tensor
         hasher.update(shard.cpu().flatten().view(torch.uint8).numpy().tobytes())
     return hasher.hexdigest()[:16]
+
+
+def _common_flags(description: str | None) -> argparse.ArgumentParser:
+    """Also turns on the client's log, which says when the members change and who heals."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", datefmt="%H:%M:%S", stream=sys.stdout)
+    flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    flags.add_argument("--text", type=Path, help="any text file; by default, text that ships with Python")
+    flags.add_argument("--steps", type=int, default=1000)
+    return flags
 
 
 def _read(path: Path) -> str:
