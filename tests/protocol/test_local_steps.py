@@ -1,0 +1,84 @@
+"""LocalSGD and DiLoCo, where a commit is a sync."""
+
+from lighthouse_client.protocol.actions import (
+    Answer,
+    Ask,
+    Collect,
+    Compare,
+    Confer,
+    Discard,
+    Heal,
+    Merge,
+    Open,
+    Retire,
+    Send,
+    Serve,
+    Step,
+)
+from lighthouse_client.protocol.events import (
+    Commit,
+    Done,
+    Failed,
+    Loaded,
+    Merged,
+    Next,
+)
+from lighthouse_client.protocol.roll_call import NO_DIGEST
+from lighthouse_client.protocol.schedule import Schedule
+from tests.protocol.stories import START, Story, compared, granted, tallied
+
+
+def founder(schedule, total=None, **config):
+    """The second member of a new job. It has copied the first, and is doing step 0."""
+    replica = Story(local_steps=True, schedule=schedule, **config)
+    assert replica.joins(total).diverged
+    replica.hears(granted(1, rank=1, at=START, heal=True), Done(), Loaded(START))
+    replica.on(compared(), Open, Step)
+    return replica
+
+
+def test_survivors_keep_their_local_steps_when_the_first_member_restarts_before_the_first_sync():
+    replica = founder(Schedule(sync_every=3), digest_every=0)
+    replica.trains(2)
+    replica.commits()
+    replica.on(Next(), Send, Collect)
+    request = replica.on(Failed(), Retire, Ask)
+    assert not request.init_sync and not request.diverged, "so the restarted member, which is diverged, heals"
+    assert request.one_source
+
+    replica.hears(granted(2, rank=1, at=START, holders=1))
+    replica.on(Done(), Serve(Heal.BLOCKING))
+    assert replica.on(Done(), Compare).row.weights != NO_DIGEST
+    replica.on(compared(), Send, Collect)
+    assert replica.trainer.position.step == 3
+
+
+def test_a_delayed_sync_is_collected_some_steps_after_it_was_sent():
+    replica = founder(Schedule(sync_every=4, fragments=2, delay=1))
+    replica.trains(1)
+    for fragment in (0, 1):
+        replica.commits()
+        replica.on(Next(), Send, Open, Step)
+        assert replica.actions[0].fragment == fragment
+        replica.commits()
+        replica.on(Next(), Collect)
+        replica.on(tallied(), Merge)
+        replica.on(Merged(), Open, Step)
+    assert replica.trainer.position.state_id == (1, 2)
+
+
+def test_at_the_last_step_every_fragment_is_synced():
+    replica = founder(Schedule(sync_every=10, fragments=2), total=1)
+    replica.commits()
+    replica.on(Next(1), Send, Collect)
+    replica.hears(tallied())
+    replica.on(Merged(), Send, Collect)
+    replica.hears(tallied(wanted=2))
+    assert replica.on(Merged(), Ask).target == 2
+
+
+def test_a_discarded_local_step_is_this_replicas_alone():
+    replica = founder(Schedule(sync_every=3))
+    replica.on(Commit(ok=False), Confer)
+    replica.on(tallied(discard=1), Discard, Answer(False))
+    replica.on(Next(), Open, Step)
