@@ -12,6 +12,8 @@ class JobSettings(TypedDict, total=False):
     progress_grace_s: float | None
     replica_unit: int
     last_call_s: float
+    replace_straggler_after_s: float | None
+    rejoin_backoff_s: float
 
 
 class StateFields(TypedDict, total=False):
@@ -32,18 +34,36 @@ class Saved(TypedDict):
     age_s: float
 
 
+class StepTimes(TypedDict):
+    computing_s: float
+    waiting_s: float
+    longest_s: float
+
+
+class LostRank(TypedDict):
+    rank: int
+    silent_s: float
+    gone: bool
+
+
 class OperatorFields(TypedDict, total=False):
     """What heartbeats and the goodbye carry for the job's status, events and metrics."""
 
     totals: dict[str, float] | None
     incidents: list[Incident]
     saved: Saved | None
+    signalled: bool
+    lost_rank: LostRank | None
 
 
 class HeartbeatFields(StateFields, OperatorFields, total=False):
     progress: int
     healing: bool
     blocked_s: float
+    pace: StepTimes | None
+    idle_s: float
+    watched: bool
+    loss: float | None
     failed_quorum_id: int | None
     observer: bool
     preemption: dict[str, int] | None
@@ -82,7 +102,7 @@ class LeaveFields(OperatorFields, total=False):
 # A lighthouse that does not know one of these is older than this client. Any other unknown field is misspelt.
 FIELD_NAMES = frozenset(
     name for call in (JobSettings, Report, QuorumFields, LeaveFields) for name in call.__annotations__
-) | {"totals.salvaged_steps"}
+) | {"totals.salvaged_steps", "totals.waiting_s"}
 
 
 def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from lighthouse.core.rules.liveness import FAILURES
 from lighthouse.core.rules.quorum import WAIT_CODES
 from lighthouse.core.rules.reports import INCIDENTS
 from lighthouse.core.rules.rounds import CAUSES
+from lighthouse.core.rules.set_aside import REASONS
 from lighthouse.core.views.status import JobSummary
 
 PREFIX = "lighthouse_job_"
@@ -53,8 +54,13 @@ def _last_incidents(job: JobSummary) -> dict[str, float]:
 
 
 def _goodput(job: JobSummary) -> float:
-    elapsed_s = job.totals.get("elapsed_s", 0)
-    return min(job.totals.get("committed_s", 0) / elapsed_s, 1.0) if elapsed_s else math.nan
+    return math.nan if job.goodput is None else job.goodput
+
+
+def _straggler(job: JobSummary) -> dict[str, float]:
+    """One series, which names only the slowest."""
+    slowest = job.straggler
+    return {_label("replica", slowest.replica_id if slowest else ""): slowest.ratio if slowest else 1}
 
 
 def _live(job: JobSummary) -> int:
@@ -71,7 +77,11 @@ FAMILIES = (
     Family("stalled_seconds", "Time since the step last changed.", lambda job: job.stalled_s),
     Family("live_replicas", "Replicas that are alive, spares included.", _live),
     Family("replicas", "Replicas in each role.", _roles),
-    Family("goodput_ratio", "The share of replicas' time spent in committed steps, over the job's life.", _goodput),
+    Family(
+        "goodput_ratio", "The share of replicas' time spent computing committed steps, over the job's life.", _goodput
+    ),
+    Family("straggler_ratio", "The slowest straggler's computing time over the median member's, or 1.", _straggler),
+    Family("set_aside_total", "Times that a replica was set aside.", _totals_by("reason", "set_aside", REASONS)),
     Family("quorum_changes_total", "New quorums.", _totals_by("cause", "quorums", CAUSES)),
     Family("formation_seconds_total", "Time from a round's first request to its new quorum.", _total("formation_s")),
     Family("failures_total", "Failures of replicas.", _totals_by("cause", "failures", FAILURES)),
@@ -90,6 +100,7 @@ FAMILIES = (
     Family("missed_deadlines_total", "Preemption deadlines that were missed.", _total("missed_deadlines")),
     Family("resets_total", "Times that the job was reset.", _total("resets")),
     Family("committed_seconds_total", "Time in committed steps, summed over replicas.", _total("committed_s")),
+    Family("waiting_seconds_total", "The part of that time spent waiting for peers.", _total("waiting_s")),
     Family("elapsed_seconds_total", "Time in the job, summed over replicas.", _total("elapsed_s")),
 )
 

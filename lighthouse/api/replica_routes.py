@@ -17,10 +17,11 @@ from starlette.types import Send
 from lighthouse.api import errors
 from lighthouse.api.asgi import Caller, encode_json, send_json
 from lighthouse.api.job_routes import Done, JobPath
-from lighthouse.core.model.calls import Call, Heartbeat, JobName, Leave, QuorumRequest
+from lighthouse.core.model.calls import Call, Heartbeat, JobName, Leave, Pulse, QuorumRequest
 from lighthouse.core.model.errors import invalid
 from lighthouse.core.model.heal_plan import QuorumResult
 from lighthouse.core.rules.quorum import Wait
+from lighthouse.core.views.diagnosis import PulseAnswer
 from lighthouse.core.views.signals import Signal
 from lighthouse.service.service import Service
 
@@ -48,6 +49,10 @@ async def _quorum(service: Service, job: str, call: QuorumRequest, caller: Calle
 
 async def _heartbeat(service: Service, job: str, call: Heartbeat, caller: Caller, send: Send) -> None:
     await _answer(service, await service.heartbeat(job, call), caller, send)
+
+
+async def _pulse(service: Service, job: str, call: Pulse, caller: Caller, send: Send) -> None:
+    await send_json(send, 200, await service.pulse(job, call))
 
 
 async def _leave(service: Service, job: str, call: Leave, caller: Caller, send: Send) -> None:
@@ -138,6 +143,16 @@ ROUTES = {
             "description": "Send one every `job.heartbeat_interval_s`.",
             "response_model": Signal,
             "responses": errors.documented(409),
+        },
+    ),
+    "pulse": Route(
+        Pulse,
+        _pulse,
+        {
+            "summary": "Give a sign of life during a stall",
+            "description": "It keeps a live replica from falling silent, and brings its stacks and its bad links.",
+            "response_model": PulseAnswer,
+            "responses": errors.documented(),
         },
     ),
     "stream": Route(

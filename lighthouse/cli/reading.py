@@ -1,7 +1,8 @@
-"""`lighthouse status` and `lighthouse events`."""
+"""`lighthouse status`, `lighthouse events` and `lighthouse stacks`."""
 
 import contextlib
 import json
+import shlex
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -70,6 +71,26 @@ def events(remote: Remote, job: str, as_json: bool, follow: bool, interval_s: fl
     _repeat(show, interval_s) if follow else show()
 
 
+@remote_command
+@click.argument("job")
+@_as_json
+def stacks(remote: Remote, job: str, as_json: bool) -> None:
+    """Show where a job's stuck replicas stand, with equal stacks grouped and the odd ones first."""
+    groups = remote.call("GET", job, "?limit=0").get("stacks", [])
+    for group in groups:
+        click.echo(json.dumps(group) if as_json else _stack_view(group))
+    if not groups and not as_json:
+        click.echo("No replica has reported that it is stuck.")
+
+
+def _stack_view(group: dict[str, Any]) -> str:
+    holders = group["holders"]
+    names = ", ".join(each["replica_id"] + (f" (rank {each['rank']})" if each["rank"] else "") for each in holders)
+    state = "was stuck" if group["past"] else "waiting for peers" if group["waiting"] else "stuck"
+    head = f"== {names}: {state} at step {holders[0]['step']}, as of {_duration(holders[0]['age_s'])} ago"
+    return "\n".join(map(printable, [head, *(f"  {line}".rstrip() for line in group["text"].split("\n")), ""]))
+
+
 def _identity(event: dict[str, Any]) -> tuple[int, float]:
     return event["number"], event["time"]
 
@@ -117,6 +138,8 @@ def _job_view(job: dict[str, Any]) -> str:
         lines += ["", table(("REPLICA", "ROLE", "STEP", "LAG", "HEARTBEAT", "NOTE"), rows)]
     if unlisted := sum(job["roles"].values()) - len(rows):
         lines.append(f"... and {unlisted} more; see --limit")
+    if any(not group["past"] for group in job.get("stacks", ())):
+        lines += ["", printable(f"Some replicas are stuck: see `lighthouse stacks {shlex.quote(job['job'])}`")]
     return "\n".join(lines)
 
 
@@ -136,10 +159,12 @@ def _note(replica: dict[str, Any]) -> str:
     notes = [
         replica["healing_from"] and f"healing from {replica['healing_from']}",
         replica["cause"],
+        replica.get("slow_ratio") and f"straggler: computes {replica['slow_ratio']:.1f} times as long",
+        replica.get("set_aside") and f"set aside: {replica['set_aside']}",
         replica["blocked_s"] >= 1 and f"waiting {replica['blocked_s']:.0f} s for peers",
         replica["order"] and f"told to {replica['order']}",
     ]
     return ", ".join(filter(None, notes))
 
 
-COMMANDS = (status, events)
+COMMANDS = (status, events, stacks)

@@ -9,15 +9,16 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lighthouse.core.model.calls import Heartbeat, Leave, Preempt, QuorumRequest
+from lighthouse.core.model.calls import Heartbeat, Leave, Preempt, Pulse, QuorumRequest
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.model.heal_plan import HealPlan
 from lighthouse.core.model.job import Job, Policy
 from lighthouse.core.model.records import Event, Notice, Order
 from lighthouse.core.model.settings import JobSettings, SettingsUpdate
 from lighthouse.core.rules import control, membership, preemption, reports
+from lighthouse.core.rules.diagnosis import pulses
 from lighthouse.core.rules.quorum import Wait
-from lighthouse.core.views import status
+from lighthouse.core.views import diagnosis, status
 from lighthouse.core.views.signals import Signal
 from lighthouse.service.health import Health
 from lighthouse.service.mirror import Command, Mirror, Observer
@@ -30,7 +31,8 @@ T = TypeVar("T")
 _RESUBSCRIBE_S = 0.2
 _REFUSED_SUBSCRIPTION_S = 60.0
 _CHECKS_PER_DISCOVERY = 5
-_ALARMING = {"failure", "progress_lost", "deadline_missed", "duplicate_id", "restored", "reset", *reports.INCIDENTS}
+_ALARMING = {"failure", "progress_lost", "deadline_missed", "duplicate_id", "restored", "reset", "set_aside"}
+_ALARMING.update(reports.INCIDENTS)
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,14 @@ class Service:
             runner,
             lambda job, now_ms: membership.heartbeat(job, now_ms, call),
             lambda _: runner.signal_for(call.replica_id),
+        )
+
+    async def pulse(self, job: str, call: Pulse) -> diagnosis.PulseAnswer:
+        runner = self._runner(job, creates=False)
+        return await self._submit(
+            runner,
+            lambda job, now_ms: pulses.take(job, now_ms, call),
+            lambda _: diagnosis.pulse_answer(runner.job, call),
         )
 
     async def quorum(

@@ -16,6 +16,8 @@ CASES = {
         ("lighthouse_job_live_replicas{}", "3x30", "0x30"),
         ("lighthouse_job_max_step{}", "7x30", "7x30"),
     ],
+    "LighthouseAllHung": [('lighthouse_job_reason{reason="all_hung"}', "1x30", "0x27 1x2")],
+    "LighthouseStraggler": [('lighthouse_job_straggler_ratio{replica="b"}', "1.6x30", "_x25 5x4")],
     "LighthouseNoQuorum": [('lighthouse_job_reason{reason="below_min_replicas"}', "1x30", "0x27 1x2")],
     "LighthouseProgressAtRisk": [('lighthouse_job_reason{reason="would_lose_progress"}', "1x30", "0x30")],
     "LighthouseProgressLost": [("lighthouse_job_lost_steps_total{}", "0x25 9x4", "9x30")],

@@ -11,6 +11,7 @@ const STATES = {
   last_call: ["Last call", "warn"],
   waiting_for_replicas: ["Waiting for replicas", "warn"],
   below_min_replicas: ["Too few replicas", "bad"],
+  all_hung: ["Every member hangs", "bad"],
   no_majority: ["No majority", "bad"],
   no_state: ["Nobody holds a whole state", "bad"],
   state_void: ["Reset", "bad"],
@@ -19,7 +20,7 @@ const STATES = {
 const ROLE_TONES = { training: "good", healing: "warn", waiting: "warn", hung: "bad", dead: "bad" };
 const EVENT_TONES = {
   failure: "bad", progress_lost: "bad", deadline_missed: "bad", duplicate_id: "bad", heal: "good",
-  bad_batch: "warn", bad_weights: "bad", drift: "bad", save_failed: "bad",
+  bad_batch: "warn", bad_weights: "bad", drift: "bad", save_failed: "bad", set_aside: "warn",
 };
 
 let rowLimit = PAGE_ROWS;
@@ -72,7 +73,7 @@ function showJobs(jobs) {
 function showFacts(job) {
   const { totals } = job;
   // A failed collective is left out, since it is nearly always the echo of one of these.
-  const failures = ["disconnected", "silent", "hung", "restarted"].reduce((sum, cause) => sum + (totals[`failures:${cause}`] ?? 0), 0);
+  const failures = ["disconnected", "silent", "hung", "restarted", "rank_gone", "rank_silent"].reduce((sum, cause) => sum + (totals[`failures:${cause}`] ?? 0), 0);
   const facts = [
     ["Step", stepText(job.max_step, job.script_step)],
     ["At this step for", job.stalled_s >= 5 ? duration(job.stalled_s) : "under 5 s"],
@@ -81,7 +82,8 @@ function showFacts(job) {
     ["Replica failures", count(failures)],
     ["Heals", count(totals.heals ?? 0)],
     ["Lost steps", count(totals.lost_steps ?? 0)],
-    ["Goodput", totals.elapsed_s ? `${((100 * (totals.committed_s ?? 0)) / totals.elapsed_s).toFixed(1)}%` : "–"],
+    ["Goodput", job.goodput == null ? "–" : `${(100 * job.goodput).toFixed(1)}%`],
+    ...(job.straggler ? [["Straggler", `${job.straggler.replica_id}, ${job.straggler.ratio.toFixed(1)}×`]] : []),
   ];
   const create = ([name]) => element("div", "", element("dt", "", name), element("dd"));
   syncRows(byId("facts"), facts, ([name]) => name, create, ([, value], [, text]) => put(value, text));
@@ -102,6 +104,8 @@ function noteOn(replica) {
   return [
     replica.healing_from && `healing from ${replica.healing_from}`,
     replica.cause,
+    replica.slow_ratio && `straggler: computes ${replica.slow_ratio.toFixed(1)} times as long`,
+    replica.set_aside && `set aside: ${replica.set_aside}`,
     replica.blocked_s >= 1 && `waiting ${count(replica.blocked_s)} s for peers`,
     replica.order && `told to ${replica.order}`,
   ].filter(Boolean).join(", ");
@@ -134,6 +138,18 @@ function showReplicas(job, filter) {
   syncRows(byId("replica-rows"), listed, (each) => `${job.job}/${each.replica_id}`, create, update);
 }
 
+function showStacks(groups) {
+  byId("stuck").hidden = !groups.length;
+  const create = ({ text, waiting, past }) =>
+    Object.assign(element("details", "", element("summary"), element("pre", "", text)), { open: !waiting && !past });
+  const update = ([summary], { holders, waiting, past }) => {
+    const names = holders.map((each) => each.replica_id + (each.rank ? ` (rank ${each.rank})` : "")).join(", ");
+    const state = past ? "was stuck" : waiting ? "waiting for peers" : "stuck";
+    put(summary, `${names}: ${state} at step ${count(holders[0].step)}`, waiting || past ? "muted" : "bad");
+  };
+  syncRows(byId("stacks"), groups, (each) => `${each.past} ${each.waiting} ${each.text}`, create, update);
+}
+
 function showEvents(events) {
   const create = ({ time, kind, detail }) => element(
     "tr", "", element("td", "number muted", clock(time)), element("td", `text ${EVENT_TONES[kind] ?? ""}`, detail),
@@ -154,6 +170,10 @@ async function load(name) {
     put(byId("reason-detail"), job.reason.detail);
     showFacts(job);
     drawPlot(byId("plot"), steps, events);
+    const losses = steps.filter((each) => each.loss != null);
+    byId("losses").hidden = !losses.length;
+    if (losses.length) drawLoss(byId("loss"), losses);
+    showStacks(job.stacks);
     showReplicas(job, filter);
     showEvents(events);
   };

@@ -50,3 +50,19 @@ function drawPlot(svg, points, events) {
     }),
   );
 }
+
+function drawLoss(svg, points) {
+  const { width, height } = svg.getBoundingClientRect();
+  const range = (field) => [Math.min(...points.map((each) => each[field])), Math.max(...points.map((each) => each[field]))];
+  const [[low, high], [first, last]] = [range("loss"), range("max_step")];
+  const x = (step) => 76 + ((step - first) / (last - first || 1)) * (width - 112);
+  const y = (loss) => height - 26 - ((loss - low) / (high - low || 1)) * (height - 46);
+  svg.replaceChildren(
+    ...[...new Set([low, (low + high) / 2, high])].flatMap((loss) => [
+      shape("line", { class: "grid", x1: 76, x2: width - 36, y1: y(loss), y2: y(loss) }),
+      shape("text", { x: 68, y: y(loss) + 4, "text-anchor": "end" }, loss.toPrecision(4)),
+    ]),
+    ...[first, last].map((step) => shape("text", { x: x(step), y: height - 8, "text-anchor": "middle" }, step.toLocaleString())),
+    shape("path", { d: `M${points.map((each) => `${x(each.max_step)},${y(each.loss)}`).join("L")}` }),
+  );
+}

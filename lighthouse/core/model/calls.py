@@ -11,6 +11,9 @@ MAX_WAIT_S = 3600.0
 MAX_TIMEOUT_S = 7 * 86_400.0
 MAX_INCIDENTS = 16
 MAX_DETAIL_CHARACTERS = 500
+MAX_PEERS = 34
+MAX_STACKS = 8
+MAX_STACK_CHARACTERS = 6000
 
 
 def _check_text(text: str) -> str:
@@ -38,6 +41,10 @@ def _tidy_detail(text: str) -> str:
     return shown.strip() + ("…" if len(text) > MAX_DETAIL_CHARACTERS else "")
 
 
+def _tidy_stack(text: str) -> str:
+    return "".join(each if each.isprintable() or each == "\n" else " " for each in text[:MAX_STACK_CHARACTERS])
+
+
 IncidentKind = Literal["bad_batch", "bad_weights", "drift", "save_failed"]
 Count = Annotated[int, Field(ge=0, le=MAX_INTEGER)]
 Amount = Annotated[float, Field(ge=0, le=1e18)]
@@ -57,6 +64,7 @@ class Totals(Call):
 
     elapsed_s: Amount = 0
     committed_s: Amount = 0
+    waiting_s: Amount = 0
     redone_steps: Amount = 0
     salvaged_steps: Amount = 0
     heals: Amount = 0
@@ -87,6 +95,37 @@ class Saved(Call):
     """How long ago it was written."""
 
 
+class StepTimes(Call):
+    """How a replica's last few steps went."""
+
+    computing_s: Seconds
+    """The median time of its own work in a step."""
+    waiting_s: Seconds
+    """The median time for which it waited for its peers in a step."""
+    longest_s: Seconds
+    """The longest that its own work in a step has taken, the first steps aside."""
+
+
+class LostRank(Call):
+    """A rank that the replica's first rank no longer hears from."""
+
+    rank: Annotated[int, Field(ge=1, lt=MAX_GROUP_SIZE)]
+    """Its number within the replica."""
+    silent_s: Seconds = 0
+    """For how long."""
+    gone: bool = False
+    """Its process has ended, so the replica has failed."""
+
+
+class Stack(Call):
+    """Where the threads of one process stand."""
+
+    rank: Annotated[int, Field(ge=0, lt=MAX_GROUP_SIZE)] = 0
+    """The process's rank within the replica."""
+    text: Annotated[str, AfterValidator(_tidy_stack)]
+    """The script's thread, then the others, with blank lines between. Only the first 6,000 characters are kept."""
+
+
 class SyncReport(Call):
     """A replica's part in agreeing on a preemption sync point."""
 
@@ -110,7 +149,7 @@ class ReplicaCall(Call):
 
 
 class Reports(Call):
-    """What a replica tells operators, in its heartbeats and its goodbye. No rule depends on it."""
+    """What a replica reports of itself, in its heartbeats and its goodbye."""
 
     totals: Totals | None = None
     """What the process has done so far, for the job's metrics."""
@@ -118,6 +157,10 @@ class Reports(Call):
     """The process's last few incidents. Each becomes an event, once."""
     saved: Saved | None = None
     """The newest checkpoint that the process has written, or resumed from."""
+    signalled: bool = False
+    """The process has had SIGTERM, and will leave. It counts as a preemption notice, once."""
+    lost_rank: LostRank | None = None
+    """A rank of the replica that has ended or fallen silent."""
 
 
 class StateCall(ReplicaCall):
@@ -144,12 +187,33 @@ class Heartbeat(Reports, StateCall):
     """The replica is sending, receiving or loading state. While that makes progress, deadlines pause."""
     blocked_s: Amount = 0
     """How long the replica has been waiting for the other members."""
+    pace: StepTimes | None = None
+    """Names stragglers, and sets the limits on silence and idleness. Without it, only the timeouts apply."""
+    idle_s: Amount = 0
+    """How long the script has neither used the CPU, nor waited for peers, nor said that it is at work."""
+    watched: bool = False
+    """A late heartbeat is made up for by pulses, so a short silence means a freeze or a cut."""
+    loss: Annotated[float, Field(ge=-1e300, le=1e300)] | None = None
+    """The last step's loss, for the dashboard."""
     failed_quorum_id: Count | None = None
     """A quorum whose process group has failed on this replica."""
     observer: bool = False
     """The caller takes part in preemption sync points only, and no quorum waits for it."""
     preemption: SyncReport | None = None
     """Present if the replica takes part in preemption sync points."""
+
+
+class Pulse(ReplicaCall):
+    """A sign of life that says nothing of the replica's state, with what it has found out about a stall."""
+
+    busy: bool = False
+    """The process runs, but its interpreter is held by a long call. So it is neither idle nor waiting."""
+    stacks: Annotated[list[Stack], Field(max_length=MAX_STACKS)] | None = None
+    """Where the replica's ranks stand. They replace its earlier ones."""
+    waiting: bool = False
+    """With `stacks`: the replica is only waiting for its peers."""
+    unreachable: Annotated[list[Name], Field(max_length=MAX_PEERS)] | None = None
+    """Of the `peers` in the last answer, those to which it could not connect. Empty: it reached all."""
 
 
 class QuorumRequest(StateCall):

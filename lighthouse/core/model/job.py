@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from lighthouse.core.model.heal_plan import HealPlan
-from lighthouse.core.model.records import Ask, Beat, Event, Meta, Quorum, Record, Replica, Sample
+from lighthouse.core.model.records import Ask, Beat, Event, Meta, Quorum, Record, Replica, Sample, Stacks
 from lighthouse.core.model.settings import DEFAULTS, JobSettings
 
 NEVER = 2**62
@@ -50,6 +50,7 @@ class Job:
         self.asks: dict[str, Ask] = {}
         self.events: dict[str, Event] = {}
         self.samples: dict[str, Sample] = {}
+        self.stacks: dict[str, Stacks] = {}
         self.tables: dict[str, dict[str, Any]] = {
             "meta": {},
             "quorum": {},
@@ -58,6 +59,7 @@ class Job:
             "ask": self.asks,
             "event": self.events,
             "sample": self.samples,
+            "stacks": self.stacks,
         }
         self.undo: dict[Key, Record | None] = {}
         self._new_events: list[Event] = []
@@ -71,6 +73,7 @@ class Job:
         self.live: set[str] = set()  # Live replicas, observers aside.
         self.sitting: set[str] = set()  # Live members that are still the process that took the seat.
         self.sitting_asks: set[str] = set()
+        self.aside: set[str] = set()  # Replicas that get no seat for now.
 
         # What this instance knows of the store. The service keeps these current, and the rules only read them.
         self.synced_ms = 0  # Every write up to this time is in these rows.
@@ -164,6 +167,9 @@ class Job:
         self.live.discard(name)
         self.sitting.discard(name)
         self.sitting_asks.discard(name)
+        self.aside.discard(name)
+        if replica is not None and replica.aside is not None and replica.aside.reason:
+            self.aside.add(name)
         if replica is not None and replica.status == "live" and not replica.observer:
             self.live.add(name)
             ask = self.asks.get(name)

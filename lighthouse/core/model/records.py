@@ -107,6 +107,36 @@ class Seat(Record, frozen=True):
     own_state: StateId
 
 
+class Aside(Record, frozen=True):
+    """A replica's time out of quorums. Once that is over `reason` is empty, and the row only keeps the count."""
+
+    until_ms: int
+    reason: str
+    times: int
+
+
+class Pace(Record, frozen=True):
+    computing_s: float
+    waiting_s: float
+    longest_s: float
+
+
+class Probe(Record, frozen=True):
+    """A member's last attempt to connect to its peers."""
+
+    at_ms: int
+    since_ms: int  # When it first failed to reach one of these.
+    step: int
+    unreachable: tuple[str, ...] = ()
+
+
+class Stacks(Record, frozen=True):
+    at_ms: int
+    step: int
+    waiting: bool
+    texts: dict[int, str]  # By rank.
+
+
 class Replica(Record, frozen=True):
     since_ms: int
     incarnation: str | None = None
@@ -125,6 +155,10 @@ class Replica(Record, frozen=True):
     reported_step: int = 0
     reached_notice_id: int = 0
     incident_number: int = 0  # The last that was recorded. Not in Beat, or two instances could both record one.
+    signalled: bool = False  # Its SIGTERM has been recorded.
+    suspected_ms: int = 0  # When it was last found silent while the others waited for it.
+    slow_since_ms: int | None = None  # Kept only with the setting replace_straggler_after_s.
+    aside: Aside | None = None  # A new process under the same id inherits it.
 
 
 class Beat(Record, frozen=True):
@@ -147,6 +181,13 @@ class Beat(Record, frozen=True):
     peak: StateId = INITIAL  # Its newest state, if it has no incarnation: a state below this shows a restart.
     script_step: int | None = None  # Only where it differs from `state.step`.
     saved: Save | None = None
+    pace: Pace | None = None
+    idle_ms: int = 0
+    watched: bool = False
+    loss: float | None = None
+    lost_rank: int = 0  # 0: none.
+    silent_rank_ms: int = 0
+    probe: Probe | None = None
 
 
 class Ask(Record, frozen=True):
@@ -201,6 +242,7 @@ class Sample(Record, frozen=True):
     max_step: int
     min_step: int
     members: int
+    loss: float | None = None
 
 
 ROW_TYPES: dict[str, type[Record]] = {
@@ -211,6 +253,7 @@ ROW_TYPES: dict[str, type[Record]] = {
     "quorum": Quorum,
     "event": Event,
     "sample": Sample,
+    "stacks": Stacks,
 }
 # Rows of these kinds are written without making other instances' decisions stale.
-UNGUARDED_KINDS = frozenset({"beat", "sample"})
+UNGUARDED_KINDS = frozenset({"beat", "sample", "stacks"})

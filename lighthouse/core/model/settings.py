@@ -29,6 +29,10 @@ class JobSettings(Call):
     """A quorum's size is rounded down to a multiple of this."""
     last_call_s: Seconds = 0.0
     """With no member left to carry on, how long a round that has `min_replicas` waits for more."""
+    replace_straggler_after_s: Seconds | None = None
+    """How long a member may be a straggler before it gives its seat to a spare. Null: it keeps its seat."""
+    rejoin_backoff_s: Seconds = 0.0
+    """How long a replica waits for a seat after it has broken a second quorum. It doubles with each further one."""
 
     @classmethod
     def stored(cls, values: Mapping[str, Any]) -> Self:

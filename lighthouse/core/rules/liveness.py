@@ -7,10 +7,11 @@ Invariants:
 
 from lighthouse.core.model.job import NEVER, Job
 from lighthouse.core.model.records import Beat, Sample, Status
-from lighthouse.core.rules import history, reports
+from lighthouse.core.rules import history, reports, set_aside
 
 SAMPLE_INTERVAL_MS = 2000
 SAMPLES_KEPT = 900
+LARGE_JOB = 2000  # With more replicas than this, heartbeats are rarer.
 
 FAILURES = {
     "silent": "sent no heartbeat for the heartbeat timeout",
@@ -19,6 +20,8 @@ FAILURES = {
     "restarted": "was replaced by a new process",
     "collective": "reported that a collective failed",
     "stalled": "was stuck in a collective that could not finish",
+    "rank_gone": "lost its rank {rank}, whose process ended",
+    "rank_silent": "lost its rank {rank}, which fell silent",
 }
 
 
@@ -27,9 +30,10 @@ def break_quorum(job: Job, now_ms: int) -> None:
         job.update(broken_quorum_id=job.quorum.quorum_id, broken_ms=now_ms)
 
 
-def record_failure(job: Job, now_ms: int, name: str, cause: str) -> None:
+def record_failure(job: Job, now_ms: int, name: str, cause: str, why: str = "") -> None:
+    beat = job.beats[name]
     job.count(f"failures:{cause}")
-    job.record(now_ms, "failure", f"{name} {FAILURES[cause]}", name, job.beats[name].state.step)
+    job.record(now_ms, "failure", f"{name} {why or FAILURES[cause].format(rank=beat.lost_rank)}", name, beat.state.step)
 
 
 def remove(job: Job, now_ms: int, name: str, status: Status, cause: str) -> None:
@@ -38,11 +42,15 @@ def remove(job: Job, now_ms: int, name: str, status: Status, cause: str) -> None
     job.update_replica(name, status=status, cause=cause, since_ms=now_ms, stream_closed_ms=None)
 
 
-def fail(job: Job, now_ms: int, name: str, cause: str) -> None:
-    if name in job.sitting:
+def fail(job: Job, now_ms: int, name: str, cause: str, why: str = "") -> None:
+    """`why` replaces the cause's usual words in the event."""
+    sat = name in job.sitting
+    if sat:
         break_quorum(job, now_ms)
-    remove(job, now_ms, name, "hung" if cause == "hung" else "dead", cause)
-    record_failure(job, now_ms, name, cause)
+    remove(job, now_ms, name, "hung" if cause in ("hung", "rank_silent") else "dead", cause)
+    record_failure(job, now_ms, name, cause, why)
+    if sat:
+        set_aside.note_failure(job, now_ms, name)
 
 
 def forget_process(job: Job, name: str) -> None:
@@ -155,7 +163,9 @@ def _sample(job: Job, now_ms: int) -> None:
     slot = str(tick % SAMPLES_KEPT)
     if job.live and (slot not in job.samples or job.samples[slot].at_ms // SAMPLE_INTERVAL_MS < tick):
         steps = [job.beats[name].state.step for name in job.sitting or job.live]
-        job.put("sample", slot, Sample(now_ms, max(steps), min(steps), len(job.sitting)))
+        losses = [loss for name in sorted(job.sitting) if (loss := job.beats[name].loss) is not None]
+        loss = sum(each / len(losses) for each in losses) if losses else None
+        job.put("sample", slot, Sample(now_ms, max(steps), min(steps), len(job.sitting), loss))
 
 
 def _expire(job: Job, now_ms: int) -> int:

@@ -45,7 +45,12 @@ def heartbeat(job: Job, now_ms: int, call: Heartbeat) -> None:
     )
     if call.incidents:
         reports.record_incidents(job, now_ms, name, call)
-    if replica.status != "live" and (moved or replica.status != "hung"):
+    if call.signalled:
+        reports.record_signal(job, now_ms, name)
+    if call.lost_rank:
+        if call.lost_rank.gone and replica.status == "live":
+            liveness.fail(job, now_ms, name, "rank_gone")
+    elif replica.status != "live" and (moved or replica.status != "hung"):
         _revive(job, now_ms, name)
     if call.failed_quorum_id and job.quorum and call.failed_quorum_id == job.quorum.quorum_id:
         _report_collective(job, now_ms, name)
@@ -116,6 +121,7 @@ def ask(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: i
         has_state=call.has_state,
         healing=False,
         blocked_ms=0,
+        idle_ms=0,
         sequence=max(call.sequence, old.sequence),
         request_id=request_id,
         request_sequence=call.sequence,
@@ -170,6 +176,13 @@ def leave(job: Job, now_ms: int, call: Leave) -> None:
     fields = reports.beat_fields(now_ms, call)
     _write_beat(job, name, state, sequence=sequence, request_sequence=sequence, script_step=script_step, **fields)
     reports.record_incidents(job, now_ms, name, call)
+    if call.signalled:
+        reports.record_signal(job, now_ms, name)
+    if call.lost_rank and call.lost_rank.gone and not (call.announced or call.finished):
+        if replica.status == "live":
+            liveness.fail(job, now_ms, name, "rank_gone")
+        liveness.remove(job, now_ms, name, "dead", "rank_gone")
+        return
     if name in job.sitting and not call.announced:
         liveness.break_quorum(job, now_ms)
     liveness.remove(job, now_ms, name, "left", "finished" if call.finished else "")
@@ -256,7 +269,8 @@ def _admit(job: Job, now_ms: int, call: StateCall, *, observer: bool) -> None:
         store_loss.recall_memo(job, now_ms, memo)
     if replica is None or call.incarnation not in (None, replica.incarnation):
         earlier = _supersede(job, now_ms, name) if replica else ()
-        job.put("replica", name, Replica(now_ms, call.incarnation, earlier, observer=observer))
+        aside = job.replicas[name].aside if replica else None
+        job.put("replica", name, Replica(now_ms, call.incarnation, earlier, observer=observer, aside=aside))
         job.put("beat", name, Beat(seen_ms=now_ms, progress_ms=now_ms))
         job.record(
             now_ms, "joined", f"{name} called in at {reports.step_text(call.step, call.script_step)}", name, call.step

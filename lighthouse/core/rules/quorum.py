@@ -20,7 +20,9 @@ from lighthouse.core.rules import history, reports
 WAIT_CODES = (
     "idle",
     "training",
+    "all_hung",
     "spare",
+    "set_aside",
     "shrink_only",
     "recovering",
     "below_min_replicas",
@@ -124,13 +126,15 @@ def _between_rounds(job: Job) -> Wait:
 
 def has_room(job: Job) -> bool:
     """Whether the newcomers that are asking would make the sitting quorum larger."""
-    callers = len(job.sitting) + len(job.asks) - len(job.sitting_asks)
+    barred = sum(name in job.asks and name not in job.sitting for name in job.aside)
+    callers = len(job.sitting) + len(job.asks) - len(job.sitting_asks) - barred
     return not (job.quorum and job.quorum.shrink_only) and seats_for(job.settings, callers) > len(job.sitting)
 
 
 def _queue(job: Job, mark: StateId, shrink_only: bool) -> list[Ask]:
     """The callers in the order in which they get seats: members by rank, then the others by arrival."""
     asks = [ask for ask in job.asks.values() if not shrink_only or ask.replica_id in job.seats]
+    asks = [ask for ask in asks if ask.replica_id not in job.aside]
     queue = history.lend_quorum_ids(job, asks, mark)
     if seats_for(job.settings, len(queue)) < len(queue):
         queue.sort(key=lambda ask: (0 if ask.replica_id in job.seats else ask.asked_ms, ask.replica_id))
@@ -169,12 +173,13 @@ def _forms_at_once(job: Job, members: list[Ask], closing: bool) -> bool:
         return False
     # The exemption from min_replicas is for those who were already training together.
     unchanged = not job.quorum.closing and not any(ask.restarted for ask in members)
+    unchanged = unchanged and job.aside.isdisjoint(job.seats)
     return closing or unchanged or len(members) >= job.settings.min_replicas
 
 
 def _absent(job: Job, now_ms: int, started_ms: int, callers: int, shrink_only: bool) -> _Absent:
     settings = job.settings
-    names = sorted(job.live - job.asks.keys())
+    names = sorted(job.live - job.asks.keys() - (job.aside - job.sitting))
     members = [name for name in names if name in job.seats]
     room = 0 if shrink_only else (settings.max_replicas or NEVER) - callers - len(members)
     awaited = members + ([name for name in names if name not in job.seats] if room > 0 else [])

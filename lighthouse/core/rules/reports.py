@@ -1,10 +1,10 @@
-"""What replicas tell operators: totals, incidents, saves and the script's step. No decision depends on any of it."""
+"""What replicas tell operators: totals, incidents, saves, signals, the pace and the script's step."""
 
 from typing import Any
 
-from lighthouse.core.model.calls import IncidentKind, Reports
+from lighthouse.core.model.calls import Heartbeat, IncidentKind, Reports
 from lighthouse.core.model.job import Job
-from lighthouse.core.model.records import LastIncident, Save
+from lighthouse.core.model.records import LastIncident, Pace, Save
 from lighthouse.core.rules import history
 
 INCIDENTS: dict[IncidentKind, str] = {
@@ -22,7 +22,21 @@ def beat_fields(now_ms: int, call: Reports) -> dict[str, Any]:
         fields["totals"] = {name: amount for name, amount in vars(call.totals).items() if amount}
     if call.saved is not None:
         fields["saved"] = Save(call.saved.step, now_ms - round(call.saved.age_s * 1000))
+    lost = call.lost_rank
+    fields["lost_rank"], fields["silent_rank_ms"] = (lost.rank, round(lost.silent_s * 1000)) if lost else (0, 0)
+    if isinstance(call, Heartbeat):
+        pace = call.pace and Pace(call.pace.computing_s, call.pace.waiting_s, call.pace.longest_s)
+        fields.update(pace=pace, idle_ms=round(call.idle_s * 1000), watched=call.watched, loss=call.loss)
     return fields
+
+
+def record_signal(job: Job, now_ms: int, name: str) -> None:
+    """A SIGTERM counts as a preemption, unless an operator's notice has announced it."""
+    replica = job.replicas[name]
+    if not replica.signalled and replica.order not in ("preempt", "preempt_job"):
+        job.update_replica(name, signalled=True)
+        job.count("preemptions")
+        job.record(now_ms, "preemption", f"{name} has had a signal to stop, and will leave after its step", name)
 
 
 def record_incidents(job: Job, now_ms: int, name: str, call: Reports) -> None:
@@ -54,6 +68,12 @@ def totals(job: Job) -> dict[str, float]:
         for total, amount in beat.totals.items():
             sums[total] = sums.get(total, 0) + amount
     return sums
+
+
+def goodput(totals: dict[str, float]) -> float | None:
+    """The share of the members' time in which they computed steps that were committed."""
+    computed_s = max(totals.get("committed_s", 0) - totals.get("waiting_s", 0), 0)
+    return min(computed_s / totals["elapsed_s"], 1.0) if totals.get("elapsed_s") else None
 
 
 def newest_save(job: Job) -> Save | None:

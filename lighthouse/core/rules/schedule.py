@@ -8,7 +8,8 @@ from typing import Any
 
 from lighthouse.core.model.job import Job
 from lighthouse.core.model.records import Meta, Replica
-from lighthouse.core.rules import liveness, preemption, quorum, rounds, store_loss
+from lighthouse.core.rules import liveness, preemption, quorum, rounds, set_aside, store_loss
+from lighthouse.core.rules.diagnosis import links, stragglers, suspicion
 
 _IDLE_POLL_MS = 5000
 
@@ -88,6 +89,10 @@ class Schedule:
         self.sweep_due_ms = now_ms + poll_ms(job)
         # The next heartbeat deadline is always near in a large job, so it gets twice the gap.
         self.sweep_by(max(liveness.sweep(job, as_of_ms), as_of_ms + 2 * scan_gap_ms(len(job.replicas))))
+        self.sweep_by(max(suspicion.sweep(job, as_of_ms), as_of_ms + 2 * scan_gap_ms(len(job.replicas))))
+        links.sweep(job, as_of_ms)
+        stragglers.sweep(job, as_of_ms)
+        self.sweep_by(set_aside.sweep(job, as_of_ms))
         self.sweep_by(store_loss.settle_claim(job, as_of_ms))
         self.sweep_by(preemption.advance(job, as_of_ms))
 

@@ -23,6 +23,9 @@ class CallerReasons:
         _, reason = self._last
         if replica_id not in reason.unseated:
             return reason
+        if replica_id in job.aside and (aside := job.replicas[replica_id].aside):
+            left_s = max(aside.until_ms - now_ms, 0) / 1000
+            return Wait("set_aside", f"set aside for {left_s:.0f} s more ({aside.reason}); see the job's events")
         if reason.shrink_only:
             return Wait("shrink_only", "the members admit no newcomer for now")
         return Wait("spare", "no seat is free; waiting as a spare")

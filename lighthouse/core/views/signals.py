@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from lighthouse.core.model.job import Job
 from lighthouse.core.model.records import Order
+from lighthouse.core.rules.liveness import LARGE_JOB
 from lighthouse.core.rules.quorum import has_room, seats_for
 
 
@@ -47,7 +48,7 @@ class Signal:
 
 def heartbeat_interval_ms(job: Job) -> int:
     """Large jobs call less often. Three heartbeats to a timeout still leave room for one to be lost."""
-    return job.settings.heartbeat_timeout_ms // (5 if len(job.replicas) <= 2000 else 3)
+    return job.settings.heartbeat_timeout_ms // (5 if len(job.replicas) <= LARGE_JOB else 3)
 
 
 def for_job(job: Job) -> JobSignal:
@@ -77,4 +78,5 @@ def _wanted(job: Job) -> bool:
         return bool(job.asks)
     members = len(job.seats)
     oversized = not job.quorum.closing and 0 < seats_for(job.settings, members) < members
-    return bool(job.sitting_asks) or len(job.sitting) < members or oversized or has_room(job)
+    changed = len(job.sitting) < members or bool(job.aside & job.sitting)
+    return bool(job.sitting_asks) or changed or oversized or has_room(job)

@@ -1,5 +1,6 @@
 """A job as operators see it. Opaque metadata, which may hold a transport's secret, is never shown."""
 
+import shlex
 from dataclasses import dataclass
 from heapq import nsmallest
 from typing import Literal
@@ -8,8 +9,9 @@ from lighthouse.core.model.job import Job
 from lighthouse.core.model.records import Order
 from lighthouse.core.model.settings import JobSettings
 from lighthouse.core.rules import history, reports
+from lighthouse.core.rules.diagnosis import links, stragglers, suspicion
 from lighthouse.core.rules.quorum import Wait, name_some
-from lighthouse.core.views import reasons
+from lighthouse.core.views import diagnosis, reasons
 
 Role = Literal["hung", "dead", "healing", "waiting", "spare", "starting", "training", "observer", "left"]
 # Those that need attention come first, so that a cut list still shows them.
@@ -29,7 +31,8 @@ class Reason:
 class ReplicaStatus:
     """One replica. `cause` says why it counts as dead or hung, and `blocked_s` how long it has waited for peers.
 
-    `script_step` is the script's own step, where `step` counts something else.
+    `script_step` is the script's own step, where `step` counts something else. `computing_s` and `waiting_s` are
+    those of a usual step. `slow_ratio` marks a straggler, and `set_aside` says why a replica gets no seat for now.
     """
 
     replica_id: str
@@ -42,6 +45,18 @@ class ReplicaStatus:
     healing_from: str | None
     cause: str | None
     order: Order | None
+    computing_s: float | None
+    waiting_s: float | None
+    slow_ratio: float | None
+    set_aside: str | None
+
+
+@dataclass
+class Straggler:
+    """The slowest member that computes much longer than the median one, and how many times as long."""
+
+    replica_id: str
+    ratio: float
 
 
 @dataclass
@@ -76,6 +91,8 @@ class JobSummary:
     finished_step: int | None
     saved: SaveStatus | None
     last_incidents: dict[str, IncidentStatus]
+    straggler: Straggler | None
+    goodput: float | None
     roles: dict[str, int]
     totals: dict[str, float]
     settings: JobSettings
@@ -86,6 +103,7 @@ class JobStatus(JobSummary):
     """A job with its replicas. `roles` counts them all, even where the list is cut."""
 
     replicas: list[ReplicaStatus]
+    stacks: list[diagnosis.StackGroup]
 
 
 @dataclass
@@ -102,12 +120,13 @@ class EventView:
 
 @dataclass
 class StepPoint:
-    """The members' highest and lowest step at one time."""
+    """The members' highest and lowest step at one time, and their loss if the script gives one."""
 
     time: float
     max_step: int
     min_step: int
     members: int
+    loss: float | None
 
 
 def settings(job: Job) -> JobSettings:
@@ -123,8 +142,8 @@ def status(job: Job, now_ms: int, limit: int) -> JobStatus:
     wait = reasons.for_job(job)
     roles = _roles(job, now_ms, wait)
     head, plan = _summary(job, now_ms, wait, roles), job.plan
-    replicas = []
-    for name in nsmallest(limit, roles, key=lambda name: (ROLES.index(roles[name]), name)):
+    replicas, slow = [], stragglers.ratios(job)
+    for name in nsmallest(limit, roles, key=lambda name: (ROLES.index(roles[name]), -slow.get(name, 0), name)):
         replica, beat = job.replicas[name], job.beats[name]
         replicas.append(
             ReplicaStatus(
@@ -138,9 +157,13 @@ def status(job: Job, now_ms: int, limit: int) -> JobStatus:
                 healing_from=plan.source_of(name) if plan and roles[name] == "healing" else None,
                 cause=replica.cause or None,
                 order=replica.order,
+                computing_s=beat.pace.computing_s if beat.pace else None,
+                waiting_s=beat.pace.waiting_s if beat.pace else None,
+                slow_ratio=slow.get(name),
+                set_aside=replica.aside.reason or None if replica.aside else None,
             )
         )
-    return JobStatus(**vars(head), replicas=replicas)
+    return JobStatus(**vars(head), replicas=replicas, stacks=diagnosis.stacks(job, now_ms))
 
 
 def events(job: Job, after: int, limit: int) -> list[EventView]:
@@ -154,7 +177,7 @@ def events(job: Job, after: int, limit: int) -> list[EventView]:
 
 def steps(job: Job) -> list[StepPoint]:
     samples = sorted(job.samples.values(), key=lambda sample: sample.at_ms)
-    return [StepPoint(each.at_ms / 1000, each.max_step, each.min_step, each.members) for each in samples]
+    return [StepPoint(each.at_ms / 1000, each.max_step, each.min_step, each.members, each.loss) for each in samples]
 
 
 def _age_s(now_ms: int, then_ms: int) -> float:
@@ -187,10 +210,11 @@ def _summary(job: Job, now_ms: int, wait: Wait, roles: dict[str, Role]) -> JobSu
     counts: dict[str, int] = dict.fromkeys(ROLES, 0)
     for role in roles.values():
         counts[role] += 1
-    save = reports.newest_save(job)
+    save, totals = reports.newest_save(job), reports.totals(job)
+    slowest = max(sorted(stragglers.ratios(job).items()), key=lambda each: each[1], default=None)
     return JobSummary(
         job=job.name,
-        reason=Reason(wait.code, (wait.code == "training" and _who_holds_up(job, roles)) or wait.detail),
+        reason=_reason(job, now_ms, wait, roles),
         quorum_id=job.quorum.quorum_id if job.quorum else None,
         quorum_size=len(job.seats),
         broken=job.broken,
@@ -204,10 +228,24 @@ def _summary(job: Job, now_ms: int, wait: Wait, roles: dict[str, Role]) -> JobSu
             kind: IncidentStatus(last.replica_id, _age_s(now_ms, last.at_ms))
             for kind, last in job.meta.last_incidents.items()
         },
+        straggler=Straggler(*slowest) if slowest else None,
+        goodput=reports.goodput(totals),
         roles=counts,
-        totals=reports.totals(job),
+        totals=totals,
         settings=settings(job),
     )
+
+
+def _reason(job: Job, now_ms: int, wait: Wait, roles: dict[str, Role]) -> Reason:
+    if wait.code in ("training", "waiting_for_replicas") and suspicion.all_hang(job):
+        idle_s = min(job.beats[name].idle_ms for name in job.sitting) / 1000
+        advice = f"see `lighthouse stacks {shlex.quote(job.name)}`"
+        return Reason("all_hung", f"every member has stood idle for {idle_s:.0f} s; {advice}")
+    if wait.code != "training":
+        return Reason(wait.code, wait.detail)
+    if pairs := [" and ".join(sorted(link)) for link in links.bad_links(job, now_ms)]:
+        return Reason(wait.code, f"members cannot reach each other, and the job needs them: {name_some(pairs)}")
+    return Reason(wait.code, _who_holds_up(job, roles) or wait.detail)
 
 
 def _who_holds_up(job: Job, roles: dict[str, Role]) -> str | None:

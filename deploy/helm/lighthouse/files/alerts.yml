@@ -12,6 +12,20 @@ groups:
         annotations:
           summary: "Job {{ $labels.training_job }} has live replicas, and has made no step for ten minutes"
           runbook: docs/monitoring.md#lighthousejobstalled
+      - alert: LighthouseAllHung
+        expr: max by (training_job) (lighthouse_job_reason{reason="all_hung"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Every member of job {{ $labels.training_job }} stands idle"
+          runbook: docs/monitoring.md#lighthouseallhung
+      - alert: LighthouseStraggler
+        expr: max by (training_job, replica) (lighthouse_job_straggler_ratio) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of job {{ $labels.training_job }} keeps the others waiting"
+          runbook: docs/monitoring.md#lighthousestraggler
       - alert: LighthouseNoQuorum
         expr: >-
           max by (training_job)
