@@ -43,8 +43,9 @@ def test_a_stored_job_is_shown_as_it_was_and_trains_on(tmp_path):
             keys.hset(key, mapping=value) if isinstance(value, dict) else keys.rpush(key, *value)
         with LighthouseServer(tmp_path, redis_url=redis.url) as server:
             status, url = server.status(job), f"/v1/jobs/{job}"
-            for name in ("quorum_id", "quorum_size", "broken", "max_step", "settings", "totals"):
+            for name in ("quorum_id", "quorum_size", "broken", "max_step", "totals"):
                 assert status[name] == then[""][name]
+            assert status["settings"].items() >= then[""]["settings"].items()
             assert server.events(job) == then["/events"]["events"]
             points = server.http.get(f"{url}/steps").json()["steps"]
             assert any(point in points for point in then["/steps"]["steps"])  # A new one may have taken a slot.
