@@ -69,6 +69,21 @@ def test_a_job_that_a_script_has_finished_stays_so_until_a_reset():
     assert not story.results["a"].closing and story.status.finished_step is None
 
 
+def test_a_member_that_was_still_healing_is_told_so_when_its_source_finishes_the_job_and_leaves():
+    story = Story()
+    state = {"step": 7, "committed_quorum_id": story.gather("a b", 0)}
+    story.leave("a", announced=True, finished=True, early=True, **state)
+    assert refused(story, "b", has_state=False, **state).code == "finished"
+
+
+def test_a_spare_does_not_keep_the_members_quorum_from_closing():
+    story = Story(max_replicas=2)
+    state = {"step": 7, "committed_quorum_id": story.gather("a b", 0)}
+    story.ask("spare", 0)
+    story.ask("a b", target_step=7, **state)
+    assert story.results["a"].closing
+
+
 def test_only_a_member_can_finish_a_job_early():
     story = Story()
     story.gather("a", 0)

@@ -22,7 +22,7 @@ class Link:
         self.process, self.world, self.loop = process, process.world, process.world.loop
         self.signal, self.memory, self.sequence = None, {}, itertools.count(1)
         self.progress, self.healing, self.blocked_since = 0, False, None
-        self.started, self.silent, self.poked = False, False, None
+        self.started, self.silent, self.poked, self.failures = False, False, None, 0
 
     async def configure(self):
         while not await self._call(lambda service: service.configure(JOB, self.world.settings), 1):
@@ -98,13 +98,15 @@ class Link:
     async def _call(self, make, timeout_s, held=False):
         """None if it should be tried again."""
         try:
-            return await call(self.process, make, timeout_s, held=held)
+            answer, self.failures = await call(self.process, make, timeout_s, held=held), 0
+            return answer
         except Refusal as refusal:
+            self.failures += 1
             if refusal.code == "superseded":
                 self.process.exit()
             elif refusal.code not in ("unavailable", "draining", "unknown_job"):
                 raise
-            await asyncio.sleep(self.world.chance.uniform(0.02, 0.5 if self.world.redis.outages else 0.1))
+            await asyncio.sleep(self.world.chance.uniform(0.02, 0.1 if self.failures < 3 else 0.5))
         finally:
             await self.process.awake()
 
@@ -113,7 +115,8 @@ class Link:
             body, self.poked = self._heartbeat(), self.loop.create_future()
             if signal := await self._call(lambda service, body=body: service.heartbeat(JOB, body), 0.75):
                 self._hear(signal)
-                self.loop.call_later(signal.job.heartbeat_interval_s, settle, self.poked, None)
+                interval_s = signal.job.heartbeat_timeout_s / self.world.job.heartbeats
+                self.loop.call_later(interval_s, settle, self.poked, None)
                 await self.poked
                 await self.process.awake()
 

@@ -113,12 +113,13 @@ class Referee:
     def _untrained(self, parent, shares):
         """The sampler goes by the members' reports. Each sample that it drops must be in the gradients, once."""
         places = {share.place for share in shares} - {None}
-        dropped = [sample for place, sample in enumerate(parent.samples) if place in places]
+        dealt = parent.samples[: max(places) + 1]
+        dropped = [sample for place, sample in enumerate(dealt) if place in places]
         trained = sorted(share.work.sample for share in shares if share.work and share.work.sample is not None)
         self.require(sorted(dropped) == trained, "exactly once", f"{trained} are trained on, and {dropped} count so")
         whole_batch = self.world.job.config.salvage or places == set(range(len(places)))
         self.require(whole_batch, "exactly once", f"without salvage, a step is committed by places {places} alone")
-        return tuple(sample for sample in parent.samples if sample not in dropped)
+        return tuple(sample for sample in dealt if sample not in dropped) + parent.samples[len(dealt) :]
 
     def read_write(self, write):
         records = [(kind, record) for (kind, _), record in rows.decode(write.rows).items() if record is not None]
@@ -166,6 +167,9 @@ class Referee:
             # The store has lost where the two histories forked, so only the holder can tell what it gives up.
             if state.id.quorum_id < self.amnesia_ms and winner.id > state.id:
                 continue
+            if _first(state) is not _first(winner):  # A displaced history is counted by its length, forks and all.
+                counted = max((each.id.step for each in self.mourned if _first(each) is _first(state)), default=0)
+                lost = [each for each in lost if each.id.step > counted]
             owned_up = "progress_lost" in event_kinds or (len(lost) == 1 and "step_redone" in event_kinds)
             self.require(owned_up or not lost, "silent loss", f"{len(lost)} steps up to {state.id} go unmentioned")
             self.mourned.update(lost)

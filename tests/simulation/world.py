@@ -33,6 +33,8 @@ class Job(NamedTuple):
     ranks: int
     instances: int
     step_s: float
+    heartbeats: int
+    """To a timeout. The lighthouse asks for five, or three in a large job, and three cost the simulation less."""
     warm_ups: int
     total: int | None
     samples: tuple | None
@@ -66,7 +68,8 @@ def draw_job(chance, fixed):
         max_replicas=pick([None, None, max(replicas - 1, 2)]),
         ranks=pick([1, 1, 1, 2]),
         instances=pick([1, 2, 2, 3]),
-        step_s=chance.uniform(0.15, 0.45),
+        step_s=chance.uniform(0.2, 0.6),
+        heartbeats=pick([3, 3, 3, 5]),
         warm_ups=pick([0, 0, 0, 1]),
         total=chance.randint(2, 20) if ends_by == "total" else None,
         samples=tuple(range(chance.randint(4, 30) if ends_by == "data" else 600)) if deals_data else None,

@@ -71,6 +71,11 @@ def _check_group_size(job: Job, call: QuorumRequest) -> None:
         raise invalid("group_size", f"is {call.group_size}, but the job's other replicas have {size} ranks each")
 
 
+def _holder_sits(job: Job, state: StateId) -> bool:
+    beats = (job.beats[name] for name in job.sitting)
+    return any(beat.has_state and not history.newer(job, state, beat.state) for beat in beats)
+
+
 def check_finished(job: Job, call: QuorumRequest) -> None:
     finished = job.meta.finished
     if finished is None:
@@ -79,7 +84,7 @@ def check_finished(job: Job, call: QuorumRequest) -> None:
     behind = not call.has_state or history.newer(job, finished, state)
     if job.meta.finished_early:
         trains_on = call.target_step is None or call.target_step > finished.step
-        refused = not _sits(job, call) and (behind or trains_on)
+        refused = (behind and not _holder_sits(job, finished)) if _sits(job, call) else (behind or trains_on)
     else:
         refused = behind and not job.sitting and (call.target_step or 0) <= finished.step
     if refused:

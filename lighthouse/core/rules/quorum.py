@@ -246,7 +246,8 @@ def _guard_progress(job: Job, now_ms: int, members: list[Ask], mark: StateId) ->
     if carriers or not history.newer(job, mark, state):
         return state, carriers
 
-    if (finished := job.meta.finished) and all((ask.target_step or 0) <= finished.step for ask in members):
+    finished = job.meta.finished
+    if finished and finished != state and all((ask.target_step or 0) <= finished.step for ask in members):
         return Wait("finished", f"the job finished at {reports.job_step_text(job, finished.step)}")
     holders = {
         name: _given_up_ms(job, name)
