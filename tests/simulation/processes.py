@@ -90,6 +90,7 @@ class Process:
             if whim and whim.endswith("break"):
                 return True
             if committed and whim == "catch an error in the update":
+                self.world.referee.save_attempts.add(rank.memory.state)  # A save goes with its saver, as in a crash.
                 rank.memory = rank.memory.spoiled()
                 await rank.run(events.Interrupted(spoiled=True))
         self.stop_reason = outcome.reason

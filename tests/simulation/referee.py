@@ -21,6 +21,7 @@ class Referee:
         self.mourned = set()  # The states whose loss an event has owned up to.
         self.groups, self.memberships, self.rounds = {}, {}, {}
         self.reset_ms = self.amnesia_ms = 0
+        self.lost_writes_ms = []
         self.reached = {}  # The newest state that each process has held.
         self.save_attempts, self.preempted = set(), set()
         self.finished = self.disk_failed = False
@@ -157,9 +158,8 @@ class Referee:
         kept = set(winner.line())
         held = self.valid(member.state for member in quorum.members if member.has_state)
         for state in held:
-            self.require(
-                state is winner or not _beats(state, winner), "abandoned history", f"{winner.id} beat {state.id}"
-            )
+            rightly = state is winner or not _beats(state, winner) or self._origin_lost(winner, state)
+            self.require(rightly, "abandoned history", f"{winner.id} beat {state.id}")
 
         known = self.valid(self.known)
         for state in (*held, *sorted(known, key=lambda state: state.id)[-1:]):
@@ -167,9 +167,8 @@ class Referee:
             # The store has lost where the two histories forked, so only the holder can tell what it gives up.
             if state.id.quorum_id < self.amnesia_ms and winner.id > state.id:
                 continue
-            if _first(state) is not _first(winner):  # A displaced history is counted by its length, forks and all.
-                counted = max((each.id.step for each in self.mourned if _first(each) is _first(state)), default=0)
-                lost = [each for each in lost if each.id.step > counted]
+            if _first(state) is not _first(winner) and _first(state) in self.mourned:
+                continue  # A history that began at step 0 is given up as a whole, however far it turns out to have got.
             owned_up = "progress_lost" in event_kinds or (len(lost) == 1 and "step_redone" in event_kinds)
             self.require(owned_up or not lost, "silent loss", f"{len(lost)} steps up to {state.id} go unmentioned")
             self.mourned.update(lost)
@@ -180,6 +179,11 @@ class Referee:
                 ahead = _beats(process.state, winner) and process.state.id.step > winner.id.step + 1
                 unmourned = process.state.parent not in self.mourned
                 self.require(not (ahead and unmourned and process.state.id not in self.known), "guard", process.name)
+
+    def _origin_lost(self, winner, other):
+        """The store has lost the write that said that the winner began at step 0, so it passes for a descendant."""
+        first = _first(winner)
+        return first not in (None, _first(other)) and any(first.id.quorum_id in span for span in self.lost_writes_ms)
 
     def valid(self, ids):
         """The states that no reset has voided."""

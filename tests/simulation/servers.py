@@ -28,11 +28,12 @@ class Redis:
             name: dataclasses.replace(job, rows=dict(job.rows), log=copy.copy(job.log))
             for name, job in self.memory.jobs.items()
         }
-        born_ms, known = self.memory.born_ms, set(self.world.referee.known)
+        born_ms, known, taken_ms = self.memory.born_ms, set(self.world.referee.known), self.world.loop.now_ms()
 
         def roll_back():
             self.memory.jobs, self.memory.born_ms = jobs, born_ms
             self.world.referee.note_amnesia(known)
+            self.world.referee.lost_writes_ms.append(range(taken_ms - 100, self.world.loop.now_ms()))
 
         return roll_back
 
