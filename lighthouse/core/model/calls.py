@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator, with_config
 
 MAX_INTEGER = 2**53 - 1  # Every JSON reader holds integers up to this one exactly.
 MAX_GROUP_SIZE = 4096
@@ -54,6 +54,10 @@ Size = Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
 Seconds = Annotated[float, Field(ge=0, le=MAX_TIMEOUT_S)]
 
 
+# For the dataclass of an answer: the docstrings of its fields, and of those within it, go into the API's reference.
+described = with_config(ConfigDict(use_attribute_docstrings=True))
+
+
 class Call(BaseModel):
     # A misspelt field would otherwise change the job's behaviour in silence.
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
@@ -63,14 +67,23 @@ class Totals(Call):
     """Running totals of one process, from which the job's metrics are summed."""
 
     elapsed_s: Amount = 0
+    """Time since the process first had a seat."""
     committed_s: Amount = 0
+    """Time in steps that were committed."""
     waiting_s: Amount = 0
+    """Time for which it waited for slower peers."""
     redone_steps: Amount = 0
+    """Steps that a failure interrupted, and that were done again."""
     salvaged_steps: Amount = 0
+    """Steps that a failure interrupted, and that were kept."""
     heals: Amount = 0
+    """Finished heals."""
     heal_s: Amount = 0
+    """The time that those took."""
     heal_bytes: Amount = 0
+    """The bytes that those moved."""
     digest_mismatches: Amount = 0
+    """Times that its weights differed from its peers'."""
 
 
 class Incident(Call):

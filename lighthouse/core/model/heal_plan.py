@@ -10,6 +10,7 @@ leave parameters that are replicated inside a group unequal. For that reason too
 from dataclasses import dataclass
 from functools import cached_property
 
+from lighthouse.core.model.calls import described
 from lighthouse.core.model.records import Ask, Quorum
 
 
@@ -18,26 +19,42 @@ class RankResult:
     """What one rank of the caller's group has to do."""
 
     store_address: str
+    """Where this rank meets its peers in the other members, to make their process group."""
     recover_src_rank: int | None
+    """The `replica_rank` of the member to heal from, if the caller must heal."""
     recover_src_metadata: str | None
+    """That member's `checkpoint_metadata` for this rank."""
     recover_dst_ranks: list[int]
+    """The `replica_rank` of each member that heals from this one."""
 
 
+@described
 @dataclass(slots=True)
 class QuorumResult:
-    """One member's view of a quorum. The `max_*` fields describe the winning state."""
+    """One member's view of a quorum."""
 
     quorum_id: int
+    """Names this set of processes. It changes when they do, or after a failure, and only rises."""
     replica_rank: int
+    """The caller's place among the members, from 0."""
     replica_world_size: int
+    """How many members there are."""
     max_step: int
+    """The step of the winning state, from which the quorum goes on. It can be below the caller's."""
     max_quorum_id: int | None
+    """The quorum that committed that state, if known."""
     max_replica_rank: int | None
+    """The caller's place among the members that hold it. Null if it does not."""
     max_world_size: int
+    """How many members hold it."""
     heal: bool
+    """The caller must copy that state from a peer: see `ranks`."""
     stage: bool
+    """It must keep its own state whole until the copy is complete."""
     closing: bool
+    """Every member has reached its `target_step`, so the job ends here."""
     ranks: list[RankResult]
+    """What each of the caller's ranks has to do."""
 
 
 @dataclass(frozen=True)

@@ -88,5 +88,5 @@ def check_finished(job: Job, call: QuorumRequest) -> None:
     else:
         refused = behind and not job.sitting and (call.target_step or 0) <= finished.step
     if refused:
-        advice = f"to run it again, use another job name or `lighthouse reset {job.name}`"
+        advice = f"to run it again, use another job name or `{reports.command('reset', job)}`"
         raise Refusal("finished", f"job {job.name} finished at {reports.job_step_text(job, finished.step)}; {advice}")

@@ -6,7 +6,7 @@ Invariants:
 """
 
 from lighthouse.core.model.job import NEVER, Job
-from lighthouse.core.model.records import Beat, Sample, Status
+from lighthouse.core.model.records import Beat, Replica, Sample, Status
 from lighthouse.core.rules import history, reports, set_aside
 
 SAMPLE_INTERVAL_MS = 2000
@@ -18,8 +18,9 @@ FAILURES = {
     "disconnected": "lost its connection, and did not come back",
     "hung": "made no progress for the join timeout",
     "restarted": "was replaced by a new process",
-    "collective": "reported that a collective failed",
-    "stalled": "was stuck in a collective that could not finish",
+    "killed": "was killed by an operator",
+    "collective": "was the first to see a collective fail, as happens when a peer goes",
+    "stalled": "was stuck with the others in a collective that could not finish",
     "rank_gone": "lost its rank {rank}, whose process ended",
     "rank_silent": "lost its rank {rank}, which fell silent",
 }
@@ -30,10 +31,17 @@ def break_quorum(job: Job, now_ms: int) -> None:
         job.update(broken_quorum_id=job.quorum.quorum_id, broken_ms=now_ms)
 
 
+def shown_cause(replica: Replica, cause: str) -> str:
+    """A process that ends after the order to exit was killed. One that falls silent may never have heard it."""
+    return "killed" if replica.order == "kill" and cause in ("disconnected", "restarted") else cause
+
+
 def record_failure(job: Job, now_ms: int, name: str, cause: str, why: str = "") -> None:
-    beat = job.beats[name]
+    beat, cause = job.beats[name], shown_cause(job.replicas[name], cause)
+    culprit = None if cause in ("collective", "stalled") else name  # There `name` is only a witness.
     job.count(f"failures:{cause}")
-    job.record(now_ms, "failure", f"{name} {why or FAILURES[cause].format(rank=beat.lost_rank)}", name, beat.state.step)
+    detail = f"{name} {why or FAILURES[cause].format(rank=beat.lost_rank)}"
+    job.record(now_ms, "failure", detail, culprit, beat.state.step)
 
 
 def remove(job: Job, now_ms: int, name: str, status: Status, cause: str) -> None:

@@ -258,7 +258,7 @@ def _guard_progress(job: Job, now_ms: int, members: list[Ask], mark: StateId) ->
     if holders:
         detail += f"; waiting for {name_some(holders)}"
     if state.step == 0:
-        advice = f"Restore a checkpoint, or run `lighthouse reset {job.name}` to void all progress and start again"
+        advice = f"Restore a checkpoint, or run `{reports.command('reset', job)}` to void all progress and start again"
         return Wait("would_lose_progress", f"{detail}. {advice}")
     until_ms = max(holders.values(), default=0)
     if now_ms < until_ms:

@@ -1,5 +1,6 @@
 """What replicas tell operators: totals, incidents, saves, signals, the pace and the script's step."""
 
+import shlex
 from typing import Any
 
 from lighthouse.core.model.calls import Heartbeat, IncidentKind, Reports
@@ -102,3 +103,8 @@ def replica_step_text(job: Job, name: str) -> str:
 
 def step_text(step: int, script_step: int | None) -> str:
     return f"step {step}" if script_step in (None, step) else f"step {script_step} (sync {step})"
+
+
+def command(verb: str, job: Job) -> str:
+    """An operator's command, as it can be pasted into a shell."""
+    return f"lighthouse {verb} {'-- ' if job.name.startswith('-') else ''}{shlex.quote(job.name)}"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lighthouse.core.model.calls import Pulse
+from lighthouse.core.model.calls import Pulse, described
 from lighthouse.core.model.job import Job
 from lighthouse.core.model.records import Order
 from lighthouse.core.rules.diagnosis import links
@@ -10,12 +10,15 @@ from lighthouse.core.rules.diagnosis import links
 _PAST_SHOWN_MS = 3_600_000
 
 
+@described
 @dataclass
 class PulseAnswer:
-    """An operator's order, and where the replica can try to reach some of its peers, by their ids."""
+    """What a replica is told during a stall."""
 
     order: Order | None
+    """What an operator has told it to do."""
     peers: dict[str, str]
+    """Where it can try to reach some of its peers, by their ids."""
 
 
 @dataclass
@@ -23,22 +26,27 @@ class StackHolder:
     """One process, and when its stacks were taken."""
 
     replica_id: str
+    """Its replica."""
     rank: int
+    """Its rank within that."""
     step: int
+    """The step at which it stood."""
     age_s: float
+    """Time since its stacks were taken."""
 
 
 @dataclass
 class StackGroup:
-    """Processes whose script stood at the same place. `text` is the first one's, with its other threads.
-
-    `waiting`: they only wait for a peer. `past`: they have moved on or gone since.
-    """
+    """Processes whose script stood at the same place."""
 
     text: str
+    """The first one's stacks: its script's thread, then the others."""
     waiting: bool
+    """They only wait for a peer."""
     past: bool
+    """They have moved on or gone since."""
     holders: list[StackHolder]
+    """The processes."""
 
 
 def pulse_answer(job: Job, call: Pulse) -> PulseAnswer:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from lighthouse.core.model.calls import described
 from lighthouse.core.model.job import Job
 from lighthouse.core.model.records import Order
 from lighthouse.core.rules.liveness import LARGE_JOB
@@ -10,12 +11,16 @@ from lighthouse.core.rules.quorum import has_room, seats_for
 
 @dataclass(frozen=True, slots=True)
 class NoticeSignal:
-    """The open preemption notice. `sync_step` is null until every member has reported its step."""
+    """The open preemption notice."""
 
     notice_id: int
+    """Rises with each notice."""
     sync_step: int | None
+    """The step at which all members save. Null until each has reported its own."""
     deadline_ms: int | None
+    """When the machines go, in milliseconds since 1970, if that is known."""
     missed: bool
+    """That deadline has passed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,27 +28,36 @@ class JobSignal:
     """What is the same for every replica."""
 
     quorum_id: int
+    """The last quorum, or 0. All below it are over."""
     wanted: bool
+    """Members should ask for a quorum before their next step."""
     broken: bool
+    """The last quorum is over too, so members abandon a blocked collective."""
     min_replicas: int
+    """The fewest replicas that may train."""
     heartbeat_timeout_s: float
+    """How long a replica may be silent."""
     heartbeat_interval_s: float
+    """How often to send a heartbeat."""
     memo: str
+    """Opaque. Send it back unchanged, so that the job's settings outlive the store."""
     notice: NoticeSignal | None
+    """The open preemption notice, if there is one."""
 
 
+@described
 @dataclass(slots=True)
 class Signal:
-    """What one replica needs to know of its job.
-
-    Quorums below `job.quorum_id` are over. If `job.broken`, so is that one, and members abandon a blocked
-    collective. If `job.wanted`, they ask for a quorum before their next step.
-    """
+    """What one replica needs to know of its job."""
 
     as_of_ms: int
+    """The store's time, in milliseconds since 1970. Of two signals, keep the later."""
     job: JobSignal
+    """The job's quorum, settings and preemption notice."""
     order: Order | None
+    """What an operator has told this replica to do."""
     contested: bool
+    """An older process is still calling with this replica id."""
 
 
 def heartbeat_interval_ms(job: Job) -> int:

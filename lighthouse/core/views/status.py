@@ -1,22 +1,21 @@
 """A job as operators see it. Opaque metadata, which may hold a transport's secret, is never shown."""
 
-import shlex
 from dataclasses import dataclass
 from heapq import nsmallest
 from typing import Literal
 
+from lighthouse.core.model.calls import described
 from lighthouse.core.model.job import Job
 from lighthouse.core.model.records import Order
 from lighthouse.core.model.settings import JobSettings
-from lighthouse.core.rules import history, reports
+from lighthouse.core.rules import history, liveness, reports
 from lighthouse.core.rules.diagnosis import links, stragglers, suspicion
 from lighthouse.core.rules.quorum import Wait, name_some
-from lighthouse.core.views import diagnosis, reasons
+from lighthouse.core.views import delays, diagnosis, reasons
 
 Role = Literal["hung", "dead", "healing", "waiting", "spare", "starting", "training", "observer", "left"]
 # Those that need attention come first, so that a cut list still shows them.
 ROLES: tuple[Role, ...] = ("hung", "dead", "healing", "waiting", "spare", "starting", "training", "observer", "left")
-_NOTABLE_WAIT_MS = 2000
 
 
 @dataclass
@@ -24,39 +23,69 @@ class Reason:
     """Why no new quorum is forming. `training` means that none is needed."""
 
     code: str
+    """For programs, such as `training`, `idle`, `waiting_for_replicas` or `below_min_replicas`."""
     detail: str
+    """The same for people, with names and numbers."""
 
 
 @dataclass
 class ReplicaStatus:
-    """One replica. `cause` says why it counts as dead or hung, and `blocked_s` how long it has waited for peers.
-
-    `script_step` is the script's own step, where `step` counts something else. `computing_s` and `waiting_s` are
-    those of a usual step. `slow_ratio` marks a straggler, and `set_aside` says why a replica gets no seat for now.
-    """
+    """One replica."""
 
     replica_id: str
+    """Its name within the job."""
     role: Role
+    """What it is doing. One that is dead or has left soon leaves the list, but stays in the events."""
     step: int
+    """The step of its state."""
     script_step: int | None
+    """The script's own step, where the job's steps count something else, such as DiLoCo's syncs."""
     lag: int
+    """How many steps it is behind the job."""
     heartbeat_age_s: float
+    """Time since its last sign of life."""
+    progress_age_s: float
+    """Time since its step or its `progress` last changed."""
     blocked_s: float
+    """How long it has been waiting for its peers."""
+    awaited: bool
+    """The others are waiting for it: see the job's `delay`."""
     healing_from: str | None
+    """The replica whose state it is copying."""
     cause: str | None
+    """Why it is dead or hung, such as `disconnected`, `silent` or `killed`, or that it left as `finished`."""
     order: Order | None
+    """What an operator has told it to do."""
     computing_s: float | None
+    """The time of its own work in a usual step."""
     waiting_s: float | None
+    """The time for which it waits for its peers in a usual step."""
     slow_ratio: float | None
+    """Only for a straggler: its computing time over the median member's."""
     set_aside: str | None
+    """Why it gets no seat for now."""
+
+
+@dataclass
+class Delay:
+    """Members have been waiting for 2 s or more."""
+
+    replica_ids: list[str]
+    """Up to five of those whom they wait for, the longest still first. Empty: they wait for each other."""
+    count: int
+    """How many they wait for in all."""
+    waited_s: float
+    """The longest wait."""
 
 
 @dataclass
 class Straggler:
-    """The slowest member that computes much longer than the median one, and how many times as long."""
+    """The slowest member, if it computes much longer than the median one."""
 
     replica_id: str
+    """The member."""
     ratio: float
+    """Its computing time over the median member's."""
 
 
 @dataclass
@@ -64,69 +93,112 @@ class SaveStatus:
     """The newest checkpoint that a replica has written or resumed from."""
 
     step: int
+    """The script's step that it holds."""
     age_s: float
+    """Time since it was written."""
 
 
 @dataclass
 class IncidentStatus:
-    """Which replica last reported an incident of one kind, and how long ago."""
+    """The last incident of one kind."""
 
     replica_id: str
+    """The replica that reported it."""
     age_s: float
+    """Time since then."""
 
 
 @dataclass
 class JobSummary:
-    """A job at a glance. `totals` only ever rise, and `stalled_s` is the time since the last step was seen."""
+    """A job at a glance."""
 
     job: str
+    """Its name."""
     reason: Reason
+    """What it is doing, or waiting for."""
     quorum_id: int | None
+    """The last quorum, if there has been one."""
     quorum_size: int
+    """The members of that quorum, those that have gone since included."""
+    live: int
+    """Replicas that are alive now, spares included."""
     broken: bool
+    """That quorum has lost a member or a collective, and can commit no more steps."""
+    failed_at: float | None
+    """If it is broken and no member is left: when the last one went, in seconds since 1970."""
+    delay: Delay | None
+    """Who holds the job up, if anyone does."""
     max_step: int
+    """The step of the newest state."""
     script_step: int | None
+    """The script's own step, where the job's steps count something else, such as DiLoCo's syncs."""
     max_lag: int
+    """How many steps the last member is behind."""
     stalled_s: float
+    """Time since the step last changed, up to half an hour."""
     finished_step: int | None
+    """The step at which the job finished, if it has."""
     saved: SaveStatus | None
+    """The newest checkpoint, if one has been reported."""
     last_incidents: dict[str, IncidentStatus]
+    """The last incident of each kind."""
     straggler: Straggler | None
+    """Who slows every step down, if anyone does."""
     goodput: float | None
+    """The share of members' time that went into committed steps, less their waiting."""
     roles: dict[str, int]
+    """How many replicas have each role."""
     totals: dict[str, float]
+    """Counters that only rise: the sums of the replicas' `totals`, and others such as `failures:silent`."""
     settings: JobSettings
+    """The settings that apply."""
 
 
+@described
 @dataclass
 class JobStatus(JobSummary):
-    """A job with its replicas. `roles` counts them all, even where the list is cut."""
+    """A job with its replicas."""
 
+    time: float
+    """The time of this status, in seconds since 1970, by the store's clock."""
     replicas: list[ReplicaStatus]
+    """Those that hold the job up first, then others that need attention. `roles` counts any that were cut."""
     stacks: list[diagnosis.StackGroup]
+    """Where stuck replicas stand, the odd ones first."""
 
 
 @dataclass
 class EventView:
-    """Something that happened to a job. `time` is in seconds since 1970, by the store's clock."""
+    """Something that happened to a job."""
 
     number: int
+    """Rises by one with each event of the job."""
     time: float
+    """In seconds since 1970, by the store's clock."""
     kind: str
+    """For programs, such as `joined`, `quorum`, `failure`, `heal` or `left`."""
     detail: str
+    """The same for people."""
     replica_id: str | None
+    """The replica to which it happened. A failed collective has none, since it fails for all members."""
     step: int | None
+    """The step at which it happened, where one applies."""
 
 
 @dataclass
 class StepPoint:
-    """The members' highest and lowest step at one time, and their loss if the script gives one."""
+    """Where the members stood at one time."""
 
     time: float
+    """In seconds since 1970, by the store's clock."""
     max_step: int
+    """The highest step of a member."""
     min_step: int
+    """The lowest."""
     members: int
+    """Live members. With none, the steps are those of the replicas that wait."""
     loss: float | None
+    """The members' mean loss, if the script gives one."""
 
 
 def settings(job: Job) -> JobSettings:
@@ -135,15 +207,22 @@ def settings(job: Job) -> JobSettings:
 
 def summary(job: Job, now_ms: int) -> JobSummary:
     wait = reasons.for_job(job)
-    return _summary(job, now_ms, wait, _roles(job, now_ms, wait))
+    roles = _roles(job, now_ms, wait)
+    return _summary(job, now_ms, wait, roles, _awaited(job, now_ms, wait, roles))
 
 
 def status(job: Job, now_ms: int, limit: int) -> JobStatus:
     wait = reasons.for_job(job)
     roles = _roles(job, now_ms, wait)
-    head, plan = _summary(job, now_ms, wait, roles), job.plan
+    awaited = _awaited(job, now_ms, wait, roles)
+    head, plan = _summary(job, now_ms, wait, roles, awaited), job.plan
     replicas, slow = [], stragglers.ratios(job)
-    for name in nsmallest(limit, roles, key=lambda name: (ROLES.index(roles[name]), -slow.get(name, 0), name)):
+    places = {name: place for place, name in enumerate(awaited.names if awaited else ())}
+
+    def urgency(name: str) -> tuple[int, float, int, str]:
+        return places.get(name, len(places)), -slow.get(name, 0), ROLES.index(roles[name]), name
+
+    for name in nsmallest(limit, roles, key=urgency):
         replica, beat = job.replicas[name], job.beats[name]
         replicas.append(
             ReplicaStatus(
@@ -153,9 +232,11 @@ def status(job: Job, now_ms: int, limit: int) -> JobStatus:
                 script_step=beat.script_step,
                 lag=0 if replica.observer else max(head.max_step - beat.state.step, 0),
                 heartbeat_age_s=_age_s(now_ms, beat.seen_ms),
+                progress_age_s=_age_s(now_ms, beat.progress_ms),
                 blocked_s=beat.blocked_ms / 1000 if name in job.sitting else 0,
+                awaited=name in places,
                 healing_from=plan.source_of(name) if plan and roles[name] == "healing" else None,
-                cause=replica.cause or None,
+                cause=liveness.shown_cause(replica, replica.cause) or None,
                 order=replica.order,
                 computing_s=beat.pace.computing_s if beat.pace else None,
                 waiting_s=beat.pace.waiting_s if beat.pace else None,
@@ -163,7 +244,7 @@ def status(job: Job, now_ms: int, limit: int) -> JobStatus:
                 set_aside=replica.aside.reason or None if replica.aside else None,
             )
         )
-    return JobStatus(**vars(head), replicas=replicas, stacks=diagnosis.stacks(job, now_ms))
+    return JobStatus(**vars(head), time=now_ms / 1000, replicas=replicas, stacks=diagnosis.stacks(job, now_ms))
 
 
 def events(job: Job, after: int, limit: int) -> list[EventView]:
@@ -185,12 +266,13 @@ def _age_s(now_ms: int, then_ms: int) -> float:
 
 
 def _roles(job: Job, now_ms: int, wait: Wait) -> dict[str, Role]:
-    """Every replica that is worth showing: the departed stay for six heartbeat timeouts, a minute at most."""
+    """The departed are shown for six heartbeat timeouts, a minute at most. Dead members stay until a new quorum."""
     shown_since_ms = now_ms - min(60_000, 6 * job.settings.heartbeat_timeout_ms)
     roles: dict[str, Role] = {}
     for name, replica in job.replicas.items():
         if replica.status != "live":
-            if replica.status == "hung" or replica.since_ms > shown_since_ms:
+            missed = replica.status == "dead" and name in job.seats
+            if missed or replica.status == "hung" or replica.since_ms > shown_since_ms:
                 roles[name] = replica.status
         elif replica.observer:
             roles[name] = "observer"
@@ -205,19 +287,27 @@ def _roles(job: Job, now_ms: int, wait: Wait) -> dict[str, Role]:
     return roles
 
 
-def _summary(job: Job, now_ms: int, wait: Wait, roles: dict[str, Role]) -> JobSummary:
+def _awaited(job: Job, now_ms: int, wait: Wait, roles: dict[str, Role]) -> delays.Awaited | None:
+    return delays.awaited(job, now_ms, wait, {name for name, role in roles.items() if role == "healing"})
+
+
+def _summary(job: Job, now_ms: int, wait: Wait, roles: dict[str, Role], awaited: delays.Awaited | None) -> JobSummary:
     mark = history.high_water(job)
     counts: dict[str, int] = dict.fromkeys(ROLES, 0)
     for role in roles.values():
         counts[role] += 1
     save, totals = reports.newest_save(job), reports.totals(job)
     slowest = max(sorted(stragglers.ratios(job).items()), key=lambda each: each[1], default=None)
+    failed_ms = _failed_ms(job, wait)
     return JobSummary(
         job=job.name,
-        reason=_reason(job, now_ms, wait, roles),
+        reason=_reason(job, now_ms, wait, awaited),
         quorum_id=job.quorum.quorum_id if job.quorum else None,
         quorum_size=len(job.seats),
+        live=len(job.live),
         broken=job.broken,
+        failed_at=None if failed_ms is None else failed_ms / 1000,
+        delay=Delay(awaited.names[:5], len(awaited.names), awaited.waited_ms / 1000) if awaited else None,
         max_step=mark.step,
         script_step=reports.script_step(job, mark.step),
         max_lag=max((max(mark.step - job.beats[name].state.step, 0) for name in job.sitting), default=0),
@@ -236,27 +326,25 @@ def _summary(job: Job, now_ms: int, wait: Wait, roles: dict[str, Role]) -> JobSu
     )
 
 
-def _reason(job: Job, now_ms: int, wait: Wait, roles: dict[str, Role]) -> Reason:
+def _reason(job: Job, now_ms: int, wait: Wait, awaited: delays.Awaited | None) -> Reason:
     if wait.code in ("training", "waiting_for_replicas") and suspicion.all_hang(job):
         idle_s = min(job.beats[name].idle_ms for name in job.sitting) / 1000
-        advice = f"see `lighthouse stacks {shlex.quote(job.name)}`"
+        advice = f"see `{reports.command('stacks', job)}`"
         return Reason("all_hung", f"every member has stood idle for {idle_s:.0f} s; {advice}")
-    if wait.code != "training":
-        return Reason(wait.code, wait.detail)
-    if pairs := [" and ".join(sorted(link)) for link in links.bad_links(job, now_ms)]:
+    if _failed_ms(job, wait) is not None:
+        return Reason(wait.code, f"every member was lost at {reports.job_step_text(job, history.high_water(job).step)}")
+    if wait.code == "training" and (pairs := [" and ".join(sorted(link)) for link in links.bad_links(job, now_ms)]):
         return Reason(wait.code, f"members cannot reach each other, and the job needs them: {name_some(pairs)}")
-    return Reason(wait.code, _who_holds_up(job, roles) or wait.detail)
+    # Once a member has asked for a quorum, the round's own reason names the absent, and its deadline too.
+    return Reason(wait.code, awaited.text if awaited and job.sitting and not job.sitting_asks else wait.detail)
 
 
-def _who_holds_up(job: Job, roles: dict[str, Role]) -> str | None:
-    """Whom the members are waiting for, once that has taken long enough to wonder."""
-    blocked_ms = {name: job.beats[name].blocked_ms for name in job.sitting}
-    if (longest_ms := max(blocked_ms.values(), default=0)) < _NOTABLE_WAIT_MS:
+def _failed_ms(job: Job, wait: Wait) -> int | None:
+    """When the last member went, if none is left and one of them broke the quorum. Leaving in order breaks none."""
+    if wait.code != "idle" or not job.broken:
         return None
-    healing = [name for name in blocked_ms if roles.get(name) == "healing"]
-    working = [name for name, each in blocked_ms.items() if not each]
-    whom = f"{name_some(healing)} to heal" if healing else name_some(working) or "each other, in a collective"
-    return f"members have waited {longest_ms / 1000:.0f} s for {whom}"
+    gone = (job.replicas[name] for name in job.seats.keys() - job.live if name in job.replicas)
+    return max([job.meta.broken_ms, *(replica.since_ms for replica in gone)])
 
 
 def _stalled_ms(job: Job, now_ms: int, step: int) -> int:
