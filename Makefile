@@ -43,7 +43,7 @@ test-gpu: $(if $(filter $(PYTHON),$(GPU_PYTHON)),.venv/gpu) ## Check this machin
 	PYTHONPATH=$(CURDIR):$(CURDIR)/client$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON) -m tests.gpu --device $(DEVICE) $(ARGS)
 
 TORCH_VENV ?= .tools/torch-$(TORCH)
-TORCH_TESTS ?= tests $(addprefix --ignore tests/,api client core deploy service simulation torchft)
+TORCH_TESTS ?= tests $(addprefix --ignore tests/,api client core dashboard deploy service simulation torchft)
 test-torch: redis ## Run the trainer's tests on another torch, in its own environment: make test-torch TORCH=2.10.0
 	$(if $(TORCH),,$(error Name a version: make test-torch TORCH=2.10.0))
 	test -x $(TORCH_VENV)/bin/python || $(SYSTEM_PYTHON) -m venv $(TORCH_VENV)

@@ -15,7 +15,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
-from lighthouse.api import errors, job_routes, metrics, pages, replica_routes
+from lighthouse.api import errors, job_routes, metrics, pages, reference, replica_routes
 from lighthouse.api.access import OPEN_ROUTES, Access
 from lighthouse.api.asgi import CALLER, MAX_BODY_BYTES, HungUp, closing, read_body, refusal_headers, send_refusal
 from lighthouse.core.model.errors import Refusal
@@ -39,7 +39,7 @@ class App:
         self.api = _Api(
             title="Lighthouse",
             version=version("quorum-lighthouse"),
-            description="Forms quorums of training replicas, and plans who heals from whom.",
+            description=reference.INTRODUCTION,
             docs_url=None,
             redoc_url=None,
             generate_unique_id_function=lambda route: route.name,
@@ -150,13 +150,7 @@ class App:
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """Adds the bearer token, which FastAPI does not know of because the gate checks it."""
-        schema = super().openapi()
-        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        schema["security"] = [{"token": []}, {}]
-        for probe in ("/healthz", "/readyz"):
-            schema["paths"][probe]["get"]["security"] = []
-        return schema
+        return reference.complete(super().openapi())
 
 
 def _route_names(routers: Iterable[APIRouter]) -> dict[str, dict[str, str]]:

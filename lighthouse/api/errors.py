@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from lighthouse.core.model.errors import Refusal
 
@@ -31,10 +31,10 @@ STATUS = {
 
 
 class Problem(BaseModel):
-    """A code for programs, and a sentence for people."""
+    """Why a call was refused, or has no result yet."""
 
-    code: str
-    detail: str
+    code: str = Field(description="For programs. Each route lists its codes.")
+    detail: str = Field(description="For people. It names the field at fault.")
 
 
 PROBLEM_CONTENT = {"application/json": {"schema": {"$ref": "#/components/schemas/Problem"}}}

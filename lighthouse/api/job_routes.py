@@ -8,7 +8,7 @@ from fastapi import APIRouter, Path, Query, Request
 
 from lighthouse.api.errors import documented
 from lighthouse.api.tokens import Jobs
-from lighthouse.core.model.calls import MAX_INTEGER, MAX_REPLICAS, JobName, Preempt, Target
+from lighthouse.core.model.calls import MAX_INTEGER, MAX_REPLICAS, JobName, Preempt, Target, described
 from lighthouse.core.model.errors import invalid
 from lighthouse.core.model.job import EVENTS_KEPT
 from lighthouse.core.model.settings import JobSettings, SettingsUpdate
@@ -20,26 +20,34 @@ VISIBLE = "lighthouse.visible"  # The key in a call's scope of the jobs that its
 JobPath = Annotated[JobName, Path(description="The job's name")]
 
 
+@described
 @dataclass
 class Done:
-    """What the call did, for people."""
+    """A call has been carried out."""
 
     detail: str
+    """What it did, for people."""
 
 
+@described
 @dataclass
 class JobList:
     jobs: list[status.JobSummary]
+    """The jobs, by name."""
 
 
+@described
 @dataclass
 class EventList:
     events: list[status.EventView]
+    """The events, oldest first."""
 
 
+@described
 @dataclass
 class StepList:
     steps: list[status.StepPoint]
+    """A sample for every 2 s in which a replica was alive, oldest first."""
 
 
 @dataclass(frozen=True)

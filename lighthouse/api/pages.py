@@ -10,7 +10,10 @@ from importlib.resources import files
 
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = {"dashboard": ("common.js", "plot.js", "dashboard.js"), "docs": ("common.js", "docs.js")}
+_SCRIPTS = {
+    "dashboard": ("common", "commands", "rows", "actions", "advice", "tables", "plot", "dashboard"),
+    "docs": ("common", "commands", "docs"),
+}
 
 
 def page(name: str) -> HTMLResponse:
@@ -21,7 +24,7 @@ def page(name: str) -> HTMLResponse:
 
 @functools.cache
 def _assemble(name: str) -> tuple[str, str]:
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS[name]))
+    style, script = _read("style.css"), "\n".join(_read(f"{each}.js") for each in _SCRIPTS[name])
     html = _read(f"{name}.html").replace("<style></style>", f"<style>{style}</style>")
     html = html.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
     policy = (

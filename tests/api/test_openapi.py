@@ -29,10 +29,11 @@ def test_no_call_gives_a_500_or_an_answer_that_the_document_does_not_describe(se
     assert "called in" in server.log(), "no call got past validation"
 
 
-def test_every_route_and_every_field_of_a_call_is_described(lighthouse):
+def test_every_route_and_every_field_is_described(lighthouse):
     document = lighthouse.http.get("/openapi.json").json()
     operations = [operation for methods in document["paths"].values() for operation in methods.values()]
     assert all(operation.get("description") for operation in operations)
-    for name in ("QuorumRequest", "Heartbeat", "Leave", "SettingsUpdate", "Preempt"):
-        fields = document["components"]["schemas"][name]["properties"]
-        assert [field for field, schema in fields.items() if "description" not in schema] == []
+    schemas = document["components"]["schemas"]
+    fields = [(name, *field) for name, schema in schemas.items() for field in schema["properties"].items()]
+    assert {"QuorumRequest", "QuorumResult", "JobStatus"} <= schemas.keys()
+    assert [f"{name}.{field}" for name, field, schema in fields if "description" not in schema] == []

@@ -20,7 +20,7 @@ function put(node, text, className) {
   if (className !== undefined) node.className = className;
 }
 
-const button = (label, onclick) => Object.assign(element("button", "", label), { type: "button", onclick });
+const button = (label, onclick, className) => Object.assign(element("button", className, label), { type: "button", onclick });
 
 class Cancelled extends Error {}
 

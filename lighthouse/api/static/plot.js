@@ -1,7 +1,8 @@
-// Steps over time, with failures and heals marked.
+// Steps over time, with failures and heals marked, and the loss by step.
 
-const MARKS = { failure: ["✕", "bad", 16], progress_lost: ["✕", "bad", 16], heal: ["▲", "good", 32] };
-const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString([], { hour12: false });
+const MARKS = { failure: ["✕", 16], progress_lost: ["✕", 16], heal: ["▲", 32] };
+const GAP_S = 7; // The service takes a sample every 2 s, while any replica is alive.
+const WINDOW_S = 1800;
 
 function shape(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -10,59 +11,86 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
-// Whole, round numbers that span the range.
-function ticks(low, high) {
-  const rough = Math.max((high - low) / 4, 1);
+// Round numbers that span the range, at least `least` apart.
+function ticks(values, least) {
+  const [low, high] = [Math.min(...values), Math.max(...values)];
+  const rough = Math.max((high - low) / 4, least);
   const power = 10 ** Math.floor(Math.log10(rough));
-  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const gap = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
   const first = Math.floor(low / gap);
   return Array.from({ length: Math.max(Math.ceil(high / gap) - first, 1) + 1 }, (_, index) => (first + index) * gap);
 }
 
-function drawPlot(svg, points, events) {
+// The scales of a plot, and the shapes of its grid and labels.
+function frame(svg, top, [start, end], labelX, levels, labelY) {
   const { width, height } = svg.getBoundingClientRect();
+  const [left, right, bottom] = [24 + 7 * Math.max(...levels.map((each) => labelY(each).length)), width - 36, height - 26];
+  const x = (value) => left + ((value - start) / (end - start)) * (right - left);
+  const y = (value) => bottom - ((value - levels[0]) / (levels.at(-1) - levels[0])) * (bottom - top);
+  const along = (width > 500 ? [0, 0.25, 0.5, 0.75, 1] : [0, 1]).map((share) => start + share * (end - start));
+  const grid = [
+    ...levels.flatMap((level) => [
+      shape("line", { class: "grid", x1: left, x2: right, y1: y(level), y2: y(level) }),
+      shape("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, labelY(level)),
+    ]),
+    ...along.map((value) => shape("text", { x: x(value), y: height - 8, "text-anchor": "middle" }, labelX(value))),
+  ];
+  return { x, y, bottom, grid };
+}
+
+// The samples in runs during which members trained. A run ends where nothing ran, or where the step went back.
+function runsOf(samples, field = "max_step") {
+  const runs = [];
+  samples.forEach((sample, index) => {
+    const before = samples[index - 1];
+    if (!sample.members || sample.time < samples.at(-1).time - WINDOW_S) return;
+    const joined = runs.length && before.members && sample.time - before.time < GAP_S && sample[field] >= before[field];
+    if (joined) runs.at(-1).push(sample);
+    else runs.push([sample]);
+  });
+  return runs;
+}
+
+// "h0" gives a run of one sample a dot.
+const pathOf = (runs, place) => runs.map((run) => `M${run.map(place).join("L")}h0`).join("");
+
+function drawSteps(svg, samples, events, now) {
+  const points = runsOf(samples).flat();
   if (!points.length) return svg.replaceChildren(shape("text", { x: 16, y: 28 }, "No steps have been reported yet."));
-  const marked = events.filter((event) => MARKS[event.kind] && event.time >= points[0].time);
-  const [start, last] = [points[0].time, Math.max(points.at(-1).time, ...marked.map((event) => event.time))];
-  const span = Math.max(last - start, 10);
-  const levels = ticks(Math.min(...points.map((each) => each.min_step)), Math.max(...points.map((each) => each.max_step)));
-  const [left, right, top, bottom] = [76, width - 36, 40, height - 26];
-  const x = (time) => left + ((time - start) / span) * (right - left);
-  const y = (step) => bottom - ((step - levels[0]) / (levels.at(-1) - levels[0])) * (bottom - top);
-  const line = (field) => `M${points.map((each) => `${x(each.time)},${y(each[field])}`).join("L")}`;
-  const shares = width > 600 ? [0, 0.25, 0.5, 0.75, 1] : [0, 1];
+  const [start, last] = [points[0].time, points.at(-1).time];
+  // The time since the last step shows as a gap too, but may not squeeze the steps out of view.
+  const end = Math.max(Math.min(now, last + Math.max((last - start) / 2, 30)), start + 10);
+  const levels = ticks(points.flatMap((each) => [each.min_step, each.max_step]), 1);
+  const { x, y, bottom, grid } = frame(svg, 40, [start, end], clock, levels, count);
+  const line = (field) => pathOf(runsOf(samples, field), (each) => `${x(each.time)},${y(each[field])}`);
+  const marked = events.filter((each) => MARKS[each.kind] && toneOf(each) !== "muted" && start <= each.time && each.time <= end);
 
   svg.replaceChildren(
-    ...levels.flatMap((step) => [
-      shape("line", { class: "grid", x1: left, x2: right, y1: y(step), y2: y(step) }),
-      shape("text", { x: left - 8, y: y(step) + 4, "text-anchor": "end" }, step.toLocaleString()),
-    ]),
-    ...shares.map((share) => start + share * span).map((time) =>
-      shape("text", { x: x(time), y: height - 8, "text-anchor": "middle" }, clock(time))),
+    ...grid,
     shape("path", { class: "lag", d: line("min_step") }),
-    shape("path", { d: line("max_step") }),
-    ...marked.flatMap(({ kind, time, detail }) => {
-      const [symbol, tone, level] = MARKS[kind];
+    shape("path", { class: "step", d: line("max_step") }),
+    ...marked.flatMap((event) => {
+      const [[symbol, level], tone, at] = [MARKS[event.kind], toneOf(event), x(event.time)];
       return [
-        shape("line", { class: `mark ${tone}`, x1: x(time), x2: x(time), y1: level + 3, y2: bottom }),
-        shape("text", { class: tone, x: x(time), y: level, "text-anchor": "middle" }, symbol, shape("title", {}, detail)),
+        shape("line", { class: `mark ${tone}`, x1: at, x2: at, y1: level + 3, y2: bottom }),
+        shape("text", { class: tone, x: at, y: level, "text-anchor": "middle" }, symbol, shape("title", {}, event.detail)),
       ];
     }),
   );
 }
 
-function drawLoss(svg, points) {
-  const { width, height } = svg.getBoundingClientRect();
-  const range = (field) => [Math.min(...points.map((each) => each[field])), Math.max(...points.map((each) => each[field]))];
-  const [[low, high], [first, last]] = [range("loss"), range("max_step")];
-  const x = (step) => 76 + ((step - first) / (last - first || 1)) * (width - 112);
-  const y = (loss) => height - 26 - ((loss - low) / (high - low || 1)) * (height - 46);
-  svg.replaceChildren(
-    ...[...new Set([low, (low + high) / 2, high])].flatMap((loss) => [
-      shape("line", { class: "grid", x1: 76, x2: width - 36, y1: y(loss), y2: y(loss) }),
-      shape("text", { x: 68, y: y(loss) + 4, "text-anchor": "end" }, loss.toPrecision(4)),
-    ]),
-    ...[first, last].map((step) => shape("text", { x: x(step), y: height - 8, "text-anchor": "middle" }, step.toLocaleString())),
-    shape("path", { d: `M${points.map((each) => `${x(each.max_step)},${y(each.loss)}`).join("L")}` }),
-  );
+function drawLoss(svg, runs) {
+  const [steps, losses] = ["max_step", "loss"].map((field) => runs.flat().map((each) => each[field]));
+  const levels = ticks(losses, Math.max(...losses.map(Math.abs)) / 1000 || 1);
+  const range = [Math.min(...steps), Math.max(...steps, Math.min(...steps) + 4)];
+  const { x, y, grid } = frame(svg, 20, range, count, levels, (loss) => String(Number(loss.toPrecision(5))));
+  svg.replaceChildren(...grid, shape("path", { d: pathOf(runs, (each) => `${x(each.max_step)},${y(each.loss)}`) }));
+}
+
+function showPlots(samples, events, now) {
+  const withLoss = runsOf(samples).map((run) => run.filter((each) => each.loss != null)).filter((run) => run.length);
+  byId("losses").hidden = !withLoss.length;
+  drawSteps(byId("plot"), samples, events, now);
+  if (withLoss.length) drawLoss(byId("loss"), withLoss);
+  window.onresize = () => byId("job").hidden || showPlots(samples, events, now);
 }
