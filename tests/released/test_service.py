@@ -48,7 +48,8 @@ def test_a_stored_job_is_shown_as_it_was_and_trains_on(tmp_path):
             assert status["settings"].items() >= then[""]["settings"].items()
             assert server.events(job) == then["/events"]["events"]
             points = server.http.get(f"{url}/steps").json()["steps"]
-            assert any(point in points for point in then["/steps"]["steps"])  # A new one may have taken a slot.
+            old_points = [{**point, "loss": None} for point in then["/steps"]["steps"]]
+            assert any(point in points for point in old_points)  # A new one may have taken a slot.
             orders = {each["replica_id"]: each["order"] for each in status["replicas"] if each["role"] != "left"}
             assert orders == {"a": None, "c": "preempt", "spare": None}
 
