@@ -167,7 +167,7 @@ class Referee:
             # The store has lost where the two histories forked, so only the holder can tell what it gives up.
             if state.id.quorum_id < self.amnesia_ms and winner.id > state.id:
                 continue
-            if _first(state) is not _first(winner) and _first(state) in self.mourned:
+            if _origin(state) is not _origin(winner) and _origin(state) in map(_origin, self.mourned):
                 continue  # A history that began at step 0 is given up as a whole, however far it turns out to have got.
             owned_up = "progress_lost" in event_kinds or (len(lost) == 1 and "step_redone" in event_kinds)
             self.require(owned_up or not lost, "silent loss", f"{len(lost)} steps up to {state.id} go unmentioned")
@@ -199,3 +199,8 @@ def _beats(state, other):
 
 def _first(state):
     return [None, *state.line()][-1]
+
+
+def _origin(state):
+    """The weights at step 0."""
+    return _first(state).parent if state.parent else state
