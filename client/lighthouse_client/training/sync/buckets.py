@@ -105,6 +105,9 @@ class EarlyBucket(Bucket):
         """`versions()` when it was sent."""
         self._lends = lends
         self._holders: int | None = None  # Of its memory, before that was lent.
+        # On a CPU, each replaced gradient is freed only as its successor arrives, and the next one reuses its pages.
+        # Freed all at once they go back to the system, and faulting them in again costs more than the all-reduce.
+        self._replaced: dict[int, torch.Tensor | None] = {}
         self._streams: set[torch.cuda.Stream] = set()
 
     @property
@@ -113,11 +116,13 @@ class EarlyBucket(Bucket):
 
     def note_ready(self, parameter: torch.Tensor) -> None:
         self.ready.add(id(parameter))
+        self._replaced.pop(id(parameter), None)
         self.sent = []  # If it has gone already, this is a second backward pass.
         if (stream := current_stream(self.flat.device)) is not None:
             self._streams.add(stream)
 
     def fill(self, weight: float, stand_ins: Mapping[int, torch.Tensor] | None = None) -> None:
+        self._replaced.clear()
         if self._holders is not None and _holders_of(self.flat) > self._holders:
             self.flat, self.views = _allocate(self.parameters, self.flat.device)
             self._lends = not weight  # A member that has run no step has had no reason to drop its gradients.
@@ -142,6 +147,8 @@ class EarlyBucket(Bucket):
     def _lend(self, parameter: torch.Tensor, view: torch.Tensor) -> bool:
         fits = (parameter.dtype, parameter.device, parameter.stride()) == (view.dtype, view.device, view.stride())
         if lent := self._lends and fits and type(parameter) is torch.nn.Parameter:
+            if view.is_cpu:
+                self._replaced[id(parameter)] = parameter.grad
             parameter.grad = view.data  # With a version counter of its own.
         return lent
 
