@@ -25,6 +25,7 @@ class Loop:
     steps: int | None = None  # With a number, nothing is written down but the median step at the end.
     tuned: bool = False
     wrapper: bool = False  # torchft's DDP wrapper, in place of one all-reduce through its manager.
+    large: bool = False  # 50 million parameters and no pause, so that moving gradients is most of a step.
 
 
 class Work:
@@ -33,15 +34,17 @@ class Work:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.model = nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128))
+        if loop.large:
+            self.model = nn.Sequential(nn.Linear(128, 2048), *(nn.Linear(2048, 2048) for _ in range(12)))
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
-        self._times: list[float] = []
+        self._times: list[tuple[float, float]] = []
 
     def compute(self, model: nn.Module) -> bool:
         """False if the script is to leave its loop."""
         if self.loop.steps is None and self._trap("forward") == "break":
             return False
         loss = model(torch.randn(8, 128)).square().mean()
-        time.sleep(STEP_S)
+        time.sleep(0 if self.loop.large else STEP_S)
         if self.loop.steps is None:
             loss.register_hook(lambda _: self._trap("backward") and None)
         loss.backward()
@@ -52,10 +55,11 @@ class Work:
             quorum, size = place()
             journal.write("commit", quorum=quorum, size=size)
             self._trap("optimizer")
-        self._times.append(time.perf_counter())
+        self._times.append((time.perf_counter(), time.process_time()))
         if len(self._times) == self.loop.steps:
-            steady = self._times[len(self._times) // 5 :]
-            journal.write("timed", step_s=median(end - start for start, end in pairwise(steady)))
+            clocks = zip(*self._times[len(self._times) // 5 :], strict=True)
+            step_s, cpu_s = (median(end - start for start, end in pairwise(clock)) for clock in clocks)
+            journal.write("timed", step_s=step_s, cpu_s=cpu_s)
 
     def _trap(self, point: str) -> str | None:
         if point == "forward":
@@ -67,7 +71,7 @@ class Work:
 def plain_ddp(loop: Loop) -> None:
     dist.init_process_group("gloo")
     work = Work(loop)
-    parallel = nn.parallel.DistributedDataParallel(work.model)
+    parallel = nn.parallel.DistributedDataParallel(work.model, gradient_as_bucket_view=loop.large)
     while True:
         work.optimizer.zero_grad()
         work.compute(parallel)
