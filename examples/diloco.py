@@ -28,7 +28,7 @@ def main() -> None:
     method = LocalSGD if arguments.local_sgd else DiLoCo
     sync = method(arguments.sync_every, fragments=arguments.fragments, delay=arguments.delay, mixing=arguments.mixing)
 
-    with Replica(model, optimizer, sync=sync, **job_arguments(arguments)) as replica:
+    with Replica(model, optimizer, update=optimizer.step, sync=sync, **job_arguments(arguments)) as replica:
         sampler = ElasticSampler(replica, len(text), arguments.batch_size)
         for step in replica.steps(arguments.steps):
             optimizer.zero_grad()
@@ -38,8 +38,7 @@ def main() -> None:
                 if step % 20 == 0:
                     print(f"step {step}: loss {loss.item():.3f}, {replica.world_size} replicas", flush=True)
             time.sleep(arguments.step_delay_s)
-            if replica.commit():
-                optimizer.step()
+            replica.commit()
 
     print(f"{replica.stop_reason} at step {replica.step}, digest {digest(model)}", flush=True)
 

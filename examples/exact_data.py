@@ -23,7 +23,7 @@ def main() -> None:
     text, model = Text(arguments.text), Transformer()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
-    with Replica(model, optimizer, **job_arguments(arguments)) as replica:
+    with Replica(model, optimizer, update=optimizer.step, **job_arguments(arguments)) as replica:
         sampler = ElasticSampler(
             replica,
             len(text),
@@ -40,10 +40,8 @@ def main() -> None:
                 loss.backward()
                 mean_loss += loss.item()
             time.sleep(arguments.step_delay_s)
-            if replica.commit():
-                optimizer.step()
-                if step % 20 == 0:
-                    print(f"epoch {sampler.epoch}, step {step}: loss {mean_loss:.3f}", flush=True)
+            if replica.commit(means={"loss": mean_loss}) and step % 20 == 0:
+                print(f"epoch {sampler.epoch}, step {step}: loss {replica.reduced['loss']:.3f}", flush=True)
 
     print(f"{replica.stop_reason} at step {replica.step}, digest {digest(model, optimizer)}", flush=True)
 

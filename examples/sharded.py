@@ -48,7 +48,7 @@ def main() -> None:
     split = shard(model, mesh, arguments.tensor_parallel, arguments.bf16)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, foreach=False)
 
-    with Replica(model, optimizer, **job_arguments(arguments)) as replica:
+    with Replica(model, optimizer, update=optimizer.step, **job_arguments(arguments)) as replica:
         sampler = ElasticSampler(replica, len(text), arguments.batch_size)
         for step in replica.steps(arguments.steps):
             optimizer.zero_grad()
@@ -58,8 +58,7 @@ def main() -> None:
                 if step % 20 == 0 and rank == 0:
                     print(f"step {step}: loss {loss.item():.3f}, {replica.world_size} replicas", flush=True)
             time.sleep(arguments.step_delay_s)
-            if replica.commit():
-                optimizer.step()
+            replica.commit()
 
     print(f"rank {rank} {replica.stop_reason} at step {replica.step}, digest {digest(model, optimizer)}", flush=True)
     dist.destroy_process_group()

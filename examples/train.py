@@ -27,21 +27,22 @@ def main() -> int:
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=10)
 
-    with Replica(model, optimizer, state={"scheduler": scheduler}, **job_arguments(arguments)) as replica:
+    def update() -> None:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+
+    with Replica(model, optimizer, {"scheduler": scheduler}, update=update, **job_arguments(arguments)) as replica:
         sampler = ElasticSampler(replica, len(text), arguments.batch_size)
         for step in replica.steps(arguments.steps):
             optimizer.zero_grad()
-            loss = None
+            loss = 0.0
             if indices := sampler.indices():  # An epoch's last step may have too few samples for everyone.
                 loss = model(text[indices].to(arguments.device))
                 loss.backward()
             time.sleep(arguments.step_delay_s)
-            if replica.commit():
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-                scheduler.step()
-                if step % 20 == 0 and loss is not None:
-                    print(f"step {step}: loss {loss.item():.3f}, {replica.world_size} replicas", flush=True)
+            if replica.commit(means={"loss": loss}) and step % 20 == 0:
+                print(f"step {step}: loss {replica.reduced['loss']:.3f}, {replica.world_size} replicas", flush=True)
 
     print(f"{replica.stop_reason} at step {replica.step}, digest {digest(model, optimizer)}", flush=True)
     return arguments.preempted_exit_code if replica.stop_reason == "preempted" else 0
