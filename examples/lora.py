@@ -77,9 +77,9 @@ def main() -> None:
     arguments = parse_flags()
     collate, size = make_collate(arguments), arguments.batch_size
     lines = [line for line in arguments.held_out.read_text("utf-8-sig").splitlines() if line.strip()]
-    if not lines:
-        sys.exit(f"{arguments.held_out} has no lines to evaluate on")
     held_out = [collate(lines[start : start + size]) for start in range(0, len(lines), size)]
+    if not sum(map(tokens_in, held_out)):
+        sys.exit(f"{arguments.held_out} gives no tokens: it is empty, or the model's tokenizer files are missing")
 
     base = AutoModelForCausalLM.from_pretrained(arguments.model)
     torch.manual_seed(0)
