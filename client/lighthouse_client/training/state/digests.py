@@ -16,7 +16,7 @@ _PLAIN = {bool, int, float, str, type(None)}
 
 
 def by_entry(state: TrainingState) -> dict[str, int]:
-    """Of the model's persistent buffers, the optimizer's settings and each entry of `state`."""
+    """Of the model's persistent buffers, the optimizer's settings and each entry of `state` but `_private` ones."""
     names = PlainNames(state.model)
     entries: dict[str, Any] = {
         f"the buffer {names.of(f'{path}.{name}' if path else name)}": buffer
@@ -27,7 +27,8 @@ def by_entry(state: TrainingState) -> dict[str, int]:
     for number, group in enumerate(state.optimizer.param_groups):
         for key in group.keys() - {"params", "param_names"}:
             entries[f"the {'learning rate' if key == 'lr' else key} of parameter group {number}"] = group[key]
-    entries.update({f"state[{name!r}]": capture_value(value) for name, value in state.extra.items()})
+    compared = {name: value for name, value in state.extra.items() if not str(name).startswith("_")}
+    entries.update({f"state[{name!r}]": capture_value(value) for name, value in compared.items()})
     return {name: _digest(value) for name, value in entries.items()}
 
 
