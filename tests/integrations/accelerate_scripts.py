@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 
 import accelerate
 import pytest
@@ -95,6 +96,7 @@ def refusals(directory):
     accelerator, model, *_, loader = prepare(directory, {}, 4)
 
     def attempt(reason, backward_passes):
+        os.environ["LIGHTHOUSE_JOB"] += "-next"
         with pytest.raises(ConfigurationError, match=reason), accelerator.job(loader, epochs=1) as loop:
             for _ in loop.epochs():
                 for batch in loop.batches():
@@ -103,5 +105,6 @@ def refusals(directory):
 
     attempt("for every batch", 0)
     attempt("once for each batch", 2)
+    attempt("no optimizer has used its gradients", 1)
     with pytest.raises(ConfigurationError, match="prepare"), LighthouseAccelerator(cpu=True).job(loader):
         pass

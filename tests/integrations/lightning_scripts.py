@@ -1,5 +1,6 @@
 """Scripts for Lightning. They differ from stock ones only in the strategy."""
 
+import copy
 from pathlib import Path
 
 import lightning
@@ -78,12 +79,16 @@ def fit(directory, options, module, data, extra_callbacks, weight=None, resume=N
         **arguments,
     )
     trainer.fit(module, data, loader(sequences(6), 3), ckpt_path=resume)
-    scenarios.report(
-        module,
-        counts=(trainer.global_step, trainer.current_epoch, trainer.fit_loop.total_batch_idx),
-        metrics={name: float(value) for name, value in trainer.callback_metrics.items()},
-        best=Path(trainer.checkpoint_callback.best_model_path).name,
-    )
+    scenarios.report(module, **books(trainer))
+    return trainer
+
+
+def books(trainer):
+    return {
+        "counts": (trainer.global_step, trainer.current_epoch, trainer.fit_loop.total_batch_idx),
+        "metrics": {name: float(value) for name, value in trainer.callback_metrics.items()},
+        "best": Path(trainer.checkpoint_callback.best_model_path).name,
+    }
 
 
 def by_token(directory, options, resume=None):
@@ -94,6 +99,27 @@ def by_token(directory, options, resume=None):
     ]
     data = loader(sequences(43), 8)
     fit(directory, options, Module(), data, saves, count_targets, resume, max_epochs=4, val_check_interval=0.5)
+
+
+class NoisyModule(Module):
+    def training_step(self, batch, batch_idx):
+        journal.write("mask", step=self.global_step, mask=torch.rand(()).item())
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", token_loss(self.network, batch) + torch.rand(()))
+
+    test_step = validation_step
+
+
+def noisy(directory, options):
+    module, data = NoisyModule(), loader(sequences(43), 8, shuffle=True)
+    module.network.insert(1, torch.nn.Dropout(0.2))
+    others = [callbacks.ModelCheckpoint(monitor="val_loss"), average := callbacks.EMAWeightAveraging(decay=0.9)]
+    trainer = fit(directory, options, module, data, others, count_targets, max_epochs=4, precision="bf16-mixed")
+    results = copy.deepcopy({"weights": module.state_dict(), "average": average._average_model.state_dict()})
+    results |= books(trainer)
+    scenarios.report(module, **results, tested=trainer.test(module, loader(sequences(6), 3), ckpt_path="best"))
 
 
 def streamed(directory, options):

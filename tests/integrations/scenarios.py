@@ -158,8 +158,9 @@ class Scenario(Run):
 
     def freeze_and_thaw(self, script, frozen_at, back_at, arguments=None):
         """The writer falls behind, and is healed in the middle of its loop."""
-        self.configure_job(join_timeout_s=3)
         a, b = self.pair(script, arguments, [("a", "step", "hang", frozen_at), ("b", "step", "hang", back_at)])
+        a.await_trap()
+        self.configure_job(join_timeout_s=3)
         b.await_trap()
         self.configure_job(join_timeout_s=60)
         a.clear_trap("step")
@@ -183,6 +184,7 @@ class Scenario(Run):
         first, *others = map(result, processes)
         for other in others:
             torch.testing.assert_close(other["weights"], first["weights"], atol=0, rtol=0)
+        assert not any("replicas differ" in each.log() for each in processes), self.logs()
         expected = self.stock(script)
         for each in (first, *others):
             assert_close(each, expected)

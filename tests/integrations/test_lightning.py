@@ -10,10 +10,9 @@ def logged_rows(directory):
         return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
 
 
-def assert_as_stock(scenario, name, *replicas, unlogged_step=None):
+def assert_as_stock(scenario, name, *replicas):
     outcome = scenario.assert_as_stock(script(name), *replicas)
-    expected = [row for row in logged_rows(scenario.stock_output) if row["step"] != unlogged_step]
-    assert_close(logged_rows(scenario.output), expected)
+    assert_close(logged_rows(scenario.output), logged_rows(scenario.stock_output))
     return outcome
 
 
@@ -24,6 +23,17 @@ def test_a_killed_writer_changes_neither_weights_nor_logs_nor_checkpoints(scenar
     assert any(name.endswith("/step=4.ckpt") for name in files(scenario.output)), "nobody took over the save"
     assert steps(newcomer)[0] > 8, "the survivor did not train during the heal"
     assert steps(survivor, "epoch_end") == [6, 12, 18, 24]
+
+
+def test_dropout_bfloat16_and_an_average_of_the_weights_leave_replicas_alike(scenario):
+    survivor, newcomer = scenario.kill_and_restart(script("noisy"), killed_at=2, back_at=5)
+    first, second = result(survivor), result(newcomer)
+    assert all(first["weights"][name].equal(weight) for name, weight in second["weights"].items())
+    assert first["metrics"] == second["metrics"] and first["best"] == second["best"]
+    assert first["tested"] == second["tested"]
+    assert first["weights"]["network.0.weight"].equal(first["average"]["module.network.0.weight"])
+    masks = [{record["step"]: record["mask"] for record in each.records("mask")} for each in (survivor, newcomer)]
+    assert len({masks[0][22], masks[0][23], masks[1][22], masks[1][23]}) == 4
 
 
 def test_checkpoints_go_from_stock_lightning_to_a_job_and_back(scenario):

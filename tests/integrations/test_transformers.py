@@ -17,6 +17,7 @@ def test_a_killed_writer_changes_neither_weights_nor_logs_nor_checkpoints(scenar
     assert steps(newcomer)[0] > 12, "the survivor did not train during the heal"
     assert steps(survivor, "step_begin") == list(range(24))
     assert steps(survivor, "epoch_end") == [6, 12, 18, 24]
+    assert [each.last("ended")["writer"] for each in (survivor, newcomer)] == [False, True]
     logged = [steps(each, "logged") for each in scenario.processes[:3]]
     assert all(logged) and sorted(step for each in logged for step in each) == [
         step for step in range(2, 25, 2) if step != 8

@@ -73,6 +73,7 @@ def train(options, model, args, kinds=(transformers.Trainer, LighthouseTrainer),
     trainer = kinds[0](**parts) if options is None else kinds[1](**parts, lighthouse=options)
     output = trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
+    journal.write("ended", writer=trainer.is_world_process_zero())
     state = trainer.state
     kept = ("step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss", "train_loss", "num_input_tokens_seen")
     logs = [{name: float(entry[name]) for name in kept if name in entry} for entry in state.log_history]

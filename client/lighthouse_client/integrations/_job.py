@@ -71,6 +71,7 @@ def require_one_device(devices: int) -> None:
 class Job:
     """`arguments` are the user's for `Replica`, and `state` is the framework's. Enter `replica`, and follow `events()`.
 
+    Entries that may hold a replica's own timings or metrics have names that begin with "_", and are not compared.
     `epoch_size` makes an epoch that many samples long, and the next goes on through the data from there.
     """
 
@@ -105,7 +106,7 @@ class Job:
         arguments = {"checkpoint_dir": _default_checkpoint_dir(directory, arguments), **arguments}
         # The user's own dict, since a heal replaces the plain values in it.
         entries = {} if arguments.get("state") is None else arguments["state"]
-        entries.update({f"framework.{name}": value for name, value in {**state, "epoch": self}.items()})
+        entries.update({f"{name}@framework": value for name, value in {**state, "epoch": self}.items()})
         arguments |= {"state": entries, "update": update and self._seeded_update, "first_step": first_step}
         self.replica = Replica(model, optimizer, **arguments)
         self._data, self._batches = loader.deal(self.replica, seed, self._epochs, first_step)

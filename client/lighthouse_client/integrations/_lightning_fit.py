@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -43,10 +43,11 @@ class Fit:
         is_limited = epoch_size < (loader.size or math.inf)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        averages = [each._average_model for each in trainer.callbacks if isinstance(each, WeightAveraging)]
         self.job = Job(
             trainer.lightning_module,
             trainer.optimizers[0],
-            {"trainer": self, "logs": self._logs, "schedulers": schedulers, "scaler": scaler},
+            {"_trainer": self, "_logs": self._logs, "schedulers": schedulers, "scaler": scaler, "averages": averages},
             loader,
             arguments,
             directory=trainer.default_root_dir,
@@ -131,7 +132,8 @@ class Fit:
         self._shown_epoch = self._trainer.current_epoch
         self._epochs.on_advance_start()
         self._batches.reset()
-        self._batches.batch_progress.current.increment_by(self.job.samples // self._loader.batch_size)
+        steps_done = self.job.samples // self._loader.global_batch_size  # A resumed job may begin within an epoch.
+        self._batches.batch_progress.current.increment_by(steps_done * self._loader.batches_per_step)
 
     def _step(self) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module

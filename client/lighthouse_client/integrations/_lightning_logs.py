@@ -2,6 +2,7 @@
 
 import csv
 import os
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,9 +54,12 @@ class Logs:
         self._healed_totals = {}
 
     def on_writer(self, is_writer: bool) -> None:
-        rank_zero_only.rank = 0 if is_writer else 1
         if not is_writer:
+            for logger in self._file_loggers():
+                logger.finalize("success")  # Flushes what it has written, which it could not do later.
+            rank_zero_only.rank = 1
             return
+        rank_zero_only.rank = 0
         for logger in self._file_loggers():
             if isinstance(logger, CSVLogger):
                 _continue_file(logger)
@@ -102,7 +106,8 @@ def _continue_file(logger: CSVLogger) -> None:
     if path.exists():
         os.replace(path, aside)
     logger._experiment = None
-    writer = logger.experiment
+    with warnings.catch_warnings(action="ignore"):  # It would say that the directory's files are deleted.
+        writer = logger.experiment
     if aside.exists():
         os.replace(aside, path)
         with path.open(newline="") as file:

@@ -84,7 +84,9 @@ class LighthouseAccelerator(Accelerator):
         )
         self._lighthouse_loop = loop = Loop(self, job, data, weight)
         try:
-            with job.replica:
+            with job.replica, contextlib.ExitStack() as hooks:
+                for each in self._optimizers:
+                    hooks.enter_context(each.optimizer.register_step_post_hook(loop._note_optimizer_step))
                 yield loop
                 loop._finish()
         finally:
@@ -147,6 +149,7 @@ class Loop:
         self._pass: Pass | None = None
         self._own_loss: Any = 0.0
         self._any_batch: Any = None
+        self._has_stepped = False
 
     @property
     def step(self) -> int:
@@ -175,11 +178,11 @@ class Loop:
 
     def _advance(self) -> Event | None:
         self._event = next(self._events, None)
+        self._accelerator.sync_gradients = True
         return self._event
 
     def _batches_of_step(self) -> Iterator[Any]:
-        accelerator, self._own_loss = self._accelerator, 0.0
-        accelerator.sync_gradients = True
+        accelerator, self._own_loss, self._has_stepped = self._accelerator, 0.0, False
         for optimizer in accelerator._optimizers:
             optimizer.zero_grad()
         # With no samples the script must still reach its optimizer's step, so it gets a batch that counts for nothing.
@@ -188,6 +191,14 @@ class Loop:
             yield send_to_device(one.batch, accelerator.device) if accelerator.device_placement else one.batch
             if self._pass is not None:
                 raise ConfigurationError("call accelerator.backward() for every batch. To skip one, give it weight 0")
+        if accelerator.sync_gradients and not (self._has_stepped or accelerator.optimizer_step_was_skipped):
+            raise ConfigurationError(
+                "a step was committed, and no optimizer has used its gradients. Call optimizer.step() for every "
+                "batch, and accumulate through Accelerator(gradient_accumulation_steps=)"
+            )
+
+    def _note_optimizer_step(self, *arguments: object) -> None:
+        self._has_stepped = True
 
     def _batch_for_nothing(self) -> Any:
         if self._any_batch is None:

@@ -153,10 +153,12 @@ class _Run:
 
     def _make_job(self) -> Job:
         trainer, args = self._trainer, self._args
+        if args.save_strategy == "steps" and trainer.state.save_steps:  # As many steps as the user is ready to lose.
+            self._arguments.setdefault("checkpoint_every", int(trainer.state.save_steps))
         return Job(
             trainer.model,
             trainer.optimizer,
-            {"trainer": self, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler},
+            {"_trainer": self, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler},
             self._loader,
             self._arguments,
             directory=args.output_dir,
