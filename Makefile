@@ -3,7 +3,7 @@
 SYSTEM_PYTHON ?= python3
 PYTHON := .venv/bin/python
 
-.PHONY: help run demo test test-gpu test-torch test-partitions test-launch test-s3 lint simulate soak bench install redis
+.PHONY: help run demo test test-gpu test-torch test-partitions test-launch test-s3 lint simulate soak false-evictions bench install redis
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -62,6 +62,9 @@ simulate: install ## Run 100,000 seeds of the simulation
 
 soak: install redis ## Train the example through 1,000 random faults
 	$(PYTHON) -m benchmarks.soak $(ARGS)
+
+false-evictions: install redis ## Try for ten minutes to get a healthy replica evicted
+	$(PYTHON) -m benchmarks.false_evictions $(ARGS)
 
 bench: install redis ## Measure beside torchft and torch's c10d rendezvous, and draw the plots
 	$(PYTHON) -m benchmarks $(ARGS)

@@ -9,7 +9,19 @@ from pathlib import Path
 
 from benchmarks import plots
 
-NAMES = ("rounds", "scale", "isolation", "steps", "stalls", "recovery", "healing", "checkpoints", "lora", "rendezvous")
+NAMES = (
+    "rounds",
+    "scale",
+    "isolation",
+    "steps",
+    "stalls",
+    "diagnosis",
+    "recovery",
+    "healing",
+    "checkpoints",
+    "lora",
+    "rendezvous",
+)
 
 
 def main() -> None:

@@ -67,9 +67,15 @@ class Connection:
         self.urls = list(urls)
         self.url = self.urls[0]  # The one to try next.
         self.closed = threading.Event()
+        self.direct = transport is None  # Another process can reach the instances as this one does.
+        self.ca_bundle = settings.setting(ca_bundle, "LIGHTHOUSE_CA_BUNDLE")
         self._token = settings.Token(token)
         # The environment's proxies are for the internet, and would buffer the event stream.
         self._http = httpx.Client(verify=settings.tls_context(ca_bundle, urls), trust_env=False, transport=transport)
+
+    @property
+    def token(self) -> str | None:
+        return self._token.value
 
     def call(self, method: str, path: str, body: Any = None, *, timeout_s: float, retry_s: float) -> httpx.Response:
         """Try every instance at least once, and go round again until `retry_s` has passed."""

@@ -14,6 +14,7 @@ from lighthouse_client.errors import ConfigurationError
 
 DEFAULT_PORT = 29510
 STOP_FILE_VARIABLE = "LIGHTHOUSE_STOP_FILE"  # Names the file in which a replica tells lighthouse-run why it stopped.
+EXIT_WHEN_HUNG_VARIABLE = "LIGHTHOUSE_EXIT_WHEN_HUNG_S"
 _LONGEST_NAME = 256
 
 

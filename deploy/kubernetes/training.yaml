@@ -77,6 +77,7 @@ spec:
           env:
             - {name: LIGHTHOUSE_URL, value: "lighthouse:29510"}
             - {name: LIGHTHOUSE_JOB, value: my-run}
+            - {name: LIGHTHOUSE_EXIT_WHEN_HUNG_S, value: "1800"}
             - name: LIGHTHOUSE_TOKEN
               valueFrom: {secretKeyRef: {name: lighthouse, key: token}}
             - {name: OMP_NUM_THREADS, value: "1"}

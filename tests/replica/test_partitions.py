@@ -57,9 +57,24 @@ def test_a_history_that_trained_on_while_cut_off_is_healed_and_its_steps_are_cou
 
 def test_peers_that_cannot_reach_each_other_commit_nothing_and_go_on_once_they_can(network):
     run, lighthouse = network.run, network.lighthouse
-    run.configure(replica={"join_timeout_s": 2})
+    run.configure(replica={"join_timeout_s": 2, "min_replicas": 3})
     a, b, c = network.launch("abc")
     network.cut("b", "a", "c")
     wait_until(lambda: lighthouse.status(run.job)["totals"].get("failures:stalled"))
     network.mend()
     run.together(a, b, c)
+
+
+@pytest.mark.parametrize(("cut", "aside"), [("ab", "b"), ("abc", "a")])
+def test_of_peers_that_cannot_reach_each_other_the_fewest_are_set_aside_until_the_job_needs_them(network, cut, aside):
+    run, lighthouse = network.run, network.lighthouse
+    run.configure(replica={"min_replicas": 2})
+    trainers = dict(zip("abc", network.launch("abc"), strict=True))
+    network.cut(*cut)
+    run.together(*(each for name, each in trainers.items() if name != aside))
+    (event,) = lighthouse.events(run.job, "set_aside")
+    assert event["replica_id"] == aside and "cannot reach each other" in event["detail"]
+
+    network.mend()
+    trainers.pop("c").kill()
+    run.together(*trainers.values())

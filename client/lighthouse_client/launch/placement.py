@@ -33,7 +33,7 @@ class Place:
 
 
 def places(environment: Mapping[str, str], replicas: int, ranks: int | None) -> list[Place]:
-    shared = {"PYTHONUNBUFFERED": "1"}
+    shared = {"PYTHONUNBUFFERED": "1", settings.EXIT_WHEN_HUNG_VARIABLE: "1800"}
     if (processes := replicas * (ranks or 1)) > 1:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Kubernetes limits a pod's processor time without hiding any core, so the count may be far too high.

@@ -1,5 +1,7 @@
 """The settings of a `Replica` that few scripts need to change."""
 
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,6 +9,7 @@ from typing import Literal
 import torch.distributed as dist
 
 from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.settings import EXIT_WHEN_HUNG_VARIABLE
 from lighthouse_client.sigterm import parse_signals
 from lighthouse_client.training.transport import CheckpointTransport
 
@@ -55,6 +58,8 @@ class Options:
     """Do this many steps alone before joining, and throw them away, so that compiling holds up nobody."""
     save_timeout_s: float = 600.0
     """How long a checkpoint's write may take before it counts as hung."""
+    exit_when_hung_s: float | None = None
+    """Exit after so long with no step and no `report_progress()`. By default LIGHTHOUSE_EXIT_WHEN_HUNG_S, or never."""
     keep_checkpoints: int = 3
     """How many of this history's disk checkpoints to keep."""
     connect_timeout_s: float = 120.0
@@ -69,6 +74,19 @@ class Options:
             require_integer(name, getattr(self, name), minimum)
         for name in ("bucket_mb", "connect_timeout_s", "save_timeout_s"):
             require_positive(name, getattr(self, name))
-        if self.quorum_timeout_s is not None:
-            require_positive("quorum_timeout_s", self.quorum_timeout_s)
+        for name in ("quorum_timeout_s", "exit_when_hung_s"):
+            if getattr(self, name) is not None:
+                require_positive(name, getattr(self, name))
         parse_signals(self.stop_signals)
+
+
+def hang_limit_s(options: Options) -> float | None:
+    """`exit_when_hung_s`, or else its environment variable. None: no limit."""
+    limit_s = options.exit_when_hung_s
+    if limit_s is None and (text := os.environ.get(EXIT_WHEN_HUNG_VARIABLE, "").strip()):
+        try:
+            limit_s = float(text)
+        except ValueError:
+            raise ConfigurationError(f"{EXIT_WHEN_HUNG_VARIABLE} must be seconds or inf, not {text!r}") from None
+        require_positive(EXIT_WHEN_HUNG_VARIABLE, limit_s)
+    return None if limit_s == math.inf else limit_s

@@ -29,7 +29,7 @@ from lighthouse_client.training.driver import launchers
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.driver import Driver
 from lighthouse_client.training.driver.link import Link
-from lighthouse_client.training.options import Options, require_integer, require_positive
+from lighthouse_client.training.options import Options, hang_limit_s, require_integer, require_positive
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.state.tree import check_state
 from lighthouse_client.training.sync.averaging import GradientAveraging
@@ -233,7 +233,7 @@ class Replica:
 
     def report_progress(self) -> None:
         """Call this now and then during long work of one replica's own, such as an evaluation, so that peers wait."""
-        self._context.link.advance()
+        self._context.link.report_progress()
 
     def _attach(self, source: DataSource) -> None:
         if self._context.source is not None or self._phase == "stepping":
@@ -268,7 +268,7 @@ class Replica:
         options = self._context.options
         signals = [*parse_signals(options.stop_signals), *([signal.SIGTERM] if options.handle_sigterm else [])]
         if signals and threading.current_thread() is threading.main_thread():
-            self._sigterm = SigtermWatch(self.stop, signals)
+            self._sigterm = SigtermWatch(self._context.link.hear_signal, signals)
             self._sigterm.start()
 
 
@@ -287,6 +287,6 @@ def _context_for(
     loaders.check_state(state.extra, ranks.size)
     launchers.warn_if_torchrun_runs_several_replicas(ranks.size)
     saves = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, options.keep_checkpoints, state, ranks)
-    link = Link(client, ranks, lambda: saves.last_saved if saves else None)
+    link = Link(client, ranks, lambda: saves.last_saved if saves else None, hang_limit_s(options))
     sync = OuterLoop(state, options.bucket_mb, method) if method else GradientAveraging(state, options.bucket_mb)
     return Context(client, options, state, ranks, link, sync, options.transport or ProcessGroupTransport(), saves)

@@ -4,6 +4,7 @@ It stands in for torch's TCPStore, whose waits cannot be aborted and whose failu
 A request is `_REQUEST`, a key and a value. A reply is `_REPLY` and a value.
 """
 
+import contextlib
 import math
 import socket
 import struct
@@ -25,7 +26,7 @@ MAX_CONNECTIONS = 4096
 
 _REQUEST = struct.Struct("!4sHII")  # operation, key bytes, value bytes, milliseconds to wait
 _REPLY = struct.Struct("!?I")  # found, value bytes
-_SET, _WAIT = b"LHs1", b"LHw1"
+_SET, _WAIT, _SET_ON_HANG_UP = b"LHs1", b"LHw1", b"LHh1"
 # A longer wait is made of several requests, so that a vanished client soon frees its thread.
 _LONGEST_WAIT_S = 0.5
 _REPLY_GRACE_S = 1.0
@@ -49,6 +50,13 @@ class RendezvousServer:
         with self._changed:
             return self._values.get(key.encode())
 
+    def take(self, key: str) -> bytes | None:
+        """Get a value, and delete it."""
+        with self._changed:
+            value = self._values.pop(key.encode(), None)
+            self._stored_bytes -= len(value or b"")
+            return value
+
     def close(self) -> None:
         self._listener.close()
         with self._changed:
@@ -71,9 +79,18 @@ class RendezvousServer:
     def _serve(self, connection: socket.socket) -> None:
         while True:
             operation, key_bytes, value_bytes, wait_ms = _REQUEST.unpack(read_exactly(connection, _REQUEST.size))
-            if operation not in (_SET, _WAIT) or key_bytes > MAX_KEY_BYTES or value_bytes > MAX_VALUE_BYTES:
-                return
+            if (
+                operation not in (_SET, _WAIT, _SET_ON_HANG_UP)
+                or key_bytes > MAX_KEY_BYTES
+                or value_bytes > MAX_VALUE_BYTES
+            ):
+                return None
             body = read_exactly(connection, key_bytes + value_bytes)
+            if operation == _SET_ON_HANG_UP:
+                with contextlib.suppress(OSError):
+                    connection.sendall(_REPLY.pack(True, 0))
+                    connection.recv(1)
+                return self._store(body[:key_bytes], body[key_bytes:])
             if operation == _SET:
                 self._store(body[:key_bytes], body[key_bytes:])
                 connection.sendall(_REPLY.pack(True, 0))
@@ -91,9 +108,13 @@ class RendezvousClient:
         self._dialer = Dialer(address)
         self._in_use = threading.Lock()
 
-    def set(self, key: str, value: bytes) -> None:
-        """Store a value. A frozen server is waited for until `abort()`."""
-        self._call(_SET, key, value, wait_s=0, timeout_s=None)
+    def set(self, key: str, value: bytes, timeout_s: float | None = None) -> None:
+        """Store a value. A frozen server is waited for until `abort()`, or for `timeout_s`."""
+        self._call(_SET, key, value, wait_s=0, timeout_s=timeout_s)
+
+    def set_on_hang_up(self, key: str) -> None:
+        """Have the server set the key when this connection closes, as when the process dies. Make no further call."""
+        self._call(_SET_ON_HANG_UP, key, b"", wait_s=0, timeout_s=None)
 
     def wait(self, key: str, timeout_s: float) -> bytes | None:
         """Return the value once there is one, or None after `timeout_s`, which may be infinite."""
@@ -117,8 +138,7 @@ class RendezvousClient:
     def _call(
         self, operation: bytes, key: str, value: bytes, *, wait_s: float, timeout_s: float | None
     ) -> bytes | None:
-        encoded = _checked(key, value)
-        request = _REQUEST.pack(operation, len(encoded), len(value), math.ceil(wait_s * 1000)) + encoded + value
+        request = _request(operation, key, value, wait_s)
         with self._in_use:
             answered = False
             try:
@@ -168,6 +188,16 @@ class RendezvousStore(Store):
     def check(self, keys: list[str]) -> bool:
         # Answered locally: NCCL's monitor thread polls this, and must not block on a frozen server.
         return all(key in self._seen for key in keys)
+
+
+def set_request(key: str, value: bytes) -> bytes:
+    """What to send to a server to store a value, for a process that cannot import this module."""
+    return _request(_SET, key, value, 0)
+
+
+def _request(operation: bytes, key: str, value: bytes, wait_s: float) -> bytes:
+    encoded = _checked(key, value)
+    return _REQUEST.pack(operation, len(encoded), len(value), math.ceil(wait_s * 1000)) + encoded + value
 
 
 def _checked(key: str, value: bytes) -> bytes:

@@ -53,11 +53,12 @@ class Asking:
 
     def _share(self, find_out: Callable[[], Answer]) -> events.Event:
         ranks, answer = self._context.ranks, None
-        if ranks.rank == 0:
-            answer = find_out()
-            ranks.broadcast(answer)
-        while answer is None:  # Rank 0 sends None while it waits, so that no wait here outlasts gloo's timeout.
-            answer = ranks.broadcast(None)
+        with self._context.link.resting():
+            if ranks.rank == 0:
+                answer = find_out()
+                ranks.broadcast(answer)
+            while answer is None:  # Rank 0 sends None while it waits, so that no wait here outlasts gloo's timeout.
+                answer = ranks.broadcast(None)
         return _event_for(answer)
 
     def _list(self) -> Answer:

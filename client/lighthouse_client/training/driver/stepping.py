@@ -43,6 +43,7 @@ class Stepping:
         self._amounts = 0  # How many are out with it.
         self._reports: Reports | None = None
         self._opened_at: float | None = None  # Of a step that the script is doing in a quorum.
+        self._waited_s = 0.0  # The process's total when that step opened.
         self._applied = False
 
     @property
@@ -53,7 +54,7 @@ class Stepping:
     def open(self, action: actions.Open) -> None:
         context, deal, share = self._context, action.deal, ABSENT
         in_quorum = deal is not None and deal.quorum_id > 0
-        self._opened_at = time.monotonic() if in_quorum else None
+        self._opened_at, self._waited_s = time.monotonic() if in_quorum else None, context.link.pace.waited_s
         if in_quorum:
             self.checks.begin_step()
             # Weights that are not finite show in the next gradient, which saves reading them after every update.
@@ -105,7 +106,7 @@ class Stepping:
 
     def apply(self, action: actions.Apply) -> None:
         self._context.sync.apply()
-        self._context.link.advance()
+        self._context.link.end_step(self.tally.reduced.get("loss"))
         self._applied = True
         self.checks.note_commit(with_others=self.deal is not None and self.deal.size > 1)
         if action.salvaged and self._opened_at is not None:
@@ -113,6 +114,7 @@ class Stepping:
 
     def discard(self, action: actions.Discard) -> None:
         self._context.sync.discard()
+        self._context.link.pace.end_step()
         self.tally.reduced = {}
         self._reports = None
         if self._opened_at is not None:
@@ -127,7 +129,8 @@ class Stepping:
         if self._context.source is not None:
             self._context.source._advance(reports_of_step)
         if self._opened_at is not None:
-            self._context.link.add(committed_s=time.monotonic() - self._opened_at)
+            link = self._context.link
+            link.add(committed_s=time.monotonic() - self._opened_at, waiting_s=link.pace.waited_s - self._waited_s)
         self._opened_at = None
 
     def send(self, action: actions.Send) -> None:
@@ -200,7 +203,7 @@ class Stepping:
 
     def _waiting(self) -> contextlib.AbstractContextManager[None]:
         # A member that is catching up waits out the others' whole step, which is no sign that they hang.
-        return contextlib.nullcontext() if self._cast[0].catching_up else self._context.link.blocked()
+        return self._context.link.resting() if self._cast[0].catching_up else self._context.link.blocked()
 
     def _tally(self, wait: Callable[[], Votes]) -> events.Event:
         context, (vote, news, dealt_to) = self._context, self._cast

@@ -79,6 +79,7 @@ spec:
           env:
             - {name: LIGHTHOUSE_URL, value: {{ include "lighthouse.url" . | quote }}}
             - {name: LIGHTHOUSE_JOB, value: {{ $name }}}
+            - {name: LIGHTHOUSE_EXIT_WHEN_HUNG_S, value: "1800"}
             - {name: LIGHTHOUSE_TOKEN_FILE, value: /secrets/client/token}
             - name: INDEX
               valueFrom:

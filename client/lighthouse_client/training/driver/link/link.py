@@ -1,15 +1,13 @@
 """A replica's background contact with the lighthouse: what it reports, and what it does about what it hears.
 
-Only rank 0 talks to the lighthouse. The other ranks keep a line to rank 0 that is apart from all collectives,
-so that an abort reaches a rank that is blocked in one.
+Only rank 0 talks to the lighthouse. The other ranks keep a line to rank 0: see relay.py.
 """
 
 import contextlib
 import os
-import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 from lighthouse_client.client import LighthouseClient
 from lighthouse_client.connection import logger
@@ -20,26 +18,33 @@ from lighthouse_client.protocol.actions import Leave, Offer
 from lighthouse_client.protocol.ballot import Stop
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.ranks import Ranks
-from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer
-from lighthouse_client.training.errors import PeerError
+from lighthouse_client.training.collectives.rendezvous import RendezvousServer
+from lighthouse_client.training.driver.link.relay import Follower, Followers
+from lighthouse_client.training.driver.link.watchdog import FollowerWatchdog, LeaderWatchdog, Watchdog
+from lighthouse_client.watch.pace import Pace
 
 _ORDERS = {"drain": Stop.DRAINED, "preempt": Stop.PREEMPTED, "preempt_job": Stop.JOB_PREEMPTED}
 
-_RELAY_S = 0.1
 _LEAVE_S = 1.0
 _DISK_PATIENCE_S = 1800.0
 _INCIDENTS_KEPT = 8  # Every heartbeat repeats the last few, since any one of them may get lost.
 
 
 class Link:
-    """The script's thread writes the public attributes, except `min_replicas`, and background threads read them."""
+    """The script's thread writes the public attributes, except `min_replicas` and `heard_at`. Others read them."""
 
     def __init__(
-        self, client: LighthouseClient, ranks: Ranks, last_saved: Callable[[], tuple[int, float] | None]
+        self,
+        client: LighthouseClient,
+        ranks: Ranks,
+        last_saved: Callable[[], tuple[int, float] | None],
+        exit_when_hung_s: float | None,
     ) -> None:
         self.offer = Offer()
         self.script_step: int | None = None
-        self.progress = 0
+        self.pace = Pace()
+        self.heard_at = 0.0
+        self.seat: tuple[int, Group] | None = None
         self.healing = False
         self.min_replicas = 1
         self._client = client
@@ -47,9 +52,13 @@ class Link:
         self._last_saved = last_saved
         self._server: RendezvousServer | None = None
         self._heartbeats: Heartbeats | None = None
-        self._relay: RendezvousClient | None = None
-        self._watched: tuple[int, Group] | None = None
-        self._blocked_since: float | None = None
+        self._exit_when_hung_s = exit_when_hung_s
+        self._watchdog: Watchdog | None = None
+        self._line: Follower | None = None
+        self._followers: Followers | None = None
+        self._loss: float | None = None
+        self._signalled = False
+        self._starts = 0
         self._seated_since: float | None = None
         self._receiving = False
         self._busy_until = 0.0
@@ -57,27 +66,48 @@ class Link:
         self._sums: dict[str, float] = {}
         self._incidents: list[Incident] = []
 
+    @property
+    def progress(self) -> int:
+        return self.pace.progress
+
     def open(self, server: RendezvousServer) -> None:
         self._server = server
 
     def start(self) -> None:
         """Begin to count as live. From here on, rounds wait for this replica."""
-        if self._ranks.rank == 0 and self._heartbeats is None:
+        if self._watchdog is not None:
+            return
+        assert self._server is not None
+        self.pace.begin_step()
+        self._starts += 1
+        rank, limit_s = self._ranks.rank, self._exit_when_hung_s
+        if rank == 0:
+            self._followers = Followers(self._server, self._ranks.size, self._starts)
             self._heartbeats = Heartbeats(self._client, self._report, on_signal=self._hear, on_error=self._give_up)
+            self._watchdog = LeaderWatchdog(self, limit_s, self._client, self._heartbeats, self._followers)
             self._heartbeats.start()
-        elif self._ranks.rank > 0 and self._relay is None:
-            self._relay = RendezvousClient(self._ranks.leader_address)
-            threading.Thread(target=self._follow, args=(self._relay,), name="lighthouse-relay", daemon=True).start()
+        else:
+            self._line = Follower(self._ranks.leader_address, rank, self._starts, lambda: self.seat)
+            self._pass_stop_up()
+            self._watchdog = FollowerWatchdog(self, f"rank {rank} of this replica", limit_s, self._line)
+        self._watchdog.start()
 
     def leave(self, leave: Leave) -> None:
-        self._watched = None
-        if self._relay is not None:
-            self._relay.abort()
-            self._relay = None
+        self.seat = None
+        try:
+            self._say_goodbye(leave)
+        finally:
+            if self._watchdog is not None:
+                self._watchdog.stop()
+            self._watchdog = self._line = self._followers = None
+
+    def _say_goodbye(self, leave: Leave) -> None:
         if (heartbeats := self._heartbeats) is None:
             return
         self._heartbeats = None
         heartbeats.silence()
+        if self._followers is not None and not leave.announced:
+            self._followers.await_news_of_a_death()
         quorum_id, commits = self.offer.state_id
         try:
             if heartbeats.error is None:
@@ -101,7 +131,7 @@ class Link:
 
     def watch(self, quorum_id: int, group: Group) -> None:
         """Abort the group as soon as the lighthouse says that its quorum is over."""
-        self._watched = (quorum_id, group)
+        self.seat = (quorum_id, group)
         self._seated_since = self._seated_since or time.monotonic()
         if self._heartbeats is not None and (signal := self._heartbeats.signal):
             self._hear(signal)
@@ -124,25 +154,36 @@ class Link:
 
     def advance(self, amount: int = 1) -> None:
         """Show that this replica is working, though its step stands still."""
-        self.progress += amount
+        self.pace.advance(amount)
+
+    def report_progress(self) -> None:
+        """The script says that it is at work, so until its step ends only the join timeout applies."""
+        self.pace.patient = True
+        self.pace.advance()
+
+    def end_step(self, loss: object) -> None:
+        """A step has been committed."""
+        self.pace.advance()
+        self.pace.end_step()
+        self._loss = loss if isinstance(loss, float) and abs(loss) < 1e300 else None
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
         """Pause the lighthouse's deadlines during disk work, whose progress cannot be counted, for a limited time."""
         self._busy_until = time.monotonic() + _DISK_PATIENCE_S
         try:
-            yield
+            with self.resting():
+                yield
         finally:
             self._busy_until = 0.0
 
-    @contextlib.contextmanager
-    def blocked(self) -> Iterator[None]:
+    def blocked(self) -> contextlib.AbstractContextManager[None]:
         """Waiting for peers has no deadline here: heartbeats say how long it has lasted, and the lighthouse decides."""
-        self._blocked_since = time.monotonic()
-        try:
-            yield
-        finally:
-            self._blocked_since = None
+        return self.pace.waiting(for_peers=True)
+
+    def resting(self) -> contextlib.AbstractContextManager[None]:
+        """A wait that is neither the script's own time nor a sign that peers hang, such as that for a quorum."""
+        return self.pace.waiting(for_peers=False)
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[None]:
@@ -157,9 +198,16 @@ class Link:
         signal = self._heartbeats.signal if self._heartbeats else None
         return signal is not None and signal.wants_after(quorum_id)
 
+    def hear_signal(self) -> None:
+        """SIGTERM has come. The lighthouse hears of it now, however long the step may still take."""
+        self._signalled = True
+        self.request_stop()
+        self.poke()
+
     def request_stop(self, why: Stop = Stop.PREEMPTED) -> None:
         self._stop = max(self._stop, why)
-        if self._receiving and (watched := self._watched):
+        self._pass_stop_up()
+        if self._receiving and (watched := self.seat):
             watched[1].abort("this replica has to stop, so its heal is of no use")
 
     @property
@@ -176,6 +224,10 @@ class Link:
             return max(self._stop, Stop.PREEMPTED)
         return self._stop
 
+    def _pass_stop_up(self) -> None:
+        if (line := self._line) and self._stop:
+            line.stop = b"signal" if self._signalled else b"stop"
+
     def check(self) -> None:
         if self._heartbeats is not None and self._heartbeats.error is not None:
             raise self._heartbeats.error
@@ -187,60 +239,43 @@ class Link:
             fields["incidents"] = self._incidents
         if saved := self._last_saved():
             fields["saved"] = {"step": saved[0], "age_s": max(time.time() - saved[1], 0.0)}
+        if self._signalled or (self._server is not None and self._server.get("stop") == b"signal"):
+            fields["signalled"] = True
+        if (followers := self._followers) and (lost := followers.lost()):
+            fields["lost_rank"] = lost
         return fields
 
     def _report(self) -> Report:
-        ((quorum_id, commits), has_state), blocked_since, watched = self.offer, self._blocked_since, self._watched
+        ((quorum_id, commits), has_state), seat, watchdog = self.offer, self.seat, self._watchdog
         if busy := time.monotonic() < self._busy_until:
             self.advance()
-        others: list[Any] = [
-            self._server and self._server.get(f"progress/{rank}") for rank in range(1, self._ranks.size)
-        ]
         report: Report = {
             "step": commits,
             "script_step": self.script_step,
             "committed_quorum_id": quorum_id,
             "has_state": has_state,
-            "progress": self.progress + sum(int(progress or 0) for progress in others),
             "healing": self.healing or busy,
-            "blocked_s": max(time.monotonic() - blocked_since, 0.001) if blocked_since else 0,
-            "failed_quorum_id": watched[0] if watched and watched[1].failure else None,
+            "failed_quorum_id": seat[0] if seat and seat[1].failure else None,
+            "loss": self._loss,
         }
-        return cast(Report, {**report, **self._for_operators()})
+        times = watchdog.report() if isinstance(watchdog, LeaderWatchdog) else {}
+        return cast(Report, {**report, **times, **self._for_operators()})
 
     def _hear(self, signal: Signal) -> None:
-        self.min_replicas = signal.min_replicas
+        self.min_replicas, self.heard_at = signal.min_replicas, time.monotonic()
         if signal.order == "kill":
             logger.error("an operator has killed replica %s", self._client.replica_id)
             os._exit(1)
         if signal.order in _ORDERS:
             self.request_stop(_ORDERS[signal.order])
-        if (watched := self._watched) and signal.ends(watched[0]):
+        if (watched := self.seat) and signal.ends(watched[0]):
             self._end(*watched, "the lighthouse says that the quorum is broken")
 
     def _give_up(self, error: LighthouseError) -> None:
-        if watched := self._watched:
+        if watched := self.seat:
             self._end(*watched, str(error))
 
     def _end(self, quorum_id: int, group: Group, why: str) -> None:
         group.abort(why)
         if self._ranks.size > 1 and self._server is not None:
             self._server.set(f"ended/{quorum_id}", why.encode())
-
-    def _follow(self, leader: RendezvousClient) -> None:
-        """On the other ranks: pass progress and SIGTERM up, and aborts down."""
-        reported = 0
-        try:
-            while True:
-                if (progress := self.progress) != reported:
-                    leader.set(f"progress/{self._ranks.rank}", b"%d" % progress)
-                    reported = progress
-                if self._stop:
-                    leader.set("stop", b"")
-                watched = self._watched
-                open_id = watched[0] if watched and watched[1].failure is None else None
-                if (why := leader.wait(f"ended/{open_id}", _RELAY_S)) is not None and watched:
-                    watched[1].abort(why.decode())
-        except PeerError as error:
-            if self._relay is leader and (watched := self._watched):
-                watched[1].abort(f"rank 0 of this replica has gone: {error}")

@@ -1,0 +1,1 @@
+"""Watches one trainer process for hangs and freezes, with the standard library alone. See docs/diagnosis.md."""

@@ -1,0 +1,139 @@
+"""How a process spends its time: on its own work, waiting, or standing idle."""
+
+import contextlib
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from statistics import median
+from typing import NamedTuple
+
+_STEPS_KEPT = 9
+_FIRST_STEPS = 2  # These compile and allocate, and say nothing of later ones.
+_IDLE_THREAD_SHARE = 0.02
+_IDLE_PROCESS_SHARE = 0.1  # Higher, since it includes the threads that send heartbeats.
+_SHORTEST_STALL_S = 5.0
+_FIRST_STALL_S = 60.0
+
+
+class Condition(NamedTuple):
+    """A process or a replica at one moment. The times of its steps are 0 until it has done a few."""
+
+    progress: int = 0
+    blocked_s: float = 0.0  # In its present wait for peers.
+    stuck_s: float = 0.0  # Since it last ended a step, made progress or waited.
+    idle_s: float = 0.0  # The part of that in which it has used no CPU.
+    computing_s: float = 0.0
+    waiting_s: float = 0.0
+    longest_s: float = 0.0
+
+    @property
+    def stall_s(self) -> float:
+        """How long a step must last to be out of the ordinary."""
+        return max(_SHORTEST_STALL_S, 2 * self.longest_s) if self.longest_s else _FIRST_STALL_S
+
+
+def combined(ranks: Sequence[Condition]) -> Condition:
+    """A replica waits only if all its ranks do, and is stuck or idle only if all are that do not wait."""
+    working = [rank for rank in ranks if not rank.blocked_s]
+    slowest = max(ranks, key=lambda rank: rank.computing_s)
+    return Condition(
+        progress=sum(rank.progress for rank in ranks),
+        blocked_s=min(rank.blocked_s for rank in ranks),
+        stuck_s=min((rank.stuck_s for rank in working), default=0.0),
+        idle_s=min((rank.idle_s for rank in working), default=0.0),
+        computing_s=slowest.computing_s,
+        waiting_s=slowest.waiting_s,
+        longest_s=max(rank.longest_s for rank in ranks),
+    )
+
+
+class Pace:
+    """The script's thread notes what it does, at the cost of a few readings of the clock. Others look on."""
+
+    def __init__(self) -> None:
+        self.progress = 0
+        self.waited_s = 0.0
+        """In all waits that have ended."""
+        self.waits = 0
+        """How many are open."""
+        self.patient = False
+        """The script has said in this step that it is at work, so standing idle is no sign of a hang."""
+        self.thread = 0
+        self._thread_clock = time.CLOCK_PROCESS_CPUTIME_ID
+        self._blocked_since: float | None = None
+        self._steps = 0
+        self._times: deque[tuple[float, float]] = deque(maxlen=_STEPS_KEPT)
+        self._longest_s = 0.0
+        self.step_began = self.advanced = self._moved = time.monotonic()
+        self._waited_before_s = 0.0
+        self._idle_from = (0.0, 0.0, 0.0)  # The time, with the CPU time of the thread and of the process then.
+
+    @property
+    def blocked_s(self) -> float:
+        since = self._blocked_since
+        return max(time.monotonic() - since, 0.001) if since else 0.0
+
+    def begin_step(self) -> None:
+        if self.thread != (thread := threading.get_ident()):
+            self.thread = thread
+            if hasattr(time, "pthread_getcpuclockid"):  # Asked here, since it may crash for a thread that has ended.
+                self._thread_clock = time.pthread_getcpuclockid(thread)
+        self.step_began = self._moved = time.monotonic()
+        self._waited_before_s, self.patient = self.waited_s, False
+
+    def end_step(self) -> None:
+        """A step has been committed or discarded. The script's work after that counts toward the next."""
+        waited_s = self.waited_s - self._waited_before_s
+        computed_s = max(time.monotonic() - self.step_began - waited_s, 1e-6)
+        self._times.append((computed_s, waited_s))
+        self._steps += 1
+        if self._steps > _FIRST_STEPS:
+            self._longest_s = max(self._longest_s, computed_s)
+        self.begin_step()
+
+    def advance(self, amount: int = 1) -> None:
+        self.progress += amount
+        self.advanced = self._moved = time.monotonic()
+
+    @contextlib.contextmanager
+    def waiting(self, *, for_peers: bool) -> Iterator[None]:
+        began, before = time.monotonic(), self._blocked_since
+        self.waits += 1
+        if for_peers:
+            self._blocked_since = before or began
+        try:
+            yield
+        finally:
+            self._blocked_since, self._moved = before, time.monotonic()
+            self.waits -= 1
+            if not self.waits:
+                self.waited_s += self._moved - began
+
+    def look(self) -> Condition:
+        """Idleness is measured from one look to the next, so one thread should look several times a second."""
+        now, times = time.monotonic(), self._times.copy()
+        stuck_s = 0.0 if self.waits else max(now - self._moved, 0.0)
+        known = len(times) == _STEPS_KEPT
+        return Condition(
+            progress=self.progress,
+            blocked_s=self.blocked_s,
+            stuck_s=stuck_s,
+            idle_s=0.0 if self.patient else min(stuck_s, self._idle_s(now, now - stuck_s)),
+            computing_s=median(each[0] for each in times) if known else 0.0,
+            waiting_s=median(each[1] for each in times) if known else 0.0,
+            longest_s=self._longest_s if known else 0.0,
+        )
+
+    def _idle_s(self, now: float, moved: float) -> float:
+        try:
+            thread_s, process_s = time.clock_gettime(self._thread_clock), time.process_time()
+        except OSError:  # The thread has ended.
+            thread_s, process_s = math.inf, math.inf
+        since, thread_then_s, process_then_s = self._idle_from
+        span_s = max(now - since, 1.0)
+        idle = thread_s - thread_then_s < _IDLE_THREAD_SHARE * span_s
+        if not (idle and process_s - process_then_s < _IDLE_PROCESS_SHARE * span_s and since >= moved):
+            self._idle_from = (now, thread_s, process_s)
+        return max(now - self._idle_from[0], 0.0)
