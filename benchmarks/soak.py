@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import random
 import shutil
 import signal
@@ -17,8 +18,8 @@ from statistics import median
 import psutil
 
 from examples.char_model import Text
-from tests.harness import history
-from tests.harness.run import Process, Run
+from tests.harness import history, journal
+from tests.harness.run import EXAMPLES, Process, Run
 from tests.support.servers import LighthouseServer, RedisServer
 from tests.support.waiting import wait_until
 
@@ -26,6 +27,13 @@ HEARTBEAT_TIMEOUT_S = 2.0
 # The first trainer and the first instance are never killed, so that what grows in them can be seen.
 NAMES = "abcd"
 UNITS = ("MB", "descriptors", "threads")
+
+
+def train(*flags: str) -> None:
+    """The example, in which SIGUSR1 hangs the script for longer than its limit, and SIGUSR2 holds the GIL."""
+    signal.signal(signal.SIGUSR1, lambda *_: time.sleep(14))
+    signal.signal(signal.SIGUSR2, lambda *_: ctypes.PyDLL(None).sleep(round(2 * HEARTBEAT_TIMEOUT_S)))
+    journal.run_script(EXAMPLES / "train.py", *flags)
 
 
 class Soak(contextlib.ExitStack):
@@ -58,7 +66,7 @@ class Soak(contextlib.ExitStack):
                 urls = ",".join(each.url for each in self.chance.sample(self.instances, len(self.instances)))
                 flags = ["--steps=100000000", "--batch-size=4", "--step-delay-s=0.04", "--min-replicas=2"]
                 flags += [f"--checkpoint-dir={self.directory / 'checkpoints'}"]
-                self.trainers[name] = self.run.start_example(name, "train.py", *flags, env={"LIGHTHOUSE_URL": urls})
+                self.trainers[name] = self.run.start(name, train, *flags, env={"LIGHTHOUSE_URL": urls})
 
     def step(self) -> int:
         return max(int(each.last().get("step", 0)) for each in self.trainers.values())
@@ -88,6 +96,18 @@ class Soak(contextlib.ExitStack):
         process.send(signal.SIGSTOP)
         self.thaws[process] = time.monotonic() + HEARTBEAT_TIMEOUT_S * self.chance.choice([0.2, 1.3])
 
+    def hang_trainer(self) -> None:
+        self._interrupt(signal.SIGUSR1)
+
+    def hold_gil(self) -> None:
+        self._interrupt(signal.SIGUSR2)
+
+    def _interrupt(self, number: int) -> None:
+        process = self.trainers[self.chance.choice(NAMES[1:])]
+        if process.last("begin"):  # By then it has its handlers.
+            process.harmed = True  # SIGTERM would end it while it hangs.
+            process.send(number)
+
     def kill_instance(self) -> None:
         instance = self.chance.choice(self.instances[1:])
         instance.kill()
@@ -112,6 +132,8 @@ def play(soak: Soak, count: int) -> None:
         soak.kill_trainer: 40,
         soak.preempt_trainer: 20,
         soak.freeze_trainer: 15,
+        soak.hang_trainer: 1,
+        soak.hold_gil: 2,
         soak.kill_instance: 13,
         soak.restart_redis: 12,
     }
