@@ -76,7 +76,8 @@ class Watch:
         # Linux hands the signal to the thread with this id, so it interrupts no system call of the script's.
         os.kill(self.orders["signal_thread"], self.dump_signal)
         time.sleep(0.2)
-        script, threads = f"{self.orders['script_thread']:016x}", []
+        script = f"{self.orders['script_thread']:016x}"
+        threads: list[str] = []
         for part in os.pread(self.dump_file, 1 << 20, start).decode(errors="replace").strip().split("\n\n"):
             head, _, calls = part.partition("\n")
             if script in head:
