@@ -84,6 +84,16 @@ def test_deadlines_pause_while_a_heal_makes_progress():
     assert story.members == ["a", "b"]
 
 
+def test_a_member_that_is_catching_up_does_not_go_with_a_hung_one():
+    story = Story(join_timeout_s=10)
+    story.gather("a b c", 5)
+    story.keep_beating("b", 5)
+    story.keep_beating("c", 5, has_state=False)
+    story.keep_beating("a", 5, blocked_s=11)
+    story.wait(12)
+    assert story.roles["b"] == "hung" and story.roles["c"] != "hung"
+
+
 def test_members_blocked_on_a_hung_one_are_released():
     story = Story(join_timeout_s=10)
     story.gather("a b c", 5)

@@ -135,8 +135,7 @@ class Referee:
                 self.rounds.clear()
             if event.kind == "failure" and ("no heartbeat" in event.detail or "no progress" in event.detail):
                 victims = [each for each in self.world.processes if each.name == event.replica_id]
-                # One that is catching up shows neither progress nor a wait, so it goes with a member that hangs.
-                excused = "no progress" in event.detail and (victims[-1].catching_up or victims[-1].disk_faults)
+                excused = "no progress" in event.detail and victims[-1].disk_faults
                 self.require(excused or not self.world.untroubled(victims[-1]), "no false eviction", event.detail)
             self.failures += event.kind == "failure"
         kinds = {event.kind for event in events}

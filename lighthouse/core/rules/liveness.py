@@ -159,6 +159,8 @@ def _find_hung_members(job: Job, now_ms: int) -> None:
     if any(beat.healing and name not in still for name, beat in beats.items()):
         return
     awaited = [name for name, beat in beats.items() if not beat.blocked_ms]
+    # A member that is catching up waits for the others' step without saying so, so it is suspected last.
+    awaited = [name for name in awaited if beats[name].has_state] or awaited
     for name in sorted(still.intersection(awaited)):
         fail(job, now_ms, name, "hung")
     if still.intersection(waiting) == beats.keys():
