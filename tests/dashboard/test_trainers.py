@@ -1,5 +1,7 @@
 """The dashboard over real trainers."""
 
+import re
+
 from playwright.sync_api import expect
 
 from tests.dashboard.looks import check_both_widths, press, row_of
@@ -26,15 +28,22 @@ def test_it_names_who_holds_a_real_job_up_and_who_died_and_steers_the_job(page, 
         c.clear_trap("forward")
 
         scenarios.kill_in_backward(run, a, b, c)
-        expect(first_row).to_contain_text("bdead")
+        expect(row_of(page, "b")).to_contain_text("bdead")
         b = run.start("b", traps=[("receive", "hang")])
         expect(reason).to_contain_text("s for b to heal")
         expect(reason).to_contain_text("b is copying the state from a")
-        expect(page.locator("#replica-rows .marked .note")).to_have_text(["holds up the others, healing from a"])
+        expect(first_row.locator(".note")).to_contain_text("holds up the others, healing from a")
         check_both_widths(page, "heal")
         b.clear_trap("receive")
         run.together(a, b, c)
         expect(page.locator("#plot text.good").first).to_be_visible()
+
+        for point in ("forward", "commit"):
+            c.set_trap(point, "crawl")
+        expect(reason).to_contain_text("Slowed down: c computes")
+        expect(first_row).to_contain_text(re.compile("^ctraining.*straggler: computes"))
+        expect(page.locator("#advice").get_by_role("button", name="Drain c")).to_be_visible()
+        check_both_widths(page, "straggler")
 
         for process, button, status in ((a, "Drain", 0), (c, "Kill", 1)):
             press(page, row_of(page, process.name).get_by_role("button", name=button))
