@@ -20,6 +20,7 @@ NAMES = (
     "healing",
     "checkpoints",
     "lora",
+    "diloco",
     "rendezvous",
 )
 

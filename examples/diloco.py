@@ -21,12 +21,15 @@ def main() -> None:
     flags.add_argument("--fragments", type=int, default=3, help="1 and no delay give plain DiLoCo")
     flags.add_argument("--delay", type=int, default=1, help="steps that overlap with a fragment's all-reduce")
     flags.add_argument("--mixing", type=float, default=0.5, help="the share of its own weights that a replica keeps")
+    flags.add_argument("--bits", type=int, choices=(32, 8, 4), default=32, help="of a value that DiLoCo sends")
     arguments = flags.parse_args()
+    if arguments.local_sgd and arguments.bits != 32:
+        flags.error("--bits is for DiLoCo, so it does not go with --local-sgd")
 
     text, model = Text(arguments.text), Transformer()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
-    method = LocalSGD if arguments.local_sgd else DiLoCo
-    sync = method(arguments.sync_every, fragments=arguments.fragments, delay=arguments.delay, mixing=arguments.mixing)
+    schedule = {name: getattr(arguments, name) for name in ("sync_every", "fragments", "delay", "mixing")}
+    sync = LocalSGD(**schedule) if arguments.local_sgd else DiLoCo(**schedule, bits=arguments.bits)
 
     with Replica(model, optimizer, update=optimizer.step, sync=sync, **job_arguments(arguments)) as replica:
         sampler = ElasticSampler(replica, len(text), arguments.batch_size)

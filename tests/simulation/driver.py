@@ -11,7 +11,8 @@ from lighthouse_client.protocol.machine import advance
 from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading
 from lighthouse_client.protocol.trainer import Trainer
 from tests.simulation.groups import Seat
-from tests.simulation.states import PIECES, Memory, Save, Share, Work
+from tests.simulation.states import PIECES, Memory, Save, Share, Work, add_up
+from tests.simulation.syncs import SYNC_CALLS, Syncs
 
 STATE_LACKING = ("state_void", "would_lose_progress", "no_state")
 FOR_THE_SCRIPT = (actions.Step, actions.Answer, actions.End)
@@ -19,10 +20,6 @@ FOR_THE_SCRIPT = (actions.Step, actions.Answer, actions.End)
 
 class GaveUp(Exception):
     pass
-
-
-def add_up(kind, rows):
-    return kind(*map(sum, zip(*rows, strict=True)))
 
 
 class Rank:
@@ -34,6 +31,7 @@ class Rank:
         self.seat = self.quorum = self.work = self.shares = self.ballot = None
         self.connected = self.asked = self.odd = self.rolling = self.calling_roll = False
         self.pieces, self.sent = 0, {}  # Of a rolling heal: how many this rank has, and how many each healer of its.
+        self.syncs = Syncs(self)
         self.void_id, self.writing, self.save_failed = 0, False, False
 
     # The script's side.
@@ -155,7 +153,7 @@ class Rank:
         row, source = action.row, self.quorum.ranks[self.index].recover_src_rank
         if action.plans_heal and not row.follows:
             self.pieces = 0
-        self._call_roll(
+        self.call_roll(
             row._replace(source=source, pieces=self.pieces, complete=self.pieces == PIECES), action.plans_heal
         )
         with self.blocked():
@@ -167,6 +165,7 @@ class Rank:
         return events.Compared(self._heed(readings), roll_call.trainers(rows), roll_call.salvageable(rows))
 
     async def leave(self, action):
+        self.syncs.check_handed_in()
         if action.announced:
             self._announce_asking()
         if self.index == 0:
@@ -177,7 +176,7 @@ class Rank:
             self.seat.abort()
         self.seat = None
 
-    def _call_roll(self, row, plans_heal=False):
+    def call_roll(self, row, plans_heal=False):
         if row is not None:
             digest = NO_DIGEST if row.weights == NO_DIGEST else (self.memory.pieces, self.memory.drift)
             row = row._replace(weights=digest, min_replicas=self.job.min_replicas)
@@ -235,6 +234,7 @@ class Rank:
                 return events.Failed(spoiled=any(await self.on_all_ranks(bool(begun and action.in_place))))
         self.referee.healed(self, before, copy)
         self.memory, self.odd = copy, False
+        self.syncs.unsynced.clear()
         return events.Loaded(position, self.data_ended)
 
     def start_pieces(self, action):
@@ -244,7 +244,7 @@ class Rank:
         self.seat.launch("pieces", self.memory)
         self.rolling = True
 
-    def _take_piece(self, memories):
+    def take_piece(self, memories):
         if (source := self.quorum.ranks[self.index].recover_src_rank) is not None and self.pieces < PIECES:
             pieces = list(self.memory.pieces)
             pieces[self.pieces] = memories[source].pieces[self.pieces]
@@ -253,18 +253,14 @@ class Rank:
     # Stepping.
 
     def open(self, action):
-        self._call_roll(action.row)
+        self.call_roll(action.row)
         samples = self.memory.state.samples or ()
         if deal := action.deal:
             self.work = Work(self.memory, samples[deal.rank] if deal.rank < len(samples) else None)
 
     async def exchange(self, action):
-        self._cast(("step", action.dealt_to), action.vote, self.work, action.rank)
+        self.cast(("step", action.dealt_to), action.vote, self.work, action.rank)
         return await self.collect(action)
-
-    def send(self, action):
-        self._call_roll(action.row)
-        self._cast(("sync", action.fragment), action.vote, Work(self.memory), action.deal.rank)
 
     async def collect(self, action):
         vote, news = self.ballot
@@ -273,9 +269,13 @@ class Rank:
             if outcomes:
                 self.shares = outcomes[-1]
                 sums = add_up(Ballot, [share.ballot for share in self.shares])
-                reading = roll_call.read(outcomes[0], self.seat.rank) if self.calling_roll else reading
-                if self.rolling:
-                    self._take_piece(outcomes[-2])
+                reading = (
+                    roll_call.read(outcomes[-2 if self.job.config.local_steps else 0], self.seat.rank)
+                    if self.calling_roll
+                    else reading
+                )
+                if self.rolling and not self.job.config.local_steps:
+                    self.take_piece(outcomes[-2])
             self.rolling = self.calling_roll = False
             told = await self.on_all_ranks((sums, reading, vote.discard, news.stop))
         sums, readings, discards, stops = zip(*told, strict=True)
@@ -284,25 +284,18 @@ class Rank:
         self.save_failed &= not (news.save_failed and vote.saver)
         return events.Tallied(add_up(Ballot, sums), stops[0], self._heed(readings))
 
-    async def confer(self, action):
-        news = self._news()
-        told = await self.on_all_ranks((cast(action.vote, news, leader=self.index == 0), news.stop))
-        return events.Tallied(add_up(Ballot, [ballot for ballot, _ in told]), told[0][1])
-
     def apply(self, action):
-        if not self.job.config.local_steps:
-            self._commit()
+        if self.job.config.local_steps:
+            self.syncs.note_work()
+        else:
+            self.apply_sums()
         self.memory, self.work = self.memory._replace(step=self.memory.step + 1), None
         self.link.progress += 1
-
-    def merge(self, action):
-        self._commit()
-        return events.Merged(self.data_ended)
 
     def discard(self, action):
         self.work = None
 
-    def _news(self):
+    def news(self):
         pieces_left = any(count < PIECES for count in self.sent.values())
         if self.index > 0:
             return News(Stop.NONE, pieces_left=pieces_left)
@@ -310,11 +303,11 @@ class Rank:
         by_the_clock, fewest = self.world.chance.random() < 0.02, self.world.settings.min_replicas
         return News(self.process.stop, wanted, fewest, by_the_clock, self.save_failed, pieces_left)
 
-    def _cast(self, kind, vote, work, place):
-        self.ballot = (vote, news := self._news())
+    def cast(self, kind, vote, work, place):
+        self.ballot = (vote, news := self.news())
         self.seat.launch(kind, Share(cast(vote, news, leader=self.index == 0), work if vote.present else None, place))
 
-    def _commit(self):
+    def apply_sums(self):
         state = self.referee.commit(self, self.shares)
         self.memory = self.memory.updated(state, reads_all=self.job.update_reads_all)
 
@@ -380,12 +373,9 @@ CALLS = {
     actions.StartPieces: Rank.start_pieces,
     actions.Open: Rank.open,
     actions.Exchange: Rank.exchange,
-    actions.Confer: Rank.confer,
     actions.Apply: Rank.apply,
     actions.Discard: Rank.discard,
-    actions.Send: Rank.send,
-    actions.Collect: Rank.collect,
-    actions.Merge: Rank.merge,
+    **SYNC_CALLS,
     actions.StartSave: Rank.start_save,
     actions.SaveAlone: Rank.save_alone,
     actions.SaveTogether: Rank.save_together,

@@ -9,6 +9,7 @@ class Group:
     def __init__(self, world, quorum_id, size):
         self.world, self.quorum_id, self.size = world, quorum_id, size
         self.closed, self.seats = False, {}
+        self.called = 0  # Under DiLoCo: the last sync that has been called, in the group's store.
         self.kinds, self.open = [], {}  # By the collective's number: its kind, and each member's offer and future.
 
     def finish(self):

@@ -13,7 +13,7 @@ from unittest import mock
 from lighthouse.core.model import heal_plan
 from lighthouse.core.rules import history, liveness, quorum, rounds
 from lighthouse.store import memory
-from lighthouse_client.protocol import asking, roll_call, saving, seating, trainer
+from lighthouse_client.protocol import asking, local_steps, roll_call, saving, seating, trainer
 from lighthouse_client.protocol.schedule import Schedule
 from lighthouse_client.protocol.trainer import Weights
 from tests.simulation import faults
@@ -169,6 +169,18 @@ TRAINER_RULES = {
     ),
     "the last to leave save": Mutation(
         saving.all_wait, lambda rule, each: each, "lost save", under(faults.preempt_the_job, save_every=50)
+    ),
+    "a member that leaves hands in its local steps": Mutation(
+        local_steps.hands_in,
+        always(False),
+        "handed in",
+        under(faults.preempt, local_steps=True, schedule=Schedule(sync_every=12), strikes=1),
+    ),
+    "members that stay get to one step before a sync": Mutation(
+        local_steps.has_reached,
+        lambda rule, each, step: each.seated.round.whole or rule(each, step),
+        "one step",
+        under(faults.preempt, local_steps=True, schedule=Schedule(sync_every=12), replicas=4, strikes=1),
     ),
     "a healer's ranks copy one member's local steps": Mutation(
         asking.request,

@@ -4,10 +4,13 @@ import asyncio
 
 from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.ballot import Stop
+from lighthouse_client.protocol.trainer import Weights
 from tests.simulation.driver import GaveUp, Rank
 from tests.simulation.groups import Group, Seat
 from tests.simulation.link import Link
 from tests.simulation.states import State
+
+FOLLOWING = (actions.Exchange, actions.Meet, actions.Collect)
 
 
 class Process:
@@ -19,6 +22,7 @@ class Process:
         self.freezes = self.hangs = self.cuts = self.isolations = self.disk_faults = 0
         self.troubled_at = world.loop.time()
         self.stops_when_odd = False
+        self.step_s = world.job.step_s * (world.chance.choice([0.5, 1, 1, 2]) if world.job.config.local_steps else 1)
         self.whims = {}  # What the script does out of the ordinary, by how many steps it has been given.
         self.link = Link(self)
         own, initial = Group(world, 0, world.job.ranks), State(samples=world.job.samples)
@@ -36,11 +40,13 @@ class Process:
 
     @property
     def sound(self):
-        return all(rank.memory.whole and not rank.odd for rank in self.ranks)
+        """A rolling healer may have all pieces, but cannot know that they are good until its heal has ended."""
+        rolling = self.ranks[0].trainer.weights is Weights.CATCHING_UP
+        return not rolling and all(rank.memory.whole and not rank.odd for rank in self.ranks)
 
     @property
     def catching_up(self):
-        return not self.sound and isinstance(self.ranks[0].trainer.awaiting, actions.Exchange)
+        return not self.sound and isinstance(self.ranks[0].trainer.awaiting, FOLLOWING)
 
     def exit(self):
         self.alive = False
@@ -80,7 +86,7 @@ class Process:
         while isinstance(outcome := await rank.next_step(self.total), actions.Step):
             rank.turns += 1
             whim = self.whims.get(rank.turns)
-            await asyncio.sleep(self.world.job.step_s)
+            await asyncio.sleep(self.step_s)
             await self.awake(hangs=True)
             if whim in ("break in the step", "raise"):
                 return whim != "raise"

@@ -26,6 +26,7 @@ class Referee:
         self.save_attempts, self.preempted = set(), set()
         self.finished = self.disk_failed = False
         self.failures = 0
+        self.merged_at = {}  # Under DiLoCo, the script's step at which each state was made.
 
     def note_amnesia(self, still_known):
         self.known, self.amnesia_ms = still_known, self.world.loop.now_ms()

@@ -75,3 +75,7 @@ class Share(NamedTuple):
 class Save(NamedTuple):
     position: Position
     memories: tuple
+
+
+def add_up(kind, rows):
+    return kind(*map(sum, zip(*rows, strict=True)))

@@ -20,7 +20,7 @@ from tests.simulation.servers import JOB, Instance, Redis
 
 HEARTBEAT_TIMEOUT_S = 2.5
 RECOVERY_S = 60
-SCHEDULES = ((2, 1, 0), (4, 1, 0), (3, 1, 1), (4, 2, 1), (5, 2, 0))  # Steps to a round, fragments, and delay.
+SCHEDULES = ((2, 1, 0), (4, 1, 0), (3, 1, 1), (4, 2, 1), (5, 2, 0), (9, 2, 1))  # Steps, fragments, and delay.
 
 
 class Job(NamedTuple):
@@ -57,7 +57,8 @@ def draw_job(chance, fixed):
         save_every=pick([0, 3, 3]),
         deals_data=deals_data,
         salvage=chance.random() < 0.6,
-        rolls=not local_steps and chance.random() < 0.6,
+        skips=local_steps and chance.random() < 0.3,
+        rolls=chance.random() < 0.6,
         ask_every_step=chance.random() < 0.03,
         digest_every=pick([0, 2, 3, 3]),
     )

@@ -99,7 +99,7 @@ class Open(Action):
 
 @dataclass(frozen=True, slots=True)
 class StartPieces(Action):
-    """Send or receive pieces of a rolling heal in the background, until the next `Exchange`."""
+    """Send or receive pieces of a rolling heal in the background, until the next `Exchange` or `Send`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,12 +116,23 @@ class Discard(Action):
 
 @dataclass(frozen=True, slots=True)
 class Send(Action):
-    """Under DiLoCo, start a fragment's sync, with a roll call if there is a `row`."""
+    """Under DiLoCo, start to sync a fragment, or all if that is None. With a `row`, hold a roll call too."""
 
-    fragment: int
+    fragment: int | None
     vote: Vote
-    deal: Deal
+    trainers: int
+    rank: int | None
+    """Among the trainers, unless this member is catching up."""
     row: Row | None
+    on_schedule: bool
+    """This member has not been to the sync's meeting, and attends it in passing."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Action):
+    """Under DiLoCo, ask the other members to come to the next sync's meeting now. The call may get lost."""
+
+    leaving: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -211,8 +222,25 @@ class Confer(Blocking):
 
 
 @dataclass(frozen=True, slots=True)
+class Skip(Blocking):
+    """Under DiLoCo, run `update` for a step that the script does not see, with no gradients. Gives Done."""
+
+
+@dataclass(frozen=True, slots=True)
+class Meet(Blocking):
+    """Under DiLoCo, wait until all members have given their steps for the next sync. Gives Met or Failed."""
+
+    step: int
+    leaving: bool
+    """This member gives up when its time for handing in its work is over."""
+    catching_up: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Collect(Blocking):
     """Under DiLoCo, wait for the sync that was sent. Gives Tallied or Failed."""
+
+    leaving: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -123,6 +123,16 @@ class Tallied(Event):
     sums: Ballot
     stop: Stop = Stop.NONE
     reading: Reading = Reading()  # noqa: RUF009 - It is immutable.
+    called: int = 0
+    """Under DiLoCo, the number of the last commit for which this replica has heard a `Call`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Met(Event):
+    step: int
+    """The furthest member's."""
+    scheduled: bool
+    """Some member has sent the sync that the schedule names."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from lighthouse_client.protocol.actions import (
     Load,
     Merge,
     Receive,
+    Skip,
     StopReason,
 )
 from lighthouse_client.protocol.events import Exit, Interrupted
@@ -70,7 +71,7 @@ def on_exit(trainer: Trainer, event: Exit) -> Transition:
 def on_interrupted(trainer: Trainer, event: Interrupted) -> Transition:
     """The members are no longer at one point of the protocol, so the group is given up."""
     actions: list[Action] = [Discard()] if trainer.deal else []
-    if event.spoiled or isinstance(trainer.awaiting, Load | Receive | Merge):
+    if event.spoiled or isinstance(trainer.awaiting, Load | Receive | Merge | Skip):
         trainer = trainer._replace(weights=Weights.PARTIAL, overwriting=False)
     if trainer.seat is not None and trainer.seat.stage is not Stage.BROKEN:
         trainer, retiring = break_seat(trainer, "this replica has met an error")

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lighthouse_client.protocol import actions as act
-from lighthouse_client.protocol import asking, events, leaving, saving, seating, stepping
+from lighthouse_client.protocol import asking, events, leaving, local_steps, saving, seating, stepping
 from lighthouse_client.protocol.trainer import Stage, Trainer, Transition
 
 MAX_FUTILE_HEALS = 3
@@ -47,6 +47,8 @@ def decide(trainer: Trainer) -> Transition:
         return _salvage(trainer)
     if trainer.save_turn is not None:
         return saving.take_turn(trainer)
+    if trainer.config.local_steps and (first := local_steps.before_asking_or_leaving(trainer)):
+        return first
     done = trainer.ends_within(0)
     if trainer.farewell is not None:
         if done and trainer.farewell.after_the_end and not trainer.exiting:
@@ -71,9 +73,8 @@ def decide(trainer: Trainer) -> Transition:
 
 def _train(trainer: Trainer) -> Transition:
     if trainer.config.local_steps:
-        if sync := stepping.sync_if_due(trainer):
-            return sync
-    elif trainer.finishing and not trainer.seated.salvage:  # The others may have begun a step, and learn of it there.
+        return local_steps.carry_on(trainer)
+    if trainer.finishing and not trainer.seated.salvage:  # The others may have begun a step, and learn of it there.
         return stepping.stand_in(trainer, discard=True)
     return saving.start_if_saver(trainer) if trainer.save_due else stepping.begin(trainer)
 
@@ -125,10 +126,13 @@ TRANSITIONS: dict[tuple[type[act.Blocking], type[events.Event]], Callable[[Train
     (act.Step, events.Commit): stepping.on_commit,
     (act.Exchange, events.Tallied): stepping.on_exchanged,
     (act.Exchange, events.Failed): stepping.on_exchange_failed,
-    (act.Confer, events.Tallied): stepping.on_conferred,
-    (act.Collect, events.Tallied): stepping.on_collected,
-    (act.Collect, events.Failed): stepping.on_collect_failed,
-    (act.Merge, events.Merged): stepping.on_merged,
+    (act.Confer, events.Tallied): local_steps.on_conferred,
+    (act.Skip, events.Done): local_steps.on_skipped,
+    (act.Meet, events.Met): local_steps.on_met,
+    (act.Meet, events.Failed): local_steps.on_failed,
+    (act.Collect, events.Tallied): local_steps.on_collected,
+    (act.Collect, events.Failed): local_steps.on_failed,
+    (act.Merge, events.Merged): local_steps.on_merged,
     (act.StartSave, events.Saved): _on_save_started,
     (act.SaveTogether, events.Saved): saving.on_turn_ended,
     (act.SaveTogether, events.Failed): saving.on_turn_failed,

@@ -1,25 +1,22 @@
-"""Steps and commits: gradients that are averaged in every step, or local steps with a sync now and then."""
+"""Steps, and commits of gradients that are averaged in every step. local_steps.py has those of DiLoCo."""
 
 from lighthouse_client.protocol import saving
 from lighthouse_client.protocol.actions import (
     Action,
     Answer,
     Apply,
-    Collect,
     Confer,
     Deal,
     Discard,
     Exchange,
     GiveUp,
-    Merge,
     Open,
-    Send,
     StartPieces,
     Step,
 )
 from lighthouse_client.protocol.asking import reason_for
 from lighthouse_client.protocol.ballot import Stop, Vote
-from lighthouse_client.protocol.events import Commit, Failed, Merged, Tallied
+from lighthouse_client.protocol.events import Commit, Failed, Tallied
 from lighthouse_client.protocol.roll_call import Row, Say
 from lighthouse_client.protocol.seating import note_mismatch
 from lighthouse_client.protocol.trainer import Farewell, Trainer, Transition, break_seat
@@ -37,17 +34,17 @@ def begin(trainer: Trainer) -> Transition:
     if deal is None:
         return stand_in(trainer)
     actions = [Open(deal)] if trainer.config.local_steps else _open(trainer, deal)
-    return _used(trainer)._replace(deal=deal), [*actions, Step(deal)]
+    return used(trainer)._replace(deal=deal), [*actions, Step(deal)]
 
 
 def stand_in(trainer: Trainer, *, discard: bool = False, opened: bool = False) -> Transition:
     """Take part in the step that the others are doing, with no samples."""
     seat = trainer.seated
-    vote = _vote(trainer)._replace(present=False, discard=discard, leaving=trainer.farewell is not None)
+    vote = vote_of(trainer)._replace(present=False, discard=discard, leaving=trainer.farewell is not None)
     if seat.salvage:
         return trainer, [Open(None), Exchange(vote, seat.salvage, None)]
     actions = [] if opened else _open(trainer, None)
-    return _used(trainer), [*actions, Exchange(vote, len(seat.trainers), None)]
+    return used(trainer), [*actions, Exchange(vote, len(seat.trainers), None)]
 
 
 def on_commit(trainer: Trainer, event: Commit) -> Transition:
@@ -56,12 +53,12 @@ def on_commit(trainer: Trainer, event: Commit) -> Transition:
         return drop_step(trainer)
     discards = 0 if event.ok else trainer.discards + 1
     trainer = trainer._replace(discards=discards, finishing=trainer.finishing or event.finish)
-    return trainer, [Confer(_vote(trainer)._replace(first=True)) if trainer.config.local_steps else exchange(trainer)]
+    return trainer, [Confer(vote_of(trainer)._replace(first=True)) if trainer.config.local_steps else exchange(trainer)]
 
 
 def exchange(trainer: Trainer) -> Exchange:
     assert trainer.deal is not None
-    return Exchange(_vote(trainer), trainer.deal.size, trainer.deal.rank)
+    return Exchange(vote_of(trainer), trainer.deal.size, trainer.deal.rank)
 
 
 def drop_step(trainer: Trainer) -> Transition:
@@ -75,8 +72,8 @@ def on_exchanged(trainer: Trainer, event: Tallied) -> Transition:
     applies = committed and (in_step or seat.deal is None)
     trainer = trainer._replace(seat=seat._replace(salvage=0, unused=False, behind=committed and not applies))
     if applies:
-        trainer = _count_step(_count_commit(trainer))
-    trainer, actions = _heed(trainer, event)
+        trainer = count_step(count_commit(trainer))
+    trainer, actions = heed(trainer, event)
     if applies:
         return trainer._replace(deal=None), [*actions, Apply(salvaged=seat.salvage > 0), Answer(True)]
     trainer, dropping = drop_step(trainer) if in_step else (trainer, [Discard()])
@@ -94,54 +91,7 @@ def on_exchange_failed(trainer: Trainer, event: Failed) -> Transition:
     return trainer, actions + dropping
 
 
-def on_conferred(trainer: Trainer, event: Tallied) -> Transition:
-    """The other members are not asked about a local step, so a discarded one is this replica's alone."""
-    assert trainer.deal is not None
-    if event.stop:
-        # Nobody knows who else is leaving, so whoever may be among the last saves.
-        among_last = event.stop == Stop.JOB_PREEMPTED or trainer.deal.size <= event.sums.min_replicas
-        farewell = Farewell(reason_for(event.stop), False, among_last or trainer.deal.rank == 0, after_the_end=True)
-        trainer = trainer._replace(farewell=farewell)
-    if event.sums.discard:
-        return drop_step(trainer)
-    return _count_step(trainer)._replace(deal=None), [Apply(), Answer(True)]
-
-
-def sync_if_due(trainer: Trainer) -> Transition | None:
-    """Quorums change only where a sync ends, so members with one state id are at one step."""
-    schedule, position, last_step = trainer.config.schedule, trainer.position, trainer.last_step
-    at_the_end = last_step is not None and position.step >= last_step
-    if not trainer.in_flight and (at_the_end or position.step >= schedule.sends_at(position)):
-        fragment, deal = schedule.fragment(position), trainer.seated.deal
-        assert deal is not None
-        row = Row(Say.TRUSTED, weights=0) if trainer.config.digest_every and fragment == 0 else None
-        vote = _vote(trainer)._replace(discard=False)
-        return _used(trainer)._replace(in_flight=True), [Send(fragment, vote, deal, row)]
-    if trainer.in_flight and (at_the_end or position.step >= schedule.sends_at(position) + schedule.delay):
-        return trainer, [Collect()]
-    return None
-
-
-def on_collected(trainer: Trainer, event: Tallied) -> Transition:
-    last = trainer.ends_within(1)
-    trainer = _count_commit(trainer)._replace(in_flight=False)
-    if last:  # If the job is given more steps, the schedule starts afresh.
-        position = trainer.position
-        trainer = trainer._replace(position=position._replace(origin=(position.step, position.commits)))
-    trainer, actions = _heed(trainer, event)
-    return trainer, [*actions, Merge()]
-
-
-def on_merged(trainer: Trainer, event: Merged) -> Transition:
-    return trainer._replace(data_ended=event.data_ended), []
-
-
-def on_collect_failed(trainer: Trainer, event: Failed) -> Transition:
-    """The sync is sent again, whole, in the next quorum."""
-    return break_seat(trainer, event.why)
-
-
-def _heed(trainer: Trainer, event: Tallied) -> Transition:
+def heed(trainer: Trainer, event: Tallied) -> Transition:
     """Act on what the ballots say, apart from the commit itself."""
     sums, seat = event.sums, trainer.seated
     caught_up = len(seat.trainers) < seat.quorum.replica_world_size and not sums.pieces_left
@@ -164,7 +114,7 @@ def _open(trainer: Trainer, deal: Deal | None) -> list[Action]:
     return [Open(deal, row), StartPieces()] if rolling else [Open(deal, row)]
 
 
-def _vote(trainer: Trainer) -> Vote:
+def vote_of(trainer: Trainer) -> Vote:
     seat = trainer.seated
     return Vote(
         catching_up=seat.quorum.replica_rank not in seat.trainers,
@@ -176,15 +126,15 @@ def _vote(trainer: Trainer) -> Vote:
     )
 
 
-def _used(trainer: Trainer) -> Trainer:
+def used(trainer: Trainer) -> Trainer:
     seat = trainer.seated
     return trainer._replace(seat=seat._replace(unused=False)) if seat.unused else trainer
 
 
-def _count_commit(trainer: Trainer) -> Trainer:
+def count_commit(trainer: Trainer) -> Trainer:
     return trainer._replace(position=trainer.position.committed_in(trainer.seated.quorum.quorum_id), failures=0)
 
 
-def _count_step(trainer: Trainer) -> Trainer:
+def count_step(trainer: Trainer) -> Trainer:
     trainer = trainer._replace(position=trainer.position._replace(step=trainer.position.step + 1))
     return saving.make_due(trainer) if saving.falls_due(trainer) else trainer

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lighthouse_client.messages import Quorum
 from lighthouse_client.protocol.actions import Action, Blocking, Deal, End, Heal, Offer, Retire, StopReason
-from lighthouse_client.protocol.events import Claim
+from lighthouse_client.protocol.events import Claim, Met
 from lighthouse_client.protocol.position import Position
 from lighthouse_client.protocol.schedule import Schedule
 
@@ -17,6 +17,8 @@ class Config(NamedTuple):
     schedule: Schedule = Schedule()
     local_steps: bool = False
     """LocalSGD or DiLoCo: a commit is a sync, and the steps between commits are each member's own."""
+    skips: bool = False
+    """With local steps, a member skips those that it has not done when another is ready to sync."""
     save_every: int = 0
     """0: there is no checkpoint directory."""
     deals_data: bool = False
@@ -49,6 +51,26 @@ class Stage(Enum):
     BROKEN = auto()
 
 
+class Round(NamedTuple):
+    """With local steps, how far this member has come with the next sync."""
+
+    called: int = 0
+    """The number of the last commit for which a member has called the others."""
+    owed: bool = False
+    """The last sync's ballots said that a member is leaving with work in other fragments, so this one comes at once."""
+    moves_pieces: bool = False
+    meeting: Met | None = None
+    said_goodbye: bool = False
+    """This member's ballot says that it is leaving."""
+    broke_early: bool = False
+    """The group failed before the scheduled sync."""
+
+    @property
+    def whole(self) -> bool:
+        """The sync is out of turn, and of all fragments."""
+        return self.meeting is not None and not self.meeting.scheduled
+
+
 class Seat(NamedTuple):
     quorum: Quorum
     stage: Stage
@@ -62,10 +84,11 @@ class Seat(NamedTuple):
     unused: bool = True
     """No commit has been tried since the lighthouse gave the seat."""
     behind: bool = False
-    """The other members have committed a step that this one, which is leaving, has not."""
+    """The other members have done a step that this one, which is leaving, has not."""
     saver: int = 0
     handovers: int = 0
     """How often the save that was last due has passed on to another member."""
+    round: Round = Round()
 
     @property
     def deal(self) -> Deal | None:

@@ -93,13 +93,16 @@ class Replica:
         self._phase: Literal["new", "open", "stepping", "closed"] = "new"
         options, first_step = options or Options(), operator.index(first_step)
         self._context = _context_for(TrainingState(model, optimizer, state), sync, checkpoint_dir, client, options)
+        if sync is not None:
+            sync._check_script(self._context.state, update)
         # A custom transport may count on being given whole states, from the script's thread.
         built_in_transport = isinstance(self._context.transport, ProcessGroupTransport | HTTPTransport)
         config = Config(
             schedule=sync._schedule if sync else Schedule(),
             local_steps=sync is not None,
             save_every=0 if checkpoint_dir is None else operator.index(checkpoint_every),
-            rolls=update is not None and sync is None and built_in_transport,
+            skips=sync is not None and sync._skips,
+            rolls=(update is not None or sync is not None) and built_in_transport,
             init_sync=options.init_sync,
             ask_every_step=options.ask_every_step,
             digest_every=options.digest_every,
@@ -239,6 +242,11 @@ class Replica:
         if self._context.source is not None or self._phase == "stepping":
             raise ConfigurationError(
                 "a Replica takes one ElasticSampler or ElasticStream, which must be made before steps() begins"
+            )
+        if self._driver.trainer.config.skips and not source._allows_skipping:
+            raise ConfigurationError(
+                "with wait_for_slow=False, this would leave out the samples of the steps that a slow replica skips. "
+                "Use an ElasticStream without global_batch_size"
             )
         self._context.source = self._context.state.parts["sampler"] = source
 

@@ -112,6 +112,7 @@ class Group:
         self.device = indexed(device)
         self.backend = backend if Gpu.holds(device) else "gloo"
         self.failure: str | None = None
+        self.store_address = store_address
         self._name = name
         self._host = host
         self._client = RendezvousClient(store_address)

@@ -114,6 +114,10 @@ class ElasticSampler:
     def _allows_salvage(self) -> bool:
         return self._global_batch_size is None
 
+    @property
+    def _allows_skipping(self) -> bool:
+        return False
+
     def _count(self) -> tuple[int, int]:
         position, rank, world_size = self._turn()
         total = self._step_size(position, world_size)

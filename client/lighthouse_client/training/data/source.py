@@ -19,6 +19,10 @@ class DataSource(Protocol):
     def _allows_salvage(self) -> bool:
         """Whether a step may be committed with fewer samples than were dealt."""
 
+    @property
+    def _allows_skipping(self) -> bool:
+        """Under DiLoCo, whether every sample is still dealt if members do different numbers of steps."""
+
     def _count(self) -> tuple[int, int]:
         """How many samples this member has in the present step, and a guess at all members' that all share.
 

@@ -138,6 +138,10 @@ class ElasticStream:
     def _allows_salvage(self) -> bool:
         return not self._fixed
 
+    @property
+    def _allows_skipping(self) -> bool:
+        return not self._fixed
+
     def _count(self) -> tuple[int, int]:
         members = 1 if self._fixed else self._replica.world_size
         return self._present_step().count, self._recipe.load_size * self._recipe.loads_per_step * members
@@ -170,6 +174,7 @@ class ElasticStream:
         if not readings:
             return
         world_size = readings[0][1]
+        readings.sort(key=lambda report: report[2])  # With a fixed global batch, a member that left may have read less.
         by_member = {0 if self._fixed else rank: hands for rank, size, _, *hands in readings if size == world_size}
         has_samples = self._position.has_samples or any(report[2] for report in readings)
         dealt = self._deal(world_size)._replace(has_samples=has_samples)

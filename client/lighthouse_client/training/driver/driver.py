@@ -16,6 +16,7 @@ from lighthouse_client.protocol.trainer import Trainer
 from lighthouse_client.training.driver.asking import Asking
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.healing import Healing
+from lighthouse_client.training.driver.meeting import Meetings
 from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.saving import Saving
 from lighthouse_client.training.driver.seating import Seating
@@ -40,6 +41,7 @@ class Driver:
         self._saving = saving = Saving(context, seating, save_every_s)
         self._rolling = rolling = Rolling(context, seating)
         self.stepping = stepping = Stepping(context, seating, saving, rolling)
+        self._meetings = meetings = Meetings(context, seating)
         asking = Asking(context, lambda: seating.address, self._changes_request)
         healing = Healing(context, seating, rolling)
         self._asking = asking
@@ -63,11 +65,14 @@ class Driver:
             actions.Open: stepping.open,
             actions.StartPieces: rolling.start,
             actions.Exchange: self._exchange,
-            actions.Confer: stepping.confer,
+            actions.Confer: lambda action: stepping.confer(action, meetings.called),
             actions.Apply: stepping.apply,
             actions.Discard: stepping.discard,
-            actions.Send: stepping.send,
-            actions.Collect: stepping.collect,
+            actions.Skip: self._skip,
+            actions.Call: meetings.call,
+            actions.Meet: meetings.meet,
+            actions.Send: self._send,
+            actions.Collect: self._collect,
             actions.Merge: stepping.merge,
             actions.KeepResult: stepping.keep_result,
             actions.StartSave: saving.start,
@@ -115,6 +120,7 @@ class Driver:
         outcome = self._run(events.Commit(ok, self.finishing))
         assert isinstance(outcome, actions.Answer)
         if outcome.committed:
+            self._rolling.pause()
             self._run_update()
         return outcome.committed
 
@@ -143,6 +149,7 @@ class Driver:
 
     def _run(self, event: events.Event) -> actions.Action:
         """Go on until it is the script's turn."""
+        self._rolling.resume()
         with self._interruptible():
             while True:
                 *plain, awaited = self._feed(event)
@@ -183,6 +190,28 @@ class Driver:
         self._rolling.stop()
         outcome = self.stepping.exchange(action)
         self._rolling.wait()
+        return outcome
+
+    def _skip(self, action: actions.Skip) -> events.Done:
+        """With no gradients an optimizer does nothing, and a scheduler keeps up with the other members'."""
+        assert self._update is not None
+        self.context.state.drop_gradients()
+        self._rolling.pause()
+        self._update()
+        self._rolling.resume()
+        return events.Done()
+
+    def _send(self, action: actions.Send) -> None:
+        self._rolling.stop()
+        if action.on_schedule:
+            self._meetings.attend_in_passing()
+        self.stepping.send(action)
+
+    def _collect(self, action: actions.Collect) -> events.Event:
+        with self._meetings.within_grace(action.leaving):
+            outcome = self.stepping.collect(action)
+            self._rolling.wait()
+        self._meetings.end(outcome)
         return outcome
 
     @contextlib.contextmanager

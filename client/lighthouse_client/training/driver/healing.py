@@ -14,6 +14,7 @@ from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.seating import Seating, attempt
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.state import outline
+from lighthouse_client.training.sync.outer_loop import OuterLoop
 from lighthouse_client.training.transport import Transfer
 
 
@@ -78,6 +79,8 @@ class Healing:
             if failed or tree is None:
                 return seating.failed(failure, spoiled=spoiled > 0)
             context.state.load(tree)
+        if action.kind is Heal.LAST_OUTLINE and isinstance(context.sync, OuterLoop):
+            context.sync.keep_result()  # The source's local weights were not sent.
         if action.kind is Heal.OUTLINE:
             self._rolling.prepare(len(outline.pieces_of(context.state, context.state.capture())))
         else:

@@ -2,7 +2,7 @@
 
 A source and its healers have a gloo group of their own for this, so that no piece is ordered among the gradients.
 The source paces itself to end with its script's backward pass. A piece that is under way then is waited for, beside
-the gradients' sum.
+the gradients' sum. Under DiLoCo the shared state stands still from one sync to the next, which takes a step's place.
 """
 
 import threading
@@ -23,6 +23,7 @@ from lighthouse_client.training.sync.channel import Channel
 from lighthouse_client.training.transport import Transfer
 
 _FIRST_BUNDLE_BYTES = 256 << 10
+_LARGEST_BUNDLE_BYTES = 64 << 20  # The source may have to copy a bundle before it sends it.
 _BUNDLES_A_STEP = 4  # Fewer would leave more of each step unused, and more would cost more round trips.
 _USABLE_SHARE = 0.9  # Of the last step's length, since this step may be shorter.
 
@@ -39,7 +40,7 @@ class _Pace:
         budget = float(_FIRST_BUNDLE_BYTES)
         if self.bytes_per_s is not None and self.step_s is not None:
             left_s = self.step_started + _USABLE_SHARE * self.step_s - time.monotonic()
-            budget = self.bytes_per_s * min(left_s, self.step_s / _BUNDLES_A_STEP)
+            budget = min(self.bytes_per_s * min(left_s, self.step_s / _BUNDLES_A_STEP), _LARGEST_BUNDLE_BYTES)
             at_least_one = at_least_one or (first < len(pieces) and pieces[first].size <= self.bytes_per_s * left_s)
         else:
             at_least_one = True
@@ -63,6 +64,8 @@ class Rolling:
         self._pace = _Pace()
         self._thread: threading.Thread | None = None
         self._committing = threading.Event()
+        self._copying = threading.Lock()
+        self._paused = False
 
     @property
     def pieces_left(self) -> bool:
@@ -119,6 +122,17 @@ class Rolling:
             self._pace.step_s = time.monotonic() - self._pace.step_started
             self._committing.set()
 
+    def pause(self) -> None:
+        """Under DiLoCo, an inner update runs beside the pieces. None is copied until `resume`, or it could be torn."""
+        if self._thread is not None and not self._paused:
+            self._copying.acquire()
+            self._paused = True
+
+    def resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            self._copying.release()
+
     def wait(self) -> None:
         """Return once no piece is read or written any more."""
         if self._thread is not None:
@@ -130,6 +144,7 @@ class Rolling:
         if self._channel is not None:
             self._channel.group.close()
         self._committing.set()
+        self.resume()
         self.wait()
         self._channel = None
 
@@ -154,7 +169,8 @@ class Rolling:
                 break
             self._done, first_of_step = end, False
             channel.gather([first, end])()
-            started, bundle = time.monotonic(), outline.bundle(pieces[first:end], copy_unsteady=True)
+            with self._copying:
+                started, bundle = time.monotonic(), outline.bundle(pieces[first:end], copy_unsteady=True)
             healers = tuple(range(1, channel.group.size))
             context.transport.send(self._transfer(channel, context.transport.metadata(), healers), bundle)
             channel.gather([])()  # A send ends when its bytes are in the socket, which says little about the link.

@@ -89,11 +89,12 @@ class Stepping:
         except ReplicaError as error:  # The other ranks have gone ahead.
             return events.Failed(str(error))
 
-    def confer(self, action: actions.Confer) -> events.Tallied:
+    def confer(self, action: actions.Confer, called: int) -> events.Tallied:
         context, tally, news = self._context, self.tally, self._news()
         ballot = cast(self._with_overflow(action.vote), news, leader=context.ranks.rank == 0)
         finite = all_finite(each.grad for each in context.state.parameters if each.grad is not None)
-        stop, *sums = self._sum_over_ranks([news.stop, *ballot], tally.marked(tally.own(self), finite=finite))
+        amounts = tally.marked(tally.own(self), finite=finite)
+        stop, called, *sums = self._sum_over_ranks([news.stop, called, *ballot], amounts)
         ballot = Ballot(*sums)
         if not ballot.discard:
             if tally.needs_second_round:
@@ -102,7 +103,7 @@ class Stepping:
             tally.agree_on_slots(None)
             ballot = ballot._replace(discard=not tally.conclude())
             context.sync.weighing.settle_alone(tally.weights)
-        return events.Tallied(ballot, Stop(stop))
+        return events.Tallied(ballot, Stop(stop), called=called)
 
     def apply(self, action: actions.Apply) -> None:
         self._context.sync.apply()
@@ -135,7 +136,7 @@ class Stepping:
 
     def send(self, action: actions.Send) -> None:
         self._start_roll_call(action.row)
-        votes, commits = self._votes(action.vote, action.deal.rank, action.deal.size), self._context.position.commits
+        votes, commits = self._votes(action.vote, action.rank, action.trainers), self._context.position.commits
         self._outer_loop.send(self._seating.channel, action.fragment, votes, commits, gives_buffers=action.vote.first)
 
     def collect(self, action: actions.Collect) -> events.Event:

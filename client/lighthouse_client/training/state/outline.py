@@ -3,10 +3,13 @@
 The outline is everything but the large tensors. A piece is one parameter with its optimizer state, or one other large
 tensor. Optimizers update each parameter from its own state, so a piece that has arrived stays level from then on.
 Other tensors, such as an EMA, are computed from the parameters, so they come last.
+
+Under DiLoCo only the global weights and the outer optimizer's state stay level. A healer starts from those weights, and
+takes all that is a member's own, such as the inner optimizer's state, as it was when its piece was sent.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -34,10 +37,18 @@ class Piece(NamedTuple):
     frozen: bool = False
     steady: bool = True
     """Only an update changes it. The script may write other tensors at any time."""
+    own: tuple[torch.Tensor, ...] = ()
+    """Further tensors, which each member changes in its own way."""
+    unsent: tuple[torch.Tensor, ...] = ()
+    """Tensors that the healer derives from the others."""
+
+    @property
+    def sent(self) -> list[torch.Tensor]:
+        return [*self.tensors, *self.own]
 
     @property
     def size(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+        return sum(tensor.nbytes for tensor in self.sent)
 
 
 def pieces_of(state: TrainingState, tree: dict[str, Any]) -> list[Piece]:
@@ -57,22 +68,44 @@ def pieces_of(state: TrainingState, tree: dict[str, Any]) -> list[Piece]:
             by_parameter[owners[identity]].tensors.append(tensor)
         elif path[0] not in ("model", "parts"):  # The model's buffers are spread with every commit.
             others.append(Piece([tensor], steady=False))
+    if state.bare_shards():
+        return _under_diloco(state, tree, by_parameter, others)
     return [piece for piece in by_parameter if piece.tensors] + others
+
+
+def _under_diloco(
+    state: TrainingState, tree: dict[str, Any], by_parameter: list[Piece], others: list[Piece]
+) -> list[Piece]:
+    cut_like, large, pieces = state.bare_shards(), _large_tensors(tree), []
+    shared: dict[int, list[torch.Tensor]] = {id(parameter): [] for parameter in cut_like.values()}
+    for path, tensor in sorted(large, key=lambda entry: repr(entry[0])):
+        if prefix := next((path[:size] for size in range(len(path) + 1) if path[:size] in cut_like), None):
+            shared[id(cut_like[prefix])].append(tensor)
+    for parameter, piece in zip(state.parameters, by_parameter, strict=True):
+        if id(parameter) in shared:
+            weight = memory_identity(local(parameter))
+            own = tuple(each for each in piece.tensors if memory_identity(each) != weight)
+            unsent = tuple(each for each in piece.tensors if memory_identity(each) == weight)
+            piece = Piece(shared[id(parameter)], own=own, unsent=unsent)
+        pieces.append(piece)
+    return [piece for piece in pieces if piece.sent] + [Piece([], own=tuple(each.tensors)) for each in others]
 
 
 def is_mostly_pieces(state: TrainingState) -> bool:
     """The outline is sent twice, so otherwise a heal of the whole state holds the others up for less."""
     tree = state.capture()
-    return 2 * sum(piece.size for piece in pieces_of(state, tree)) > sum(each.nbytes for each in split_state(tree)[1])
+    in_pieces = sum(each.nbytes for piece in pieces_of(state, tree) for each in (*piece.sent, *piece.unsent))
+    return 2 * in_pieces > sum(each.nbytes for each in split_state(tree)[1])
 
 
-def digest_of(pieces: Iterable[Piece]) -> int:
-    return checksum_all(tensor for piece in pieces for tensor in piece.tensors)
+def digest_of(pieces: Sequence[Piece]) -> int:
+    """Of tensors that rightly differ, only the number counts."""
+    return checksum_all(each for piece in pieces for each in piece.tensors) + sum(len(piece.own) for piece in pieces)
 
 
 def outline_of(tree: dict[str, Any], pieces: Iterable[Piece]) -> dict[str, Any]:
     skeleton, tensors = split_state(tree)
-    left_out = {memory_identity(tensor) for piece in pieces for tensor in piece.tensors}
+    left_out = {memory_identity(tensor) for piece in pieces for tensor in (*piece.sent, *piece.unsent)}
     small = {index: tensor for index, tensor in enumerate(tensors) if memory_identity(tensor) not in left_out}
     return {"skeleton": json.dumps(skeleton), "tensors": small}
 
@@ -99,8 +132,9 @@ def bundle(pieces: Iterable[Piece], *, copy_unsteady: bool) -> dict[str, Any]:
     """Some pieces as a state that a transport can carry, and from which it leaves out frozen tensors that both hold."""
     model, frozen = {}, []
     for number, piece in enumerate(pieces):
-        for index, tensor in enumerate(piece.tensors):
-            model[name := f"{number}.{index}"] = tensor.clone() if copy_unsteady and not piece.steady else tensor
+        for index, tensor in enumerate(piece.sent):
+            steady = piece.steady and index < len(piece.tensors)
+            model[name := f"{number}.{index}"] = tensor.clone() if copy_unsteady and not steady else tensor
             frozen += [name] * piece.frozen
     return {"model": model, "frozen": frozen}
 

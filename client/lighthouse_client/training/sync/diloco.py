@@ -1,5 +1,6 @@
 """LocalSGD, DiLoCo and streaming DiLoCo (arXiv 2311.08105, 2501.18512): their settings."""
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 
@@ -7,7 +8,8 @@ import torch
 
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.protocol.schedule import Schedule
-from lighthouse_client.training.options import require_integer
+from lighthouse_client.training.options import require_integer, require_positive
+from lighthouse_client.training.state.training_state import TrainingState
 
 Fragment = torch.nn.Module | Iterable[torch.nn.Module | torch.Tensor]
 OuterOptimizer = Callable[[list[torch.Tensor]], torch.optim.Optimizer]
@@ -24,6 +26,9 @@ class LocalSGD:
     a list of modules or of lists of parameters. A fragment's all-reduce overlaps with `delay` further steps, and
     then the replica keeps the share `mixing` of its own weights. Each replica counts by its samples since the
     fragment's last sync. `offload` keeps the global weights, and all else that a sync needs, in host memory.
+
+    Without `wait_for_slow`, a sync comes when the fastest replica gets to it, and the others skip the steps that they
+    have not done. A replica that leaves in order spends up to `hand_in_s` on a sync of its remaining work.
     """
 
     def __init__(
@@ -34,6 +39,8 @@ class LocalSGD:
         delay: int = 0,
         mixing: float = 0.0,
         offload: bool = False,
+        wait_for_slow: bool = True,
+        hand_in_s: float = 20.0,
     ) -> None:
         require_integer("sync_every", sync_every, 1)
         require_integer("delay", delay, 0)
@@ -50,11 +57,22 @@ class LocalSGD:
             )
         if not (isinstance(mixing, int | float) and 0 <= mixing < 1):
             raise ConfigurationError(f"mixing must be at least 0 and below 1 (at 1 nothing is shared), not {mixing!r}")
+        require_positive("hand_in_s", hand_in_s)
         self._schedule = Schedule(int(sync_every), int(count), int(delay))
         self._mixing = float(mixing)
         self._offload = bool(offload)
+        self._skips = not wait_for_slow
+        self._hand_in_s = min(float(hand_in_s), threading.TIMEOUT_MAX)
         self._bits = 32
         self._outer_optimizer: OuterOptimizer | None = None
+
+    def _check_script(self, state: TrainingState, update: object) -> None:
+        if self._skips and update is None:
+            raise ConfigurationError(
+                "wait_for_slow=False needs Replica(update=...), which keeps a scheduler level through skipped steps"
+            )
+        if self._skips and state.scalers():
+            raise ConfigurationError("wait_for_slow=False cannot be used with a GradScaler: a skipped step has no loss")
 
     def _split(self, parameters: list[torch.Tensor]) -> list[list[torch.Tensor]]:
         """The trainable parameters, by fragment."""
@@ -92,9 +110,19 @@ class DiLoCo(LocalSGD):
         delay: int = 0,
         mixing: float = 0.0,
         offload: bool = False,
+        wait_for_slow: bool = True,
+        hand_in_s: float = 20.0,
         bits: int = 32,
     ) -> None:
-        super().__init__(sync_every, fragments=fragments, delay=delay, mixing=mixing, offload=offload)
+        super().__init__(
+            sync_every,
+            fragments=fragments,
+            delay=delay,
+            mixing=mixing,
+            offload=offload,
+            wait_for_slow=wait_for_slow,
+            hand_in_s=hand_in_s,
+        )
         if bits not in (32, 8, 4):
             raise ConfigurationError(f"bits must be 32, 8 or 4, not {bits!r}")
         self._bits = int(bits)

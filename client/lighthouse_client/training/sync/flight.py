@@ -8,11 +8,15 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.protocol.ballot import Ballot
 from lighthouse_client.training.collectives.group import Pending
+from lighthouse_client.training.errors import PeerError
+from lighthouse_client.training.sync.buckets import ModuleBuffers
 from lighthouse_client.training.sync.channel import Channel
 from lighthouse_client.training.sync.compression import sum_compressed
 from lighthouse_client.training.sync.synchronizer import Votes
@@ -30,24 +34,32 @@ class Bucket:
     """What compression left out of earlier syncs, and after the attempt, of this one. It is replaced, not written."""
 
 
+class Work(NamedTuple):
+    by_fragment: dict[int, float]
+    stated: bool
+    """It is counted by set_weight(), and not in samples."""
+
+
 class Flight:
     def __init__(
-        self, channel: Channel, buckets: list[Bucket], work: dict[int, float], tail: Tail, bits: int, *, present: bool
+        self, channel: Channel, buckets: list[Bucket], work: Work, votes: Votes, buffers: ModuleBuffers, bits: int
     ) -> None:
-        """`work` is this member's, by fragment. A member that is not `present` has no weights to give."""
+        has_work = any(work.by_fragment.values())
+        self._unstated = has_work and not work.stated
+        amounts = [has_work and work.stated, self._unstated, *work.by_fragment.values()]
+        self._numbers = [*votes.ballot, *amounts, *votes.table]
         self.buckets = buckets
-        self.tail = tail
+        self.tail = Tail([], buffers, len(self._numbers), channel.group.device)
         self.total_work: dict[int, float] = {}
         self._channel = channel
-        self._work = work
+        self._work = work.by_fragment
         self._bits = bits
-        self._present = present
+        self._present = votes.ballot.present > 0
         self._outcome: Votes | BaseException | None = None
         self._thread: threading.Thread | None = None
 
-    def launch(self, votes: Votes, check: object, *, gives_buffers: bool) -> None:
-        numbers = [*votes.ballot, *self._work.values(), *votes.table]
-        pending = self.tail.launch(self._channel, numbers, check, gives_buffers=gives_buffers)
+    def launch(self, check: object, *, gives_buffers: bool) -> None:
+        pending = self.tail.launch(self._channel, self._numbers, check, gives_buffers=gives_buffers)
         self._finish_queued_work()
         self._thread = threading.Thread(target=self._run, args=(pending,), name="lighthouse-sync", daemon=True)
         self._thread.start()
@@ -82,9 +94,13 @@ class Flight:
             self._outcome = error
 
     def _read(self, sums: Sequence[float]) -> Votes:
-        size = len(Ballot._fields)
-        self.total_work = dict(zip(self._work, sums[size:], strict=False))
-        return Votes(Ballot(*map(int, sums[:size])), list(sums[size + len(self._work) :]))
+        ballot = Ballot(*map(int, sums[: len(Ballot._fields)]))
+        stated, unstated, *rest = sums[len(ballot) :]
+        if stated and unstated:
+            why = "some members call set_weight() with a count and others do not, so their work cannot be compared"
+            raise ConfigurationError(why) if self._unstated else PeerError(why)
+        self.total_work = dict(zip(self._work, rest, strict=False))
+        return Votes(ballot, rest[len(self._work) :])
 
     def _scale(self, bucket: Bucket, members: int) -> None:
         own, total = self._work[bucket.fragment], self.total_work[bucket.fragment]

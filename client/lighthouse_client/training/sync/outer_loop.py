@@ -15,15 +15,16 @@ from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import copy_all, plain, split_by_size, views_of
 from lighthouse_client.training.sync.channel import Channel
 from lighthouse_client.training.sync.diloco import LocalSGD
-from lighthouse_client.training.sync.flight import Bucket, Flight
+from lighthouse_client.training.sync.flight import Bucket, Flight, Work
 from lighthouse_client.training.sync.synchronizer import Synchronizer, Votes
-from lighthouse_client.training.sync.tail import Tail
 
 
 class OuterLoop(Synchronizer):
     def __init__(self, state: TrainingState, bucket_mb: float, method: LocalSGD) -> None:
         super().__init__(state, bucket_mb)
         self._schedule, self._mixing = method._schedule, method._mixing
+        self.hand_in_s = method._hand_in_s
+        self._skips = method._skips
         self._bits, self._offload = method._bits, method._offload
         self._fragments = method._split(self.state.parameters)
         home = CPU if self._offload else None
@@ -37,6 +38,7 @@ class OuterLoop(Synchronizer):
         ]
         self._outer = method._outer_optimizer and method._outer_optimizer(list(self.shared_weights()))
         self._flight: Flight | None = None
+        self._work: list[float] = []  # The samples or tokens since each fragment's last sync.
         self._forget_own_work()
         self._begun = False
         self.state.parts["outer_loop"] = self
@@ -45,7 +47,7 @@ class OuterLoop(Synchronizer):
         return [weight for fragment in self._global for weight in fragment]
 
     def layout(self) -> int:
-        return self._layout_of(self.shared_weights(), self._description(), self._bits, self._offload)
+        return self._layout_of(self.shared_weights(), self._description(), self._bits, self._offload, self._skips)
 
     def digest(self) -> int:
         self._take_initial_weights()
@@ -92,9 +94,11 @@ class OuterLoop(Synchronizer):
 
     def apply(self) -> None:
         self._begun = True
-        samples = self.weighing.share.samples
-        self._work = [work + samples for work in self._work]
-        if not samples:
+        share = self.weighing.share
+        self._work = [work + share.samples for work in self._work]
+        if share.samples:
+            self._stated = share.stated
+        else:
             self.discard()
 
     @torch.no_grad()
@@ -104,10 +108,9 @@ class OuterLoop(Synchronizer):
         # A GPU that has room for one fragment's buckets may have none for all.
         device = CPU if self._offload or len(numbers) > 1 else self.state.device
         buckets = [bucket for each in numbers for bucket in self._buckets_of(each, device)]
-        work = {each: self._work[each] for each in numbers}
-        tail = Tail([], self.buffers, len(votes.ballot) + len(work) + len(votes.table), self.state.device)
-        self._flight = Flight(channel, buckets, work, tail, self._bits, present=votes.ballot.present > 0)
-        self._flight.launch(votes, (commits, self.layout()), gives_buffers=gives_buffers)
+        work = Work({each: self._work[each] for each in numbers}, self._stated)
+        self._flight = Flight(channel, buckets, work, votes, self.buffers, self._bits)
+        self._flight.launch((commits, self.layout()), gives_buffers=gives_buffers)
 
     def collect(self) -> Votes:
         """Wait for the sync that was sent. Raises PeerError."""
@@ -144,7 +147,8 @@ class OuterLoop(Synchronizer):
 
     def _forget_own_work(self) -> None:
         """Neither of these is copied by a heal, since the source's would then count twice."""
-        self._work = [0.0] * len(self._fragments)  # The samples or tokens since each fragment's last sync.
+        self._work = [0.0] * len(self._fragments)
+        self._stated = False
         self._errors: dict[int, list[torch.Tensor | None]] = {}  # Of compression, by fragment and bucket.
 
     def _buckets_of(self, number: int, device: torch.device) -> list[Bucket]:

@@ -1,0 +1,178 @@
+"""LocalSGD and DiLoCo: steps that are each member's own, and syncs that are the commits.
+
+Every sync opens with a meeting, in which each member gives its step. One that is on schedule sends straight on.
+Any other comes because it was *called*, or because it does no steps, and waits for the outcome:
+
+- If somebody is on schedule, the sync is the scheduled one.
+- If not, a member is leaving. All fragments are synced at the furthest member's step, and the schedule starts afresh.
+
+A member that stays gets to the sync's step first, by training or by skipping. So those who ask for a quorum with one
+state id are at one step. One that leaves or is catching up sends as it is, and counts by the work that it has.
+"""
+
+from lighthouse_client.protocol import saving, stepping
+from lighthouse_client.protocol.actions import (
+    Action,
+    Answer,
+    Apply,
+    Call,
+    Collect,
+    Meet,
+    Merge,
+    Send,
+    Skip,
+    StartPieces,
+)
+from lighthouse_client.protocol.asking import reason_for
+from lighthouse_client.protocol.ballot import Stop
+from lighthouse_client.protocol.events import Done, Failed, Merged, Met, Tallied
+from lighthouse_client.protocol.roll_call import Row, Say
+from lighthouse_client.protocol.trainer import Farewell, Round, Stage, Trainer, Transition, break_seat, is_sound
+
+
+def before_asking_or_leaving(trainer: Trainer) -> Transition | None:
+    seat = trainer.seat
+    if seat is None:
+        return None
+    if trainer.farewell is not None or trainer.exiting:
+        return carry_on(trainer) if hands_in(trainer) else None
+    if seat.stage is Stage.READY and seat.round.owed:
+        return carry_on(trainer)
+    if seat.round.broke_early and is_sound(trainer) and not has_reached(trainer, _collects_at(trainer)):
+        return _step(trainer, awaited=True)
+    return None
+
+
+def carry_on(trainer: Trainer) -> Transition:
+    """The next step, or the next part of a sync."""
+    seat, commits = trainer.seated, trainer.position.commits
+    now, leaving = seat.round, trainer.farewell is not None
+    if len(seat.trainers) < seat.quorum.replica_world_size and not now.moves_pieces:
+        return _in_round(trainer, now._replace(moves_pieces=True)), [StartPieces()]
+    stepless, sends_at = leaving or seat.deal is None, trainer.config.schedule.sends_at(trainer.position)
+    if trainer.in_flight:
+        if stepless or has_reached(trainer, _collects_at(trainer)):
+            return trainer, [Collect(leaving)]
+        return _step(trainer, awaited=now.called > commits + 1)
+    if now.meeting is not None:
+        if stepless or has_reached(trainer, now.meeting.step if now.whole else sends_at):
+            return _send(trainer)
+        return _step(trainer, awaited=True)
+    if has_reached(trainer, sends_at) and not (stepless or now.owed):
+        return _send(trainer)
+    if stepless or now.owed or now.called > commits:
+        meet = Meet(trainer.position.step if seat.deal else 0, leaving, catching_up=seat.deal is None)
+        return stepping.used(trainer), [Call(leaving=True), meet] if leaving else [meet]
+    return _step(trainer, awaited=False)
+
+
+def on_conferred(trainer: Trainer, event: Tallied) -> Transition:
+    """The other members are not asked about a local step, so a discarded one is this replica's alone."""
+    assert trainer.deal is not None
+    if event.stop:
+        # Should the hand-in fail, nobody knows who else is leaving. So whoever may be among the last then saves.
+        among_last = event.stop == Stop.JOB_PREEMPTED or trainer.deal.size <= event.sums.min_replicas
+        farewell = Farewell(reason_for(event.stop), False, among_last or trainer.deal.rank == 0, after_the_end=True)
+        trainer = trainer._replace(farewell=farewell)
+    trainer = _in_round(trainer, trainer.seated.round._replace(called=event.called))
+    if event.sums.discard:
+        return stepping.drop_step(trainer)
+    return stepping.count_step(trainer)._replace(deal=None), [Apply(), Answer(True)]
+
+
+def on_skipped(trainer: Trainer, event: Done) -> Transition:
+    return trainer, []
+
+
+def on_met(trainer: Trainer, event: Met) -> Transition:
+    return _in_round(trainer, trainer.seated.round._replace(meeting=event)), []
+
+
+def on_collected(trainer: Trainer, event: Tallied) -> Transition:
+    seat, sums, schedule = trainer.seated, event.sums, trainer.config.schedule
+    now, step, level = seat.round, trainer.position.step, _level_step(trainer)
+    afresh = now.whole or trainer.ends_within(1)  # After the last sync, in case the job is given more steps.
+    trainer = stepping.count_commit(trainer)
+    position = trainer.position._replace(step=step if seat.deal else level)
+    if afresh:
+        position = position._replace(origin=(level, position.commits))
+    covers_all = now.whole or (schedule.fragments, schedule.delay) == (1, 0)
+    owed = sums.leaving > 0 and len(seat.trainers) > 1 and not (covers_all or event.reading.mismatch)
+    behind = now.meeting is not None and step < now.meeting.step
+    seat = seat._replace(round=Round(now.called, owed=owed), behind=behind)
+    final_step = level if sums.finish and trainer.final_step is None else trainer.final_step
+    trainer = trainer._replace(position=position, seat=seat, in_flight=False, final_step=final_step)
+    trainer, actions = stepping.heed(trainer._replace(finishing=trainer.finishing or sums.finish > 0), event)
+
+    if (farewell := trainer.farewell) is not None:
+        farewell = farewell._replace(after_the_end=farewell.after_the_end and step >= level)
+        if owed:
+            farewell = farewell._replace(announced=False, saves=farewell.saves or sums.too_few_stay)
+        elif now.said_goodbye:  # The ballots have decided who saves.
+            farewell = farewell._replace(announced=True, saves=False)
+    return trainer._replace(farewell=farewell, save_turn=None if owed else trainer.save_turn), [*actions, Merge()]
+
+
+def on_merged(trainer: Trainer, event: Merged) -> Transition:
+    return trainer._replace(data_ended=event.data_ended), []
+
+
+def on_failed(trainer: Trainer, event: Failed) -> Transition:
+    """A scheduled sync is sent again, whole, in the next quorum.
+
+    Of any other, some members may not have heard. They notice the failure at the scheduled one, so all ask there.
+    """
+    now = trainer.seated.round
+    early = (now.whole or not trainer.in_flight) and not now.owed
+    return break_seat(_in_round(trainer, Round(broke_early=early)), event.why)
+
+
+def hands_in(trainer: Trainer) -> bool:
+    seat = trainer.seated
+    if trainer.farewell is None or trainer.farewell.announced or seat.stage is not Stage.READY:
+        return False
+    has_work = is_sound(trainer) and not trainer.asks_next and not trainer.ends_within(0)
+    return seat.round.owed or (has_work and len(seat.trainers) > 1)
+
+
+def _step(trainer: Trainer, *, awaited: bool) -> Transition:
+    """`awaited`: another member is at a later step, and waits there."""
+    if awaited and trainer.config.skips:
+        return stepping.count_step(trainer), [Skip()]
+    return saving.start_if_saver(trainer) if trainer.save_due else stepping.begin(trainer)
+
+
+def _send(trainer: Trainer) -> Transition:
+    seat, config, position = trainer.seated, trainer.config, trainer.position
+    now, deal, leaving = seat.round, seat.deal, trainer.farewell is not None
+    fragment, row = None if now.whole else config.schedule.fragment(position), None
+    if config.digest_every and not fragment:
+        row = Row(Say.TRUSTED, weights=0) if deal else Row()
+    vote = stepping.vote_of(trainer)._replace(present=deal is not None, discard=False, leaving=leaving)
+    on_schedule = now.meeting is None
+    actions: list[Action] = [Call(leaving=False)] if on_schedule and config.skips else []
+    send = Send(fragment, vote, len(seat.trainers), deal.rank if deal else None, row, on_schedule)
+    trainer = _in_round(stepping.used(trainer), now._replace(said_goodbye=leaving))
+    return trainer._replace(in_flight=True), [*actions, send]
+
+
+def _collects_at(trainer: Trainer) -> int:
+    now, schedule = trainer.seated.round, trainer.config.schedule
+    return now.meeting.step if now.meeting and now.whole else schedule.sends_at(trainer.position) + schedule.delay
+
+
+def _level_step(trainer: Trainer) -> int:
+    """The step at which the members that train end the present sync."""
+    step, last_step = _collects_at(trainer), trainer.last_step
+    if last_step is not None and not trainer.seated.round.whole:
+        step = min(step, last_step)
+    return max(step, trainer.position.step)
+
+
+def has_reached(trainer: Trainer, step: int) -> bool:
+    last_step = trainer.last_step
+    return trainer.position.step >= (step if last_step is None else min(step, last_step))
+
+
+def _in_round(trainer: Trainer, now: Round) -> Trainer:
+    return trainer._replace(seat=trainer.seated._replace(round=now))
