@@ -80,8 +80,9 @@ class Meetings:
     def meet(self, action: actions.Meet) -> events.Event:
         context, seating = self._context, self._seating
         # A member that is catching up waits here for all the others' steps, which is no sign that they hang.
-        waiting = context.link.receiving() if action.catching_up else context.link.blocked()
-        with self.within_grace(action.leaving), waiting:
+        waiting = context.link.resting() if action.catching_up else context.link.blocked()
+        stoppable = context.link.receiving() if action.catching_up else contextlib.nullcontext()
+        with self.within_grace(action.leaving), waiting, stoppable:
             rows, failure = attempt(seating.channel.gather([action.step, False]))
             if context.ranks.any(rows is None)[0] or rows is None:
                 return seating.failed(failure)
