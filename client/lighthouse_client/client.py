@@ -18,6 +18,7 @@ _CALL_TIMEOUT_S = 5.0
 _POLL_S = 2.0  # Short, so that a frozen instance is soon given up on.
 _FIRST_REPORT_S = 4.0
 _REPORT_S = 30.0
+_ORDERS = ("/reset", "/preempt")
 
 
 class LighthouseClient:
@@ -149,5 +150,6 @@ class LighthouseClient:
     ) -> dict[str, Any]:
         retry_s = self._retry_s if retry_s is None else retry_s
         timeout_s = min(_CALL_TIMEOUT_S, max(retry_s, 1.0)) if retry_s else _CALL_TIMEOUT_S
-        response = self._connection.call(method, self._session.path + route, body, timeout_s=timeout_s, retry_s=retry_s)
+        path, key = self._session.path + route, uuid.uuid4().hex if route in _ORDERS else None
+        response = self._connection.call(method, path, body, timeout_s=timeout_s, retry_s=retry_s, key=key)
         return parse(response, expected)

@@ -77,13 +77,18 @@ class Connection:
     def token(self) -> str | None:
         return self._token.value
 
-    def call(self, method: str, path: str, body: Any = None, *, timeout_s: float, retry_s: float) -> httpx.Response:
-        """Try every instance at least once, and go round again until `retry_s` has passed."""
+    def call(
+        self, method: str, path: str, body: Any = None, *, timeout_s: float, retry_s: float, key: str | None = None
+    ) -> httpx.Response:
+        """Try every instance at least once, and go round again until `retry_s` has passed.
+
+        An order needs a `key`, by which the lighthouse tells a retry from a new order.
+        """
         deadline, rounds = time.monotonic() + retry_s, 0
         while True:
             for _ in self.urls:
                 try:
-                    return self.send(method, path, body, timeout_s=timeout_s)
+                    return self.send(method, path, body, timeout_s=timeout_s, key=key)
                 except UnavailableError as error:
                     failure = error
             if time.monotonic() >= deadline or self.closed.wait(pause_s(rounds)):
@@ -91,7 +96,14 @@ class Connection:
             rounds += 1
 
     def send(
-        self, method: str, path: str, body: Any, *, timeout_s: float, stream_s: float | None = None
+        self,
+        method: str,
+        path: str,
+        body: Any,
+        *,
+        timeout_s: float,
+        stream_s: float | None = None,
+        key: str | None = None,
     ) -> httpx.Response:
         """One try, at the instance in use. With `stream_s`, the longest silence, the body is left unread."""
         url = self.url
@@ -99,6 +111,8 @@ class Connection:
             raise UnavailableError("the client is closed")
         token = self._token.value
         request = self._request(method, url + path, body, token, timeout_s)
+        if key:
+            request.headers["Idempotency-Key"] = key
         try:
             response = self._http.send(request, stream=stream_s is not None)
             if response.is_success:
@@ -113,7 +127,7 @@ class Connection:
             raise self._give_up_on(url, str(error) or type(error).__name__) from error
         # Another thread may have read the new token already.
         if response.status_code == 401 and (self._token.reload() or self._token.value != token):
-            return self.send(method, path, body, timeout_s=timeout_s, stream_s=stream_s)
+            return self.send(method, path, body, timeout_s=timeout_s, stream_s=stream_s, key=key)
         problem = _problem(response)
         if response.status_code in _TRANSIENT or problem["code"] in ("overloaded", "http_429"):
             raise self._give_up_on(url, problem["detail"])

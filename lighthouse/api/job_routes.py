@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import APIRouter, Path, Query, Request
+from fastapi import APIRouter, Header, Path, Query, Request
 
 from lighthouse.api.errors import documented
 from lighthouse.api.tokens import Jobs
@@ -18,6 +18,15 @@ from lighthouse.service.service import Service
 VISIBLE = "lighthouse.visible"  # The key in a call's scope of the jobs that its caller may see.
 
 JobPath = Annotated[JobName, Path(description="The job's name")]
+OrderKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        max_length=256,
+        pattern="^[ -~]*$",
+        description="Any string, new for each order. An order that is sent again with it acts once",
+    ),
+]
 
 
 @described
@@ -107,37 +116,37 @@ def steering(service: Service, torchft: TorchftJob | None) -> APIRouter:
         return await service.configure(job, call)
 
     @router.post("/{job}/preempt")
-    async def preempt(job: JobPath, call: Preempt) -> Done:
+    async def preempt(job: JobPath, call: Preempt, key: OrderKey = None) -> Done:
         """Give notice that a replica, or the whole job, is about to lose its machines."""
-        await service.preempt(job, call)
+        await service.preempt(job, call, key)
         return Done(f"notice was given to {call.replica_id or 'every replica'} of job {job}")
 
     @router.post("/{job}/reset")
-    async def reset(job: JobPath) -> Done:
+    async def reset(job: JobPath, key: OrderKey = None) -> Done:
         """Void all of the job's progress, so that replicas at step 0 may go on. Settings stay."""
-        await service.reset(job)
+        await service.reset(job, key)
         return Done(f"job {job} was reset: all earlier states are void, and replicas at step 0 may go on")
 
     @router.post("/{job}/drain")
-    async def drain(job: JobPath, call: Target) -> Done:
+    async def drain(job: JobPath, call: Target, key: OrderKey = None) -> Done:
         """Have a replica finish its step and leave."""
         if torchft and job == torchft.name:
             raise invalid("job", "torchft's replicas cannot be told to drain; kill the replica instead")
-        await service.order(job, call.replica_id, "drain")
+        await service.order(job, call.replica_id, "drain", key)
         return Done(f"{call.replica_id} was told to finish its step and leave")
 
     @router.post("/{job}/kill")
-    async def kill(job: JobPath, call: Target) -> Done:
+    async def kill(job: JobPath, call: Target, key: OrderKey = None) -> Done:
         """Have a replica's process exit at once."""
-        await service.order(job, call.replica_id, "kill")
+        await service.order(job, call.replica_id, "kill", key)
         if torchft and job == torchft.name:
             await torchft.kill(call.replica_id)
         return Done(f"{call.replica_id} was told to exit")
 
     @router.delete("/{job}")
-    async def delete(job: JobPath) -> Done:
+    async def delete(job: JobPath, key: OrderKey = None) -> Done:
         """Forget the job. Replicas that are still running bring it back."""
-        await service.delete(job)
+        await service.delete(job, key)
         return Done(f"job {job} was deleted")
 
     return router

@@ -3,6 +3,7 @@
 import functools
 import re
 import ssl
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,10 +39,11 @@ class Remote:
         if job is not None and ("/" in job or job.strip() in ("", ".", "..")):
             raise click.ClickException(f"{job!r} is not a job's name")
         path = "/v1/jobs" if job is None else f"/v1/jobs/{quote(job.strip(), safe='')}{route}"
+        headers = {"Idempotency-Key": uuid.uuid4().hex}  # An order acts once, however many instances get it.
         failures = []
         for url in self._urls:
             try:
-                response = self.http.request(method, url + path, json=body)
+                response = self.http.request(method, url + path, json=body, headers=headers)
             except (httpx.HTTPError, UnicodeError) as error:
                 failures.append(f"cannot reach {url}: {error or type(error).__name__}")
                 continue

@@ -6,19 +6,22 @@ Nothing is answered from a copy with uncommitted changes.
 """
 
 import asyncio
+import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from msgspec.structs import replace
+
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.model.job import Job, Key, Policy
-from lighthouse.core.model.records import UNGUARDED_KINDS, Beat, Event, Record, StateId
-from lighthouse.core.rules import history
+from lighthouse.core.model.records import UNGUARDED_KINDS, Event, Meta, Record
+from lighthouse.core.rules import history, store_loss
 from lighthouse.core.rules.schedule import Schedule, poll_ms
 from lighthouse.core.views import signals
 from lighthouse.service.health import Health
 from lighthouse.store import rows
-from lighthouse.store.base import Store, Synced, Turn, Write
+from lighthouse.store.base import Store, Synced, Turn, Write, precedes
 
 Command = Callable[[Job, int], Any]  # Takes the job and the time. May be applied more than once.
 
@@ -52,7 +55,7 @@ class Mirror:
         self._reached = (-1.0, 0)
         self._cursor = ""
         self._deferred = False
-        self._overwritten: list[StateId] = []  # Newer states that our writes replaced: see _note_overwritten.
+        self._replaced: Meta | None = None  # Of a copy that the store's rows replaced: see store_loss.recall_copy.
         self._clock = _loop_clock()
         self._store_ms = 0
         self._store_ms_at = self._clock()
@@ -72,7 +75,7 @@ class Mirror:
         started_ms, turn = self.now_ms(), None
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             sweep_due_ms, cursor, attempt_at = self.schedule.sweep_due_ms, self._cursor, self._clock()
-            raised = len(self._overwritten)
+            replaced = self._replaced
             try:
                 outcomes = self._apply(commands, faults)
                 changes = job.changes()
@@ -82,7 +85,8 @@ class Mirror:
                 else:
                     done = fresh or await self._sync({}) or cursor == self._cursor
                 if done:
-                    del self._overwritten[:raised]
+                    if self._replaced is replaced:
+                        self._replaced = None
                     self.signal = signals.for_job(job)
                     for event in job.commit():
                         self._observer.event(job.name, event)
@@ -112,6 +116,7 @@ class Mirror:
     def _apply(self, commands: Sequence[Command], faults: dict[int, Exception]) -> list[Any]:
         job, now_ms = self.job, self.now_ms()
         outcomes: list[Any] = []
+        self._recall(now_ms)
         while len(outcomes) < len(commands):
             index = len(outcomes)
             try:
@@ -122,10 +127,13 @@ class Mirror:
                 faults[index] = error
                 job.rollback()
                 outcomes.clear()
-        for state in self._overwritten if job.exists else ():
-            history.raise_high_water(job, state)
+                self._recall(now_ms)
         self.schedule.advance(job, now_ms)
         return outcomes
+
+    def _recall(self, now_ms: int) -> None:
+        if self._replaced is not None:
+            store_loss.recall_copy(self.job, now_ms, self._replaced)
 
     async def _sync(self, changes: dict[Key, Record | None], turn: Turn | None = None) -> bool:
         """Offer the changes and take in what was missed. If they are not written, they are rolled back."""
@@ -134,33 +142,27 @@ class Mirror:
         self._deferred = synced.deferred
         if not synced.written:
             job.rollback()
+        applied = synced.written
         if synced.whole:
             # Before any row is taken in: if this fails, the copy and its cursor still agree.
             job.store_born_ms = await self._store.born_ms()
-            if not synced.cursor and job.exists and not self._outlived_tombstone(synced.now_ms):
-                synced = await self._restore()
-                changes = {}
+            if job.exists and self._is_ahead_of(synced):
+                synced = await self._restore(synced)
         missed = rows.decode(synced.missed) if synced.missed else {}
         if synced.whole:
             missed = {**dict.fromkeys(job.rows()), **missed}
+            if job.exists and self._replaced is None:
+                self._replaced = replace(job.meta, high_water=history.high_water(job))
         if synced.whole or synced.now_ms < job.synced_ms:  # After a failover, the store's clock may be behind.
             self.schedule.restart()
         self._cursor, job.synced_ms = synced.cursor, synced.now_ms
         for key, record in missed.items():
-            if not (synced.written and key in changes):
+            if not (applied and key in changes):
                 job.load(*key, record)
-            elif isinstance(record, Beat):  # Our write has replaced another instance's heartbeat.
-                self._note_overwritten(record.state, job.undo[key], changes[key])
         # The store notices an outage only if a sync comes later than promised, and an idle job promises rare syncs.
         # So this instance's own last outage counts too.
         job.resumed_ms = max(synced.resumed_ms, self._reached_ms())
-        return synced.written and bool(changes)
-
-    def _note_overwritten(self, state: StateId, *seen: Record | None) -> None:
-        """Heartbeats are not guarded, so a late one may replace a newer one. The progress in that must still count."""
-        if all(history.newer(self.job, state, beat.state) for beat in seen if isinstance(beat, Beat)):
-            self._overwritten.append(state)
-            self.schedule.sweep_by(0)
+        return applied
 
     def _reached_ms(self) -> int:
         """Since when this instance has had the store, by the store's clock."""
@@ -169,19 +171,28 @@ class Mirror:
         self._reached = (at, min(reached_ms, last_ms) if at == last_at else reached_ms)
         return self._reached[1]
 
-    def _outlived_tombstone(self, now_ms: int) -> bool:
-        """Whether a store that was never emptied may have deleted the job while this instance was away."""
-        return self.job.store_born_ms <= self.job.synced_ms < now_ms - _TOMBSTONE_MS
+    def _is_ahead_of(self, found: Synced) -> bool:
+        """Whether the store has lost the job, or has gone back to a write before the last that this copy holds."""
+        if found.cursor:
+            return precedes(found.cursor, self._cursor)
+        # A store that was never emptied may have deleted the job while this instance was away.
+        return not self.job.store_born_ms <= self.job.synced_ms < found.now_ms - _TOMBSTONE_MS
 
-    async def _restore(self) -> Synced:
-        """The store has lost the job, so give it our copy. If another instance was quicker, we get theirs."""
+    async def _restore(self, found: Synced) -> Synced:
+        """Write our copy over what the store has of the job. If another instance was quicker, we get theirs."""
         job = self.job
-        copy = rows.encode(job.rows())
-        synced = await self._call("", Write(copy, self._ttl_ms(), hint=True, restores=True))
-        if synced.written:
-            detail = "the store had lost this job; this instance wrote its own copy back"
-            self._observer.event(job.name, Event(0, synced.now_ms, "restored", detail))
-        return synced
+        copy = rows.encode({**dict.fromkeys(rows.decode(found.missed)), **job.rows()})
+        synced = await self._call(found.cursor, Write(copy, self._ttl_ms(), hint=True, restores=True))
+        if not synced.written:
+            whole = synced.missed if synced.whole else found.missed + synced.missed
+            return dataclasses.replace(synced, whole=True, missed=whole)
+        lost = "the last writes to this job" if found.cursor else "this job"
+        detail = f"the store had lost {lost}; this instance wrote its own copy back"
+        self._observer.event(job.name, Event(0, synced.now_ms, "restored", detail))
+        # Heartbeats that came in between are in the store only where the copy had no such row.
+        kept = rows.decode(synced.missed).items() if synced.missed else ()
+        written = rows.decode(copy) if kept else {}
+        return dataclasses.replace(synced, missed=rows.encode({key: row for key, row in kept if key not in written}))
 
     async def _call(self, cursor: str, write: Write | None) -> Synced:
         job, started, failed = self.job, self._clock(), True

@@ -13,7 +13,7 @@ from lighthouse.core.model.calls import Heartbeat, Leave, Preempt, Pulse, Quorum
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.model.heal_plan import HealPlan
 from lighthouse.core.model.job import Job, Policy
-from lighthouse.core.model.records import Event, Notice, Order
+from lighthouse.core.model.records import Event, Order
 from lighthouse.core.model.settings import JobSettings, SettingsUpdate
 from lighthouse.core.rules import control, membership, preemption, reports
 from lighthouse.core.rules.diagnosis import pulses
@@ -22,6 +22,7 @@ from lighthouse.core.views import diagnosis, status
 from lighthouse.core.views.signals import Signal
 from lighthouse.service.health import Health
 from lighthouse.service.mirror import Command, Mirror, Observer
+from lighthouse.service.pauses import Pauses
 from lighthouse.service.runner import Runner, Stream, Waiter
 from lighthouse.store.base import Store, StoreRefused, StoreUnavailable
 
@@ -78,6 +79,7 @@ class Service:
         self._tasks: set[asyncio.Task[None]] = set()
         self._request_ids = (f"~{prefix}{number}" for prefix in [secrets.token_hex(4)] for number in itertools.count())
         self._health = Health(self._wake_jobs)
+        self._pauses = Pauses()
         self._closed = False
 
     @property
@@ -89,6 +91,7 @@ class Service:
         await self._check_store(discover=True, starting=True)
         self._spawn(self._watch_store())
         self._spawn(self._follow_hints())
+        self._spawn(self._pauses.watch())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -198,17 +201,19 @@ class Service:
             runner, lambda job, now_ms: control.configure(job, now_ms, call), lambda _: status.settings(runner.job)
         )
 
-    async def reset(self, job: str) -> None:
-        await self._change(job, control.reset)
+    async def reset(self, job: str, key: str | None = None) -> None:
+        """An order, like the next three. Sent again with the same `key`, to any instance, it does nothing more."""
+        await self._order(job, "reset", key, control.reset)
 
-    async def order(self, job: str, replica_id: str, what: Order) -> None:
-        await self._change(job, lambda job, now_ms: control.order(job, now_ms, replica_id, what))
+    async def order(self, job: str, replica_id: str, what: Order, key: str | None = None) -> None:
+        await self._order(job, f"{what} {replica_id}", key, lambda job, now: control.order(job, now, replica_id, what))
 
-    async def preempt(self, job: str, call: Preempt) -> Notice:
-        return await self._change(job, lambda job, now_ms: preemption.give_notice(job, now_ms, call))
+    async def preempt(self, job: str, call: Preempt, key: str | None = None) -> None:
+        what = f"preempt {call.replica_id or ''}"
+        await self._order(job, what, key, lambda job, now_ms: preemption.give_notice(job, now_ms, call))
 
-    async def delete(self, job: str) -> None:
-        await self._change(job, lambda job, now_ms: control.delete(job))
+    async def delete(self, job: str, key: str | None = None) -> None:
+        await self._order(job, "delete", key, lambda job, now_ms: control.delete(job))
 
     async def apply(self, job: str, command: Callable[[Job, int], T]) -> T:
         """Run a front's own command, which may create the job. It may be applied more than once."""
@@ -242,13 +247,14 @@ class Service:
                 raise outcome
         return views
 
-    async def _change(self, name: str, command: Callable[[Job, int], T]) -> T:
-        def checked(job: Job, now_ms: int) -> T:
-            control.require(job)
-            return command(job, now_ms)
+    async def _order(self, name: str, what: str, key: str | None, act: Command) -> None:
+        read_at = asyncio.get_running_loop().time()
 
-        result: T = await self._submit(self._runner(name, creates=False), checked, lambda result: result)
-        return result
+        def once(job: Job, now_ms: int) -> None:
+            self._pauses.check_order(read_at)
+            control.once(job, now_ms, key and f"{what} {key}", act)
+
+        await self._submit(self._runner(name, creates=False), once, lambda _: None)
 
     async def _submit(self, runner: Runner, command: Command, view: Callable[[Any], T]) -> T:
         self._hold(runner.job.name)

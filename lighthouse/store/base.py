@@ -9,6 +9,7 @@ goes to whoever has waited longest, and ends with its holder's next sync or by i
 the cursor alone keeps them right.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
@@ -50,6 +51,12 @@ class Synced:
     whole: bool  # `missed` is the whole job, and replaces the caller's copy.
     missed: bytes  # In the form of `Write.rows`, oldest first.
     deferred: bool = False  # It is another writer's turn, so trying again at once is no use.
+
+
+def precedes(cursor: str, other: str) -> bool:
+    """Whether one write has both a lower version and an earlier time. A cursor reads VERSION:TIME.FRACTION."""
+    (version, *time), (other_version, *other_time) = (map(int, re.split("[:.]", each)) for each in (cursor, other))
+    return version < other_version and time < other_time
 
 
 class Store(ABC):

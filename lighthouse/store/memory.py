@@ -55,7 +55,7 @@ class MemoryStore(Store):
         if stored is None or stored.expires_ms <= now_ms:
             if cursor or write is None:
                 return Synced(False, now_ms, 0, "", True, b"")
-            stored = self.memory.jobs[job] = StoredJob(resumed_ms=now_ms if write.restores else 0)
+            stored = self.memory.jobs[job] = StoredJob()
             missed: bytes | None = b""
         else:
             if now_ms > stored.promised_ms:
@@ -89,6 +89,8 @@ class MemoryStore(Store):
         stored.version += 1
         if write.guarded:
             stored.guarded_version = stored.version
+        if write.restores:
+            stored.resumed_ms = now_ms
         stored.expires_ms = now_ms + write.ttl_ms
         stored.log.append((f"{stored.version}:{now_ms}.{self.memory.writes}", write.rows))
         stored.log_bytes += len(write.rows)

@@ -19,7 +19,9 @@ from lighthouse.store.base import LOG_BYTES, LOG_ENTRIES, Store, StoreRefused, S
 PREFIX = f"lighthouse:v{FORMAT_VERSION}"
 _CHANNEL = f"{PREFIX}:hints"
 _BORN_KEY = f"{PREFIX}:{{/}}:born"  # No job has this tag: a slash in a name would be percent-encoded.
-_BORN_TTL_MS = 86_400_000
+# Instances renew it every second. So a Redis that comes back from an older snapshot, or after a long outage, counts as
+# new, and a job that it lacks is taken for lost and not for deleted.
+_BORN_TTL_MS = 30_000
 _CONNECTIONS = 32
 _QUIET_S = 5.0
 

@@ -93,7 +93,6 @@ local missed = ''
 if not latest then
   if cursor ~= '' or not lines then return answer(REFUSED, 1, '') end
   redis.call('DEL', head, rows, log)
-  if flagged('r') then resumed = integer(now) end
 else
   if now > tonumber(state[3]) then resumed = integer(now) end
   if cursor ~= latest then missed = since_cursor() end
@@ -115,6 +114,7 @@ end
 local version = version_of(latest) + 1
 latest = integer(version) .. ':' .. time[1] .. '.' .. time[2]
 if flagged('g') then guarded = version end
+if flagged('r') then resumed = integer(now) end
 write_rows()
 redis.call('HSET', head, 'cursor', latest, 'guarded', integer(guarded), 'promised', promised, 'resumed', resumed,
   'log_bytes', integer(write_log()), 'has_rows', redis.call('EXISTS', rows), 'turn', turn)

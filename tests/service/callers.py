@@ -1,6 +1,7 @@
 """Callers of an in-process `Service`, and a store that tests can slow down or cut off."""
 
 import asyncio
+import math
 
 from lighthouse.core.model.calls import Heartbeat, QuorumRequest
 from lighthouse.core.model.errors import Refusal
@@ -60,6 +61,7 @@ class Link(Store):
         self.down = False
         self.unhealthy = False  # Only the health check fails.
         self.answers_to_lose = 0
+        self.last_sync = math.inf  # The number of the last that gets through.
         self.open = asyncio.Event()
         self.open.set()
         self.syncs = self.checks = 0
@@ -67,7 +69,7 @@ class Link(Store):
     async def sync(self, job, cursor, write, promise_ms):
         self.syncs += 1
         await self.open.wait()
-        if self.down:
+        if self.down or self.syncs > self.last_sync:
             raise StoreUnavailable("the link is down")
         await asyncio.sleep(self.delay_s)
         synced = await self.store.sync(job, cursor, write, promise_ms)

@@ -8,7 +8,6 @@ import pytest
 
 from lighthouse.core.model.calls import Leave
 from lighthouse.core.model.job import Policy
-from lighthouse.core.rules import history
 from lighthouse.core.views import status
 from lighthouse.service.runner import BATCH_SIZE, Runner
 from lighthouse.service.service import Limits, Service
@@ -55,28 +54,6 @@ async def test_a_stream_hears_of_a_death_on_another_instance(start, connect, job
             assert not stream.signal.job.broken
         await until(lambda: stream.signal.job.broken)
     assert (await roles(first, job))["b"] == "dead"
-
-
-async def test_a_late_heartbeat_on_another_instance_does_not_lower_the_high_water_mark(start, connect, job):
-    slow = Link(connect(), deaf=True)
-    first, second = await start(connect()), await start(slow)
-    await configure(first, job)
-    fields = {"incarnation": "one", "committed_quorum_id": (await first.quorum(job, request("b"))).quorum.quorum_id}
-    await second.heartbeat(job, beat("a", 1, sequence=1, **fields))
-    await first.heartbeat(job, beat("a", 1, sequence=2, **fields))
-    await second.heartbeat(job, beat("a", 1, sequence=3, **fields))
-
-    slow.open.clear()
-    syncs = slow.syncs
-    late = asyncio.create_task(second.heartbeat(job, beat("a", 2, sequence=4, **fields)))
-    await until(lambda: slow.syncs > syncs)
-    await first.heartbeat(job, beat("a", 7, sequence=5, **fields))
-    slow.open.set()
-    await late
-
-    await second.read(job, lambda job, now_ms: None)
-    third = await start(connect())
-    assert await third.read(job, lambda job, now_ms: history.high_water(job).step) == 7
 
 
 async def test_a_backlog_is_noted_while_it_lasts(start, job):

@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from lighthouse.core.model.heal_plan import HealPlan
-from lighthouse.core.model.records import Ask, Beat, Event, Meta, Quorum, Record, Replica, Sample, Stacks
+from lighthouse.core.model.records import Ask, Beat, Event, Mark, Meta, Quorum, Receipt, Record, Replica, Sample, Stacks
 from lighthouse.core.model.settings import DEFAULTS, JobSettings
 
 NEVER = 2**62
@@ -51,6 +51,8 @@ class Job:
         self.events: dict[str, Event] = {}
         self.samples: dict[str, Sample] = {}
         self.stacks: dict[str, Stacks] = {}
+        self.marks: dict[str, Mark] = {}
+        self.receipts: dict[str, Receipt] = {}
         self.tables: dict[str, dict[str, Any]] = {
             "meta": {},
             "quorum": {},
@@ -60,6 +62,8 @@ class Job:
             "event": self.events,
             "sample": self.samples,
             "stacks": self.stacks,
+            "mark": self.marks,
+            "receipt": self.receipts,
         }
         self.undo: dict[Key, Record | None] = {}
         self._new_events: list[Event] = []
@@ -128,8 +132,13 @@ class Job:
         for kind, name in self.rows():
             self.put(kind, name, None)
 
+    def clear_marks(self) -> None:
+        for name in list(self.marks):
+            self.put("mark", name, None)
+
     def create(self, now_ms: int) -> None:
         if not self.exists:
+            self.clear_marks()  # One that was written while the job was being deleted has outlived it.
             self.put("meta", "", Meta(created_ms=now_ms, touched_ms=now_ms))
 
     def update(self, **fields: Any) -> None:

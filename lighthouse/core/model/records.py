@@ -245,6 +245,18 @@ class Sample(Record, frozen=True):
     loss: float | None = None
 
 
+class Mark(Record, frozen=True):
+    """The newest state that an instance had heard of: see history.note_state."""
+
+    state: StateId
+
+
+class Receipt(Record, frozen=True):
+    """An operator's order that has been carried out. The row's name holds the order and its key."""
+
+    at_ms: int
+
+
 ROW_TYPES: dict[str, type[Record]] = {
     "meta": Meta,
     "replica": Replica,
@@ -254,6 +266,8 @@ ROW_TYPES: dict[str, type[Record]] = {
     "event": Event,
     "sample": Sample,
     "stacks": Stacks,
+    "mark": Mark,
+    "receipt": Receipt,
 }
 # Rows of these kinds are written without making other instances' decisions stale.
-UNGUARDED_KINDS = frozenset({"beat", "sample", "stacks"})
+UNGUARDED_KINDS = frozenset({"beat", "sample", "stacks", "mark"})

@@ -1,10 +1,26 @@
 """What operators do to a job."""
 
+from collections.abc import Callable
+
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.model.job import Job
-from lighthouse.core.model.records import INITIAL, Order
+from lighthouse.core.model.records import INITIAL, Order, Receipt
 from lighthouse.core.model.settings import SettingsUpdate, check_settings
 from lighthouse.core.rules import history, rounds
+
+RECEIPTS_KEPT = 1024
+
+
+def once(job: Job, now_ms: int, receipt: str | None, act: Callable[[Job, int], object]) -> None:
+    """Carry out an order, unless the job has its receipt. A deletion leaves its receipt behind."""
+    if receipt in job.receipts:
+        return
+    require(job)
+    act(job, now_ms)
+    if receipt is not None:
+        if len(job.receipts) >= RECEIPTS_KEPT:
+            job.put("receipt", min(job.receipts, key=lambda name: job.receipts[name].at_ms), None)
+        job.put("receipt", receipt, Receipt(now_ms))
 
 
 def require(job: Job) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from lighthouse.core.model.job import NEVER, Job
-from lighthouse.core.model.records import INITIAL, Ask, Fork, Memo, Quorum, Seat, StateId
+from lighthouse.core.model.records import INITIAL, Ask, Fork, Mark, Memo, Quorum, Seat, StateId
 
 FORKS_KEPT = 64
 MARKS_KEPT = 16  # Of voided ranges and of origins, each.
@@ -53,7 +53,7 @@ def newer(job: Job, state: StateId, than: StateId) -> bool:
 
 def high_water(job: Job) -> StateId:
     """The newest state that anybody is known to have held."""
-    states = {beat.state for beat in job.beats.values()}
+    states = {beat.state for beat in job.beats.values()} | {mark.state for mark in job.marks.values()}
     return best(job, (*states, job.meta.high_water, job.quorum.state if job.quorum else INITIAL)) or INITIAL
 
 
@@ -61,6 +61,17 @@ def raise_high_water(job: Job, state: StateId) -> None:
     """Store a state as the high-water mark, if it is newer, before the heartbeat row that shows it is replaced."""
     if newer(job, state, job.meta.high_water):
         job.update(high_water=state)
+
+
+def note_state(job: Job, state: StateId) -> None:
+    """Keep a state that is newer than any so far in a row of its own, in place of the older ones.
+
+    Heartbeat rows are written without compare-and-set, so a late heartbeat at another instance may replace a newer
+    one. This row is named after its state, so it is deleted only by a write that knows of it.
+    """
+    if state.step and all(mark.state != state and newer(job, state, mark.state) for mark in job.marks.values()):
+        job.clear_marks()
+        job.put("mark", f"{state.quorum_id}.{state.step}", Mark(state))
 
 
 def seat_of(job: Job, replica_id: str) -> Seat | None:
@@ -171,6 +182,7 @@ def lower_high_water(job: Job, winner: StateId) -> None:
     for replica_id, beat in list(job.beats.items()):
         if newer(job, beat.state, winner):
             job.put("beat", replica_id, replace(beat, state=INITIAL, has_state=False))
+    job.clear_marks()
     job.update(high_water=winner)
 
 

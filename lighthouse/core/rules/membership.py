@@ -324,6 +324,8 @@ def _write_beat(job: Job, name: str, state: StateId, **fields: object) -> None:
     old = job.beats[name]
     if state < old.state or (state.quorum_id != old.state.quorum_id and history.newer(job, old.state, state)):
         history.raise_high_water(job, old.state)
+    if state != old.state:
+        history.note_state(job, state)
     if state > old.peak and job.replicas[name].incarnation is None:
         fields["peak"] = state
     job.put("beat", name, replace(old, state=state, **fields))

@@ -1,4 +1,4 @@
-"""Getting back from trainers what the store has lost: settings, resets, quorum ids and members."""
+"""Getting back what the store has lost, from trainers and from instances: settings, resets, quorum ids and members."""
 
 import msgspec
 from pydantic import ValidationError
@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from lighthouse.core.model.calls import MAX_INTEGER, StateCall
 from lighthouse.core.model.errors import Refusal, invalid
 from lighthouse.core.model.job import NEVER, Job
-from lighthouse.core.model.records import INITIAL, Ask, Claim, Memo, Quorum
+from lighthouse.core.model.records import INITIAL, Ask, Claim, Memo, Meta, Quorum
 from lighthouse.core.model.settings import SettingsUpdate, check_settings
 from lighthouse.core.rules import history, liveness
 
@@ -58,6 +58,28 @@ def recall_memo(job: Job, now_ms: int, memo: Memo) -> None:
     )
     if merged != memo:  # One revision must never stand for two different memos.
         history.revise(job, now_ms)
+
+
+def recall_copy(job: Job, now_ms: int, copy: Meta) -> None:
+    """Keep the settings, resets and progress of an instance's copy that the store's rows have replaced.
+
+    It changes nothing if the copy was merely behind. `copy.high_water` must cover the copy's heartbeats too.
+    """
+    if not job.exists or job.meta.created_ms != copy.created_ms:
+        return
+    before = job.meta
+    if copy.memo.revision > job.meta.memo.revision:
+        recall_memo(job, now_ms, copy.memo)
+    # A later quorum may have given up the copy's progress, and has then counted the loss.
+    if before.highest_quorum_id <= copy.highest_quorum_id:
+        if copy.highest_quorum_id > job.meta.highest_quorum_id:
+            job.update(highest_quorum_id=copy.highest_quorum_id)
+        if history.newer(job, copy.high_water, history.high_water(job)):
+            history.raise_high_water(job, copy.high_water)
+    if job.meta != before:
+        step = history.high_water(job).step
+        detail = f"the store had lost writes; this instance put back the settings, and the progress up to step {step}"
+        job.record(now_ms, "restored", detail, step=step)
 
 
 def recall_quorum(job: Job, now_ms: int, call: StateCall) -> None:
