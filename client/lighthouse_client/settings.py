@@ -1,5 +1,6 @@
 """Settings from arguments or the environment, as people really type them."""
 
+import codecs
 import ipaddress
 import os
 import re
@@ -95,18 +96,24 @@ class Token:
         if self._file is None:
             return False
         try:
-            lines = Path(self._file).read_text(encoding="utf-8-sig").splitlines()
+            tokens = _tokens(Path(self._file).read_bytes())
         except (OSError, UnicodeError) as error:
             if self.value is None:
                 raise ConfigurationError(f"LIGHTHOUSE_TOKEN_FILE cannot be read: {error}") from None
             return False
-        tokens = [line.split()[0] for line in lines if line.strip() and not line.lstrip().startswith("#")]
         if not tokens and self.value is None:
             raise ConfigurationError(f"LIGHTHOUSE_TOKEN_FILE, {self._file}, holds no token")
         old = self.value
         if tokens and (old is None or _fits_header(tokens[0])):
             self.value = tokens[0]
         return self.value != old
+
+
+def _tokens(content: bytes) -> list[str]:
+    """The first word of each line of a token file, as the service reads it: UTF-8 or UTF-16, perhaps in quotes."""
+    text = content.decode("utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+    words = [word for line in text.replace("\ufeff", "").splitlines() for word in line.split()[:1]]
+    return [re.sub(r"""^(["'])(.+)\1$""", r"\2", word) for word in words if not word.startswith("#")]
 
 
 def _fits_header(token: str) -> bool:

@@ -15,7 +15,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
-from lighthouse.api import errors, job_routes, metrics, pages, reference, replica_routes
+from lighthouse.api import bodies, errors, job_routes, metrics, pages, reference, replica_routes
 from lighthouse.api.access import OPEN_ROUTES, Access
 from lighthouse.api.asgi import CALLER, MAX_BODY_BYTES, HungUp, closing, read_body, refusal_headers, send_refusal
 from lighthouse.core.model.errors import Refusal
@@ -92,7 +92,7 @@ class App:
     async def _serve(self, route: str, path: str, job: str | None, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         visible = self.access.admit(route, job, scope["method"], scope.get("scheme", "http"), headers)
-        body = await read_body(headers, receive, 0 if route in OPEN_ROUTES else self.max_body_bytes)
+        body = bodies.prepared(await read_body(headers, receive, 0 if route in OPEN_ROUTES else self.max_body_bytes))
         if job is not None and route in replica_routes.ROUTES:
             await replica_routes.ROUTES[route].serve(self.service, job, body, scope[CALLER], send)
             return

@@ -20,6 +20,7 @@ STATUS = {
     "mixed_releases": 409,
     "finished": 410,
     "body_too_large": 413,
+    "too_much_metadata": 413,
     "invalid_request": 422,
     "overloaded": 429,
     "too_many_jobs": 429,
@@ -27,6 +28,7 @@ STATUS = {
     "internal_error": 500,
     "unavailable": 503,
     "draining": 503,
+    "damaged_job": 503,
 }
 
 

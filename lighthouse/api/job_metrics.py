@@ -105,19 +105,32 @@ FAMILIES = (
 )
 
 
-async def exposition(jobs: Sequence[JobSummary]) -> bytes:
-    """Prometheus's text format. prometheus_client would hold the event loop for seconds with thousands of jobs."""
-    labels = [_label("training_job", job.job) for job in jobs]
+def samples(job: JobSummary) -> tuple[str, ...]:
+    """The job's lines in each family, in Prometheus's text format. prometheus_client is too slow for many jobs."""
+    label, lines = _label("training_job", job.job), []
+    for family in FAMILIES:
+        name, value = PREFIX + family.name, family.read(job)
+        if isinstance(value, Mapping):
+            lines.append("".join([f"{name}{{{label},{more}}} {each}\n" for more, each in value.items()]))
+        else:
+            lines.append(f"{name}{{{label}}} {value if value == value else 'NaN'}\n")
+    return tuple(lines)
+
+
+async def exposition(jobs: Sequence[tuple[str, ...]]) -> list[bytes]:
+    """The jobs' `samples`, family by family."""
     parts = []
-    for family in FAMILIES if jobs else ():
-        name = PREFIX + family.name
-        lines = [f"# HELP {name} {family.help}\n# TYPE {name} {'counter' if name.endswith('_total') else 'gauge'}\n"]
-        for job, label in zip(jobs, labels, strict=True):
-            value = family.read(job)
-            if isinstance(value, Mapping):
-                lines += [f"{name}{{{label},{more}}} {each}\n" for more, each in value.items()]
-            else:
-                lines.append(f"{name}{{{label}}} {value if value == value else 'NaN'}\n")
-        parts.append("".join(lines).encode())
+    for index, family in enumerate(FAMILIES if jobs else ()):
+        parts.append(_family_text(family.name, family.help, [lines[index] for lines in jobs]))
         await asyncio.sleep(0)
-    return b"".join(parts)
+    return parts
+
+
+def damaged(names: Iterable[str]) -> bytes:
+    lines = [f"{PREFIX}damaged{{{_label('training_job', name)}}} 1\n" for name in names]
+    return _family_text("damaged", "1 for a job whose rows in the store cannot be used.", lines) if lines else b""
+
+
+def _family_text(name: str, description: str, lines: list[str]) -> bytes:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return f"# HELP {PREFIX}{name} {description}\n# TYPE {PREFIX}{name} {kind}\n{''.join(lines)}".encode()

@@ -2,19 +2,24 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypeVar
 
-from fastapi import APIRouter, Header, Path, Query, Request
+from fastapi import APIRouter, Header, Path, Query, Request, Response
+from pydantic import TypeAdapter
 
+from lighthouse.api.asgi import encode_json
 from lighthouse.api.errors import documented
 from lighthouse.api.tokens import Jobs
 from lighthouse.core.model.calls import MAX_INTEGER, MAX_REPLICAS, JobName, Preempt, Target, described
 from lighthouse.core.model.errors import invalid
-from lighthouse.core.model.job import EVENTS_KEPT
+from lighthouse.core.model.job import EVENTS_KEPT, Job
 from lighthouse.core.model.settings import JobSettings, SettingsUpdate
 from lighthouse.core.views import status
 from lighthouse.service.service import Service
 
+T = TypeVar("T")
+
+_SUMMARY = TypeAdapter(status.JobSummary)
 VISIBLE = "lighthouse.visible"  # The key in a call's scope of the jobs that its caller may see.
 
 JobPath = Annotated[JobName, Path(description="The job's name")]
@@ -40,9 +45,22 @@ class Done:
 
 @described
 @dataclass
+class DamagedJob:
+    """A job whose rows in the store cannot be used. It can only be deleted."""
+
+    job: str
+    """The job's name."""
+    detail: str
+    """What is wrong with it, for people."""
+
+
+@described
+@dataclass
 class JobList:
     jobs: list[status.JobSummary]
     """The jobs, by name."""
+    damaged: list[DamagedJob]
+    """The jobs that cannot be read, by name."""
 
 
 @described
@@ -67,20 +85,27 @@ class TorchftJob:
     kill: Callable[[str], Awaitable[object]]
 
 
-async def summaries(service: Service, visible: Jobs) -> list[status.JobSummary]:
-    views = await service.read_all(
-        lambda job, now_ms: status.summary(job, now_ms) if visible is None or job.name in visible else None
-    )
-    return [view for view in views if view is not None]
+async def summaries(service: Service, visible: Jobs, shape: Callable[[status.JobSummary], T]) -> list[T]:
+    def view(job: Job, now_ms: int) -> T | None:
+        return shape(status.summary(job, now_ms)) if visible is None or job.name in visible else None
+
+    return [each for each in await service.read_all(view) if each is not None]
+
+
+def damaged(service: Service, visible: Jobs) -> list[DamagedJob]:
+    return [DamagedJob(name, why) for name, why in service.damaged.items() if visible is None or name in visible]
 
 
 def reading(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1/jobs", tags=["status"], responses=documented())
 
-    @router.get("")
-    async def list_jobs(request: Request) -> JobList:
+    @router.get("", response_model=JobList)
+    async def list_jobs(request: Request) -> Response:
         """Every job that the token may see, with the reason why its quorum is not forming."""
-        return JobList(await summaries(service, request.scope[VISIBLE]))
+        # Each is encoded as it is read. FastAPI would encode them all in one go, and keep heartbeats waiting.
+        jobs = await summaries(service, request.scope[VISIBLE], _SUMMARY.dump_json)
+        body = b'{"jobs":[%b],"damaged":%b}' % (b",".join(jobs), encode_json(damaged(service, request.scope[VISIBLE])))
+        return Response(body, media_type="application/json")
 
     @router.get("/{job}")
     async def get_job(

@@ -64,9 +64,10 @@ class Metrics:
         """In an outage the jobs are left out, as stale values would look like stalled jobs."""
         jobs = []
         with contextlib.suppress(Refusal):
-            jobs = await job_routes.summaries(self._service, visible)
+            jobs = await job_routes.summaries(self._service, visible, job_metrics.samples)
         own = generate_latest(self._registry) if visible is None else b""
-        return own + await job_metrics.exposition(jobs)
+        damaged = job_metrics.damaged(each.job for each in job_routes.damaged(self._service, visible))
+        return b"".join([own, *await job_metrics.exposition(jobs), damaged])
 
     def collect(self) -> Iterator[Metric]:
         service = self._service

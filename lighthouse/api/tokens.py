@@ -9,6 +9,7 @@ Invariants:
 import codecs
 import logging
 import re
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 
@@ -67,20 +68,25 @@ def digest(token: bytes) -> bytes:
     return sha256(token).digest()
 
 
-def parse(content: bytes) -> dict[bytes, Jobs]:
-    """One token a line, then the jobs that it is limited to, if any. Returns the jobs by each token's digest."""
+def lines(content: bytes) -> Iterator[tuple[int, str, str]]:
+    """Each line that has a token: its number, the token without quotes, and the rest. The client reads it alike."""
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell's `>` writes it.
     try:
         text = content.decode("utf-16" if wide else "utf-8")
     except UnicodeError:
         raise ValueError("is not UTF-8 text") from None
-    found: dict[bytes, Jobs] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         words = line.lstrip("\ufeff").split(None, 1)
-        if not words or words[0].startswith("#"):
-            continue
+        if words and not words[0].startswith("#"):
+            yield number, re.sub(r"""^(["'])(.+)\1$""", r"\2", words[0]), "".join(words[1:])
+
+
+def parse(content: bytes) -> dict[bytes, Jobs]:
+    """One token a line, then the jobs that it is limited to, if any. Returns the jobs by each token's digest."""
+    found: dict[bytes, Jobs] = {}
+    for number, token, rest in lines(content):
         try:
-            key, jobs = digest(_checked(words[0])), _jobs("".join(words[1:]))
+            key, jobs = digest(_checked(token)), _jobs(rest)
             earlier = found.get(key, jobs)
             if (earlier is None) != (jobs is None):
                 raise ValueError("the token is listed both with and without jobs")

@@ -11,6 +11,7 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_PORT = 29510
+_MAX_S = 1e12  # In milliseconds, a longer time would pass what Redis and its scripts can count.
 
 # Kubernetes sets NAME_PORT=tcp://... for each Service: `lighthouse` and `lighthouse-torchft` hit our names.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
@@ -49,6 +50,8 @@ class Seconds(click.FloatRange):
             usable = False
         if not usable:
             self.fail(f"{value!r} is not a number of seconds, such as 30 or 0.5.", param, ctx)
+        if float(value) > _MAX_S:
+            self.fail(f"{value} is above the limit of {_MAX_S:g} seconds.", param, ctx)
         return float(super().convert(value, param, ctx))
 
 

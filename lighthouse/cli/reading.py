@@ -43,7 +43,7 @@ def status(remote: Remote, job: str | None, as_json: bool, watch: bool, interval
         answer = remote.call("GET", job, f"?limit={limit}")
         if watch and not as_json:
             click.clear()
-        click.echo(json.dumps(answer) if as_json else _job_list(answer["jobs"]) if job is None else _job_view(answer))
+        click.echo(json.dumps(answer) if as_json else _job_list(answer) if job is None else _job_view(answer))
 
     _repeat(show, interval_s) if watch else show()
 
@@ -109,12 +109,13 @@ def _repeat(show: Callable[[], None], interval_s: float) -> None:
             time.sleep(interval_s)
 
 
-def _job_list(jobs: list[dict[str, Any]]) -> str:
+def _job_list(answer: dict[str, Any]) -> str:
     rows = [
         (job["job"], job["reason"]["code"], _step(job, "max_step"), job["quorum_size"], job["reason"]["detail"])
-        for job in jobs
+        for job in answer["jobs"]
     ]
-    return table(("JOB", "STATE", "STEP", "MEMBERS", "WHY"), rows) if jobs else "There are no jobs."
+    rows += [(each["job"], "damaged", "", "", each["detail"]) for each in answer.get("damaged", ())]
+    return table(("JOB", "STATE", "STEP", "MEMBERS", "WHY"), rows) if rows else "There are no jobs."
 
 
 def _job_view(job: dict[str, Any]) -> str:

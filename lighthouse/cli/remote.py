@@ -12,6 +12,7 @@ from urllib.parse import quote
 import click
 import httpx
 
+from lighthouse.api import tokens
 from lighthouse.cli.options import DEFAULT_PORT, setting
 from lighthouse.cli.text import printable
 
@@ -82,12 +83,10 @@ def remote_command(function: Callable[..., None]) -> click.Command:
 
 def _first_token(path: str) -> str:
     try:
-        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
+        for _, token, _ in tokens.lines(Path(path).read_bytes()):
+            return token
+    except (OSError, ValueError) as error:
         raise click.ClickException(f"the token file {path} cannot be read: {error}") from None
-    for words in map(str.split, lines):
-        if words and not words[0].startswith("#"):
-            return words[0]
     raise click.ClickException(f"the token file {path} holds no token")
 
 

@@ -22,6 +22,7 @@ from lighthouse.store.base import Store
 
 logger = logging.getLogger("lighthouse")
 
+_OWN_PATHS = ("/v1", "/v1/jobs", "/docs", "/openapi.json", "/metrics", "/healthz", "/readyz")
 _FIELD_HELP = {
     "founding_delay_s": "How long after an outage or a wipe newcomers wait, so that running jobs can call in.",
     "stream_grace_s": "How long a replica has to reopen its stream; a fifth of it once a collective has failed.",
@@ -29,6 +30,7 @@ _FIELD_HELP = {
     "job_ttl_s": "How long a job with no replicas is kept.",
     "finished_job_ttl_s": "How long a finished job is kept.",
     "max_replicas_per_job": "The most replicas that one job may have.",
+    "max_metadata_per_job": "The most characters of checkpoint metadata in a job's waiting requests.",
     "max_jobs": "The most jobs.",
     "max_held_calls": "The most waiting calls and open streams on this instance.",
     "max_held_calls_per_job": "The same, for one job.",
@@ -80,11 +82,10 @@ def serve(**values: Any) -> None:
         if bool(values["tls_cert"]) != bool(values["tls_key"]):
             raise ValueError("--tls-cert and --tls-key must be given together")
         host, torchft = values["host"].strip("[]"), torchft_flags.read(values)
-        prefix = (values["path_prefix"] or "").strip("/")
         plan = instance.Instance(
             host=host,
             port=_rest_port(values["port"], torchft),
-            path_prefix=f"/{prefix}" if prefix else "",
+            path_prefix=_path_prefix(values["path_prefix"]),
             policy=Policy(**{field.name: values[field.name] for field in dataclasses.fields(Policy)}),
             limits=Limits(**{field.name: values[field.name] for field in dataclasses.fields(Limits)}),
             access=_access(host, values),
@@ -116,6 +117,17 @@ def _check_timeouts(values: dict[str, Any]) -> None:
             grace_s,
             timeout_s,
         )
+
+
+def _path_prefix(text: str | None) -> str:
+    if not (segments := [each for each in (text or "").split("/") if each]):
+        return ""
+    if re.search(r"[?#%:]", text or "") or {".", ".."}.intersection(segments):
+        raise ValueError(f"--path-prefix {text} must be a plain path, such as /lighthouse")
+    prefix = "/" + "/".join(segments)
+    if prefix in _OWN_PATHS or prefix.startswith("/v1/jobs/"):
+        raise ValueError(f"--path-prefix {text} would hide the service's own routes there; take one like /lighthouse")
+    return prefix
 
 
 def _rest_port(port: int, torchft: torchft_flags.TorchftSettings | None) -> int:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.model.job import Job, Key, Policy
-from lighthouse.core.model.records import UNGUARDED_KINDS, Event, Meta, Record
+from lighthouse.core.model.records import UNGUARDED_KINDS, Event, Meta, Receipt, Record
 from lighthouse.core.rules import history, store_loss
 from lighthouse.core.rules.schedule import Schedule, poll_ms
 from lighthouse.core.views import signals
@@ -106,6 +106,11 @@ class Mirror:
                 await asyncio.sleep(min(attempt, 20) / 1000)
         raise Refusal("overloaded", f"job {job.name} is changing faster than this instance can follow")
 
+    async def erase(self, receipt: str | None) -> None:
+        """Delete the job without reading it. It may run beside a transaction, as another instance's write may."""
+        left = rows.encode({("receipt", receipt): Receipt(self.now_ms())} if receipt else {})
+        await self._call("", Write(left, _TOMBSTONE_MS, hint=True, erases=True))
+
     def _note_change(self, kind: str, name: str, old: Record | None) -> None:
         self.schedule.note_change(self.job, kind, name, old)
         if kind == "replica":
@@ -155,10 +160,11 @@ class Mirror:
                 self._replaced = replace(job.meta, high_water=history.high_water(job))
         if synced.whole or synced.now_ms < job.synced_ms:  # After a failover, the store's clock may be behind.
             self.schedule.restart()
-        self._cursor, job.synced_ms = synced.cursor, synced.now_ms
+        job.synced_ms = synced.now_ms
         for key, record in missed.items():
             if not (applied and key in changes):
                 job.load(*key, record)
+        self._cursor = synced.cursor  # Last, so that a row that cannot be taken in is not passed over.
         # The store notices an outage only if a sync comes later than promised, and an idle job promises rare syncs.
         # So this instance's own last outage counts too.
         job.resumed_ms = max(synced.resumed_ms, self._reached_ms())

@@ -22,7 +22,7 @@ from lighthouse.core.views.reasons import CallerReasons
 from lighthouse.core.views.signals import Signal
 from lighthouse.service.health import Health
 from lighthouse.service.mirror import Command, Mirror
-from lighthouse.store.base import StoreRefused, StoreUnavailable
+from lighthouse.store.base import JobDamaged, StoreRefused, StoreUnavailable
 
 logger = logging.getLogger("lighthouse")
 
@@ -30,6 +30,7 @@ BATCH_SIZE = 1024  # Bounds how long one job keeps the event loop from the other
 _CROWDED = BATCH_SIZE // 4  # A batch this large is a sign that more calls lie unread in the sockets.
 _CALM_BATCHES = 3  # In a row, to end a backlog. It takes a call some turns of the event loop to reach the queue.
 _RETRY_S = 0.2
+_DAMAGED_RETRY_S = 5.0
 
 
 @dataclass(eq=False, slots=True)
@@ -84,6 +85,7 @@ class Runner:
         self.queue: deque[tuple[Command, _Reply]] = deque()
         self.waiters: dict[str, list[Waiter]] = {}
         self.streams: dict[str, list[Stream]] = {}
+        self.damage: str | None = None  # Why the last batch failed, if the fault lies with the job's rows.
         self._health = health
         self._reasons = CallerReasons()
         self._failures = 0  # Batches that have failed in a row.
@@ -171,7 +173,7 @@ class Runner:
                     self._note_backlog(len(batch))
                     await self._serve(batch)
                     batch = []
-                if not self.job.exists and not (self.queue or self.waiters or self.streams):
+                if not self.job.exists and not (self.queue or self.waiters or self.streams or self.damage):
                     return
                 await self._pause()
         finally:
@@ -184,10 +186,9 @@ class Runner:
             outcomes = await self.mirror.transact([command for command, _ in batch])
         except Exception as error:
             self._failures += 1
-            self._report(error)
-            self._fail(batch, error)
+            self._fail(batch, self._report(error))
             return
-        self._failures = 0
+        self._failures, self.damage = 0, None
         for (_, reply), outcome in zip(batch, outcomes, strict=True):
             reply(outcome)
         self._answer_waiters()
@@ -210,28 +211,45 @@ class Runner:
         if self._health.outage is not None:
             await self._woken.wait()  # The service wakes every job when the outage ends.
             return
-        if self._failures:
+        if self._failures and not self.damage:
             await asyncio.sleep(_RETRY_S)
             return
         if not (self.queue or self._woken.is_set()):
             delay_ms = self.mirror.schedule.sweep_due_ms - self.mirror.now_ms()
-            timer = self._loop.call_later(max(delay_ms, 1) / 1000, self._woken.set)
+            timer = self._loop.call_later(_DAMAGED_RETRY_S if self.damage else max(delay_ms, 1) / 1000, self.wake)
             try:
                 await self._woken.wait()
             finally:
                 timer.cancel()
         await asyncio.sleep(0)  # Lets answers go out, and calls that have arrived join the next batch.
 
-    def _report(self, error: Exception) -> None:
-        """One line for a run of failures. An error that only this job meets is no outage for the others."""
+    def note_damage(self, error: Exception) -> Refusal:
+        """Rows that decode may still break the rules' invariants, so any error of a rule counts as damage too."""
+        why = str(error) if isinstance(error, JobDamaged) else f"its rows make the rules fail with {error!r:.300}"
+        damage = (
+            f"job {self.job.name} is damaged: {why}; `lighthouse delete` removes it, and its replicas bring it back"
+        )
+        if self.damage is None:
+            logger.error("%s", damage, exc_info=None if isinstance(error, JobDamaged) else error)
+        self.damage = damage
+        return Refusal("damaged_job", damage)
+
+    def _report(self, error: Exception) -> Exception:
+        """Log one line for a run of failures, and return the error for the callers.
+
+        An error that only this job meets is no outage for the others.
+        """
         if isinstance(error, StoreRefused):
             self._health.doubt()
             if self._failures == 2:  # By the second failure, the health check has ruled out an outage.
                 logger.error("job %s: %s", self.job.name, error)
         elif isinstance(error, StoreUnavailable):
             self._health.fail(error)
+        elif not isinstance(error, Refusal):
+            return self.note_damage(error)
         elif self._failures == 1:
-            logger.error("job %s: a batch of calls failed", self.job.name, exc_info=error)
+            logger.error("job %s: %s", self.job.name, error)
+        return error
 
     def _fail(self, batch: list[tuple[Command, _Reply]], error: Exception) -> None:
         batch = [*batch, *self.queue]

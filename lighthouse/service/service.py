@@ -34,6 +34,9 @@ _REFUSED_SUBSCRIPTION_S = 60.0
 _CHECKS_PER_DISCOVERY = 5
 _ALARMING = {"failure", "progress_lost", "deadline_missed", "duplicate_id", "restored", "reset", "set_aside"}
 _ALARMING.update(reports.INCIDENTS)
+_JOBS_READ_AT_ONCE = 4  # In a listing. Other calls get their turn between any two such groups.
+_MANY_JOBS = 100  # A longer listing takes jobs that were synced within _RECENT_MS from their copies.
+_RECENT_MS = 2000
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,11 @@ class Service:
     def outage(self) -> str | None:
         """Why the store is out of reach, if it is."""
         return self._health.outage
+
+    @property
+    def damaged(self) -> dict[str, str]:
+        """The jobs that cannot be served, each with the reason."""
+        return {name: runner.damage for name, runner in sorted(self.runners.items()) if runner.damage}
 
     async def __aenter__(self) -> "Service":
         await self._check_store(discover=True, starting=True)
@@ -213,7 +221,20 @@ class Service:
         await self._order(job, what, key, lambda job, now_ms: preemption.give_notice(job, now_ms, call))
 
     async def delete(self, job: str, key: str | None = None) -> None:
-        await self._order(job, "delete", key, lambda job, now_ms: control.delete(job))
+        read_at = asyncio.get_running_loop().time()
+        try:
+            await self._order(job, "delete", key, lambda job, now_ms: control.delete(job))
+        except Refusal as refusal:
+            if refusal.code != "damaged_job":
+                raise
+            self._pauses.check_order(read_at)
+            runner = self._runner(job, creates=False)
+            try:
+                await runner.mirror.erase(_receipt("delete", key))
+            except StoreUnavailable as error:
+                raise Refusal("unavailable", str(error)) from None
+            with contextlib.suppress(Refusal):
+                await self.read(job, lambda job, now_ms: None)  # So that this instance has heard of it too.
 
     async def apply(self, job: str, command: Callable[[Job, int], T]) -> T:
         """Run a front's own command, which may create the job. It may be applied more than once."""
@@ -231,7 +252,7 @@ class Service:
         return await self._submit(runner, lambda job, now_ms: None, look)
 
     async def read_all(self, view: Callable[[Job, int], T]) -> list[T]:
-        """The same for every job, by name."""
+        """The same for every job that is not `damaged`, by name."""
         if self.outage:
             raise Refusal("unavailable", self.outage)
         try:
@@ -239,20 +260,38 @@ class Service:
         except StoreUnavailable as error:
             self._health.fail(error)
             raise Refusal("unavailable", str(error)) from None
-        views = []
-        for outcome in await asyncio.gather(*(self.read(name, view) for name in names), return_exceptions=True):
-            if not isinstance(outcome, BaseException):
-                views.append(outcome)
-            elif not isinstance(outcome, Refusal) or outcome.code == "unavailable":
-                raise outcome
-        return views
+        views: dict[str, T] = {}
+        pending, max_age_ms = iter(names), _RECENT_MS if len(names) > _MANY_JOBS else 0
+
+        async def read_some() -> None:
+            for name in pending:
+                try:
+                    views[name] = await self._read_recent(name, view, max_age_ms)
+                except Refusal as refusal:
+                    if refusal.code == "unavailable":
+                        raise
+                except Exception as error:
+                    self._runner(name, creates=False).note_damage(error)
+
+        for failure in await asyncio.gather(*(read_some() for _ in range(_JOBS_READ_AT_ONCE)), return_exceptions=True):
+            if failure is not None:
+                raise failure
+        return [views[name] for name in names if name in views]
+
+    async def _read_recent(self, name: str, view: Callable[[Job, int], T], max_age_ms: int) -> T:
+        await asyncio.sleep(0)
+        runner = self._runner(name, creates=False)
+        job, now_ms = runner.job, runner.mirror.now_ms()
+        if job.exists and not (job.undo or runner.damage) and 0 <= now_ms - job.synced_ms < max_age_ms:
+            return view(job, now_ms)
+        return await self.read(name, view)
 
     async def _order(self, name: str, what: str, key: str | None, act: Command) -> None:
         read_at = asyncio.get_running_loop().time()
 
         def once(job: Job, now_ms: int) -> None:
             self._pauses.check_order(read_at)
-            control.once(job, now_ms, key and f"{what} {key}", act)
+            control.once(job, now_ms, _receipt(what, key), act)
 
         await self._submit(self._runner(name, creates=False), once, lambda _: None)
 
@@ -360,6 +399,10 @@ class Service:
                 logger.exception("following other instances' changes failed")
                 pause_s = _REFUSED_SUBSCRIPTION_S
             await asyncio.sleep(pause_s)
+
+
+def _receipt(order: str, key: str | None) -> str | None:
+    return f"{order} {key}" if key else None
 
 
 def _draining() -> Refusal:

@@ -26,6 +26,10 @@ class StoreRefused(StoreUnavailable):
     """The store answered with an error, which may concern only this job."""
 
 
+class JobDamaged(Exception):
+    """What the store holds of one job is not what a lighthouse writes."""
+
+
 @dataclass(frozen=True, slots=True)
 class Turn:
     waiting_since_ms: int
@@ -39,6 +43,7 @@ class Write:
     guarded: bool = True  # False: it cannot make another instance's decision stale.
     hint: bool = False  # Wake the other instances.
     restores: bool = False  # The rows come from a copy, so the time before counts as an outage.
+    erases: bool = False  # First drop all that the store has of the job, unread. The cursor must be empty.
     turn: Turn | None = None  # Claimed if the write is refused.
 
 

@@ -52,7 +52,7 @@ class MemoryStore(Store):
     async def sync(self, job: str, cursor: str, write: Write | None, promise_ms: int) -> Synced:
         now_ms = self.memory.clock_ms()
         stored = self.memory.jobs.get(job)
-        if stored is None or stored.expires_ms <= now_ms:
+        if stored is None or stored.expires_ms <= now_ms or (write and write.erases):
             if cursor or write is None:
                 return Synced(False, now_ms, 0, "", True, b"")
             stored = self.memory.jobs[job] = StoredJob()

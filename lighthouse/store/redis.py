@@ -14,13 +14,23 @@ from redis.exceptions import NoScriptError, RedisError, ResponseError
 
 from lighthouse.core.model.records import FORMAT_VERSION
 from lighthouse.store import redis_url
-from lighthouse.store.base import LOG_BYTES, LOG_ENTRIES, Store, StoreRefused, StoreUnavailable, Synced, Write
+from lighthouse.store.base import (
+    LOG_BYTES,
+    LOG_ENTRIES,
+    JobDamaged,
+    Store,
+    StoreRefused,
+    StoreUnavailable,
+    Synced,
+    Write,
+)
 
 PREFIX = f"lighthouse:v{FORMAT_VERSION}"
 _CHANNEL = f"{PREFIX}:hints"
 _BORN_KEY = f"{PREFIX}:{{/}}:born"  # No job has this tag: a slash in a name would be percent-encoded.
-# Instances renew it every second. So a Redis that comes back from an older snapshot, or after a long outage, counts as
-# new, and a job that it lacks is taken for lost and not for deleted.
+_PROBE_KEY = f"{PREFIX}:{{/}}:probe"
+# The marker is renewed every second. So a Redis that comes back from an older snapshot, or after a long outage,
+# counts as new, and a job that it lacks is taken for lost and not for deleted.
 _BORN_TTL_MS = 30_000
 _CONNECTIONS = 32
 _QUIET_S = 5.0
@@ -47,7 +57,7 @@ class RedisStore(Store):
         base = f"{PREFIX}:{{{quote(job, safe='')}}}"
         arguments: list[Any] = [3, f"{base}:head", f"{base}:rows", f"{base}:log", cursor, promise_ms, self._sender]
         if write is not None:
-            flags = "g" * write.guarded + "h" * write.hint + "r" * write.restores
+            flags = "g" * write.guarded + "h" * write.hint + "r" * write.restores + "e" * write.erases
             arguments += [write.rows, flags, write.ttl_ms, LOG_ENTRIES, LOG_BYTES, _CHANNEL, job]
             if write.turn:
                 arguments += [write.turn.waiting_since_ms, write.turn.length_ms]
@@ -63,7 +73,7 @@ class RedisStore(Store):
             with contextlib.suppress(RedisError, OSError):
                 async with asyncio.timeout(self._timeout_s):
                     await pool.get_master_address()
-        return int(await self._run(_BORN, [1, _BORN_KEY, _BORN_TTL_MS]))
+        return int(await self._run(_BORN, [2, _BORN_KEY, _PROBE_KEY, _BORN_TTL_MS]))
 
     async def jobs(self) -> list[str]:
         names: set[str] = set()
@@ -124,7 +134,9 @@ class RedisStore(Store):
         except (RedisError, OSError) as error:
             raise self._failure(error) from None
 
-    def _failure(self, error: Exception) -> StoreUnavailable:
+    def _failure(self, error: Exception) -> Exception:
+        if isinstance(error, ResponseError) and "WRONGTYPE" in str(error):
+            return JobDamaged(f"one of its keys holds a foreign value: {str(error).partition(' script: ')[0]}")
         if isinstance(error, TimeoutError):
             return StoreUnavailable(f"{self.description} did not answer within {self._timeout_s:g} s")
         if isinstance(error, MasterNotFoundError):  # Its own text can quote the Sentinels' settings.

@@ -10,14 +10,22 @@ local function integer(number)
   return string.format('%.0f', number)
 end
 
+local function flagged(flag)
+  return lines and string.find(flags, flag, 1, true)
+end
+
+if flagged('e') then redis.call('DEL', head, rows, log) end
+-- Redis does not undo a script that fails halfway, so a key of another type must show before anything is written.
+redis.call('HMGET', rows, '')
+redis.call('LLEN', log)
+
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local state = redis.call('HMGET', head, 'cursor', 'guarded', 'promised', 'resumed', 'log_bytes', 'has_rows', 'turn')
 local latest, guarded, resumed = state[1], tonumber(state[2]) or 0, state[4] or '0'
 local turn_since, turn_until, turn_holder = string.match(state[7] or '', '^(%d+) (%d+) (.+)$')
-
-local function flagged(flag)
-  return lines and string.find(flags, flag, 1, true)
+if latest and not (latest:find('^%d+:%d+%.%d+$') and resumed:find('^%d+$') and tonumber(state[3]) and tonumber(state[5])) then
+  return redis.error_reply('WRONGTYPE The head holds values that no lighthouse wrote')
 end
 
 local function answer(outcome, whole, missed)

@@ -104,6 +104,8 @@ def test_a_service_link_is_not_taken_for_the_port(monkeypatch):
         (["--job-ttl-s=5", "--finished-job-ttl-s=9"], "--finished-job-ttl-s is 9, but must not be above --job-ttl-s"),
         (["--redis-url=http://:secret@a"], "--redis-url must start with"),
         (["--tls-cert=a.pem"], "must be given together"),
+        (["--path-prefix=v1/"], "would hide the service's own routes"),
+        (["--job-ttl-s=1e18"], "above the limit of 1e+12 seconds"),
         (["--stream-grace-s=soon"], "not a number of seconds"),
     ],
 )

@@ -30,6 +30,7 @@ CASES = {
         ("lighthouse_job_quorum_size{}", "3x30", "3x30"),
         ('lighthouse_job_replicas{role="healing"}', "0x30", "0x25 1x4"),
     ],
+    "LighthouseJobDamaged": [("lighthouse_job_damaged{}", "_x25 1x5", "1x9 stale")],
     "LighthouseDivergence": [("lighthouse_job_digest_mismatches_total{}", "0x25 1x4", "4x30")],
     "LighthouseSaveFailed": [
         ('lighthouse_job_last_incident_age_seconds{kind="save_failed",replica="b"}', "_x25 0+60x5", "0+60x30"),

@@ -59,17 +59,6 @@ async def test_keys_carry_a_version_a_tag_and_an_expiry_and_none_leak(start, emp
         assert not client.exists(keys[2]) and all(0 < client.ttl(key) <= 60 for key in keys[:2])
 
 
-async def test_one_jobs_damaged_key_is_no_outage_for_the_others(start, empty_redis, caplog):
-    service = await start(empty_redis.url)
-    await works(service, "damaged")
-    with empty_redis.client() as client:
-        client.set("lighthouse:v1:{damaged}:head", "another program's")
-    assert await refusal(service.heartbeat("damaged", beat("a"))) == "unavailable"
-    await until(lambda: "job damaged: " in caplog.text and "WRONGTYPE" in caplog.text)
-    await works(service)
-    assert "the store is unavailable" not in caplog.text
-
-
 @pytest.mark.parametrize(
     ("setting", "bad", "says"), [("maxmemory", 1, "memory"), ("min-replicas-to-write", 1, "replicas")]
 )
@@ -146,6 +135,16 @@ async def test_passwords_and_users(start, stack, guarded_redis, job, url, passwo
     await works(service, job)
     await hints_arrive(url, stack, password=password)
     assert "s3cret" not in service.store.description and str(guarded_redis.port) in service.store.description
+
+
+@pytest.mark.parametrize(
+    "command", sorted({*re.findall(r"\+(\w+)", ACL)} - {"eval", "subscribe", "publish", "ping", "select"})
+)
+async def test_a_command_that_the_user_may_not_call_is_named(start, guarded_redis, command):
+    with redis.Redis(host="127.0.0.1", port=guarded_redis.port, password=PASSWORD) as client:
+        client.execute_command("ACL", "SETUSER", command, "on", f">{PASSWORD}", *ACL.split(), f"-{command}")
+    service = await start(RedisStore(f"redis://{command}@127.0.0.1:{guarded_redis.port}", password=PASSWORD))
+    assert re.search(rf"\(in {command.upper()}\)|'{command}'", service.outage)
 
 
 async def test_a_user_without_channels_works_and_is_warned(start, guarded_redis, job, caplog):

@@ -11,7 +11,7 @@ from lighthouse.core.rules import history
 from lighthouse.core.views import status
 from lighthouse_client.protocol.actions import Ask
 from lighthouse_client.protocol.schedule import Schedule
-from lighthouse_client.protocol.trainer import Config
+from lighthouse_client.protocol.trainer import Config, Weights
 from tests.simulation import faults
 from tests.simulation.clock import VirtualLoop, settle
 from tests.simulation.processes import Process
@@ -233,7 +233,8 @@ class World:
         if all(each.hangs or each.catching_up for each in members):
             for each in [each for each in members if each.hangs]:
                 each.exit()
-        states = [each.state.id for each in healthy if each.sound] + [s.memories[0].state.id for s in self.disk]
+        offering = [each for each in healthy if each.sound and each.ranks[0].trainer.weights is not Weights.CATCHING_UP]
+        states = [each.state.id for each in offering] + [s.memories[0].state.id for s in self.disk]
         memo = await service.read(JOB, lambda job, now_ms: job.meta.memo)
         states = [state for state in states if not history.is_void(memo, state.quorum_id)]
         code = (await service.read(JOB, status.summary)).reason.code

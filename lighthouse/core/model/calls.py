@@ -238,7 +238,7 @@ class QuorumRequest(StateCall):
     """Ranks in the replica. All replicas of a job have the same number."""
     store_address: Annotated[str, Field(max_length=512), AfterValidator(_check_text)] = ""
     """Where members can meet to make their process groups."""
-    checkpoint_metadata: list[Annotated[str, Field(max_length=4096)]] = Field(default_factory=list)
+    checkpoint_metadata: list[Annotated[str, Field(max_length=4096)]] = Field(default_factory=list, fail_fast=True)
     """One opaque string for each rank, handed to those who heal from it."""
     init_sync: bool = True
     """At step 0, everyone copies from the first member."""

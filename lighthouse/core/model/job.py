@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from lighthouse.core.model.calls import QuorumRequest
 from lighthouse.core.model.heal_plan import HealPlan
 from lighthouse.core.model.records import Ask, Beat, Event, Mark, Meta, Quorum, Receipt, Record, Replica, Sample, Stacks
 from lighthouse.core.model.settings import DEFAULTS, JobSettings
@@ -35,6 +36,12 @@ class Policy:
     job_ttl_s: float = 7 * 86_400.0
     finished_job_ttl_s: float = 3600.0
     max_replicas_per_job: int = 50_000
+    max_metadata_per_job: int = 16 << 20
+
+
+def metadata_size(request: Ask | QuorumRequest | None) -> int:
+    """The characters of a request that are stored for others to read."""
+    return 0 if request is None else len(request.data) + sum(map(len, request.checkpoint_metadata))
 
 
 class Job:
@@ -78,6 +85,7 @@ class Job:
         self.sitting: set[str] = set()  # Live members that are still the process that took the seat.
         self.sitting_asks: set[str] = set()
         self.aside: set[str] = set()  # Replicas that get no seat for now.
+        self.asked_metadata = 0  # The sum of `metadata_size` over the requests.
 
         # What this instance knows of the store. The service keeps these current, and the rules only read them.
         self.synced_ms = 0  # Every write up to this time is in these rows.
@@ -103,6 +111,8 @@ class Job:
         old = table.pop(name, None)
         if record is not None:
             table[name] = record
+        if kind == "ask":
+            self.asked_metadata += metadata_size(table.get(name)) - metadata_size(old)
         if kind in ("ask", "replica"):
             self._index_replica(name)
         elif kind == "quorum":

@@ -2,7 +2,7 @@
 
 from lighthouse.core.model.calls import QuorumRequest, ReplicaCall
 from lighthouse.core.model.errors import Refusal, invalid
-from lighthouse.core.model.job import Job
+from lighthouse.core.model.job import Job, metadata_size
 from lighthouse.core.model.records import StateId
 from lighthouse.core.rules import history, reports
 
@@ -16,6 +16,7 @@ def check_request(job: Job, call: QuorumRequest, request_id: str, first_ms: int 
     _check_current(job, call, request_id, first_ms)
     _check_protocol(job, call)
     _check_group_size(job, call)
+    _check_metadata(job, call)
     check_finished(job, call)
 
 
@@ -74,6 +75,17 @@ def _check_group_size(job: Job, call: QuorumRequest) -> None:
 def _holder_sits(job: Job, state: StateId) -> bool:
     beats = (job.beats[name] for name in job.sitting)
     return any(beat.has_state and not history.newer(job, state, beat.state) for beat in beats)
+
+
+def _check_metadata(job: Job, call: QuorumRequest) -> None:
+    """A quorum is one row, with all its members' metadata. A member that brings no more than before always fits."""
+    size, limit = metadata_size(call), job.policy.max_metadata_per_job
+    if job.asked_metadata + size <= limit:
+        return
+    own = (job.asks.get(call.replica_id), job.seats.get(call.replica_id))
+    if size > max(map(metadata_size, own)):
+        detail = f"the requests of job {job.name} would hold more than {limit} characters of metadata"
+        raise Refusal("too_much_metadata", f"checkpoint_metadata: {detail}; see --max-metadata-per-job")
 
 
 def check_finished(job: Job, call: QuorumRequest) -> None:

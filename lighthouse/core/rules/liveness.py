@@ -11,6 +11,7 @@ from lighthouse.core.rules import history, reports, set_aside
 
 SAMPLE_INTERVAL_MS = 2000
 SAMPLES_KEPT = 900
+_LONE_GRACE_MS = 3000
 LARGE_JOB = 2000  # With more replicas than this, heartbeats are rarer.
 
 FAILURES = {
@@ -111,6 +112,8 @@ def stream_grace_ms(job: Job) -> int:
 def _find_disconnected(job: Job, now_ms: int, closed: list[str]) -> int:
     """Fail the replicas whose stream has stayed closed for the grace. Returns when the next one's grace ends."""
     grace_ms, due_ms = stream_grace_ms(job), NEVER
+    if len(job.live) == 1 and job.sitting:  # Nobody waits for a lone member, so it may outlast a proxy's restart.
+        grace_ms = max(grace_ms, min(_LONE_GRACE_MS, job.settings.heartbeat_timeout_ms * 3 // 5))
     overdue = []
     for name in closed:
         closed_ms = job.replicas[name].stream_closed_ms or 0

@@ -94,6 +94,13 @@ groups:
         annotations:
           summary: "Replica {{ $labels.replica }} of job {{ $labels.training_job }} has weights that are not finite"
           runbook: docs/monitoring.md#lighthousebadweights
+      - alert: LighthouseJobDamaged
+        expr: max by (training_job) (lighthouse_job_damaged) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The rows of job {{ $labels.training_job }} in Redis cannot be used"
+          runbook: docs/monitoring.md#lighthousejobdamaged
       - alert: LighthouseRedisDown
         expr: max(lighthouse_store_up) == 0
         for: 1m
