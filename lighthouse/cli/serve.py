@@ -49,7 +49,7 @@ def _field_flags(command: F) -> F:
 @setting("--host", "The address to listen on. Beyond loopback, a token is needed.", default="127.0.0.1", metavar="HOST")
 @setting("--port", "The port of the API and dashboard.", default=DEFAULT_PORT, type=torchft_flags.PORT, metavar="PORT")
 @setting("--path-prefix", "Also answer under this path, for a proxy that does not strip it.", metavar="PATH")
-@setting("--redis-url", "redis://, rediss://, unix:// or redis+sentinel://. Without it, in-process.", metavar="URL")
+@setting("--redis-url", "redis://, rediss://, redis+sentinel://, redis+cluster://. Else in-process.", metavar="URL")
 @setting("--redis-password", "Redis's password, if the URL has none.")
 @setting("--redis-timeout-s", "How long a call to Redis may take.", default=2.0, type=Seconds(positive=True))
 @setting("--token", "The bearer token that callers must send.")

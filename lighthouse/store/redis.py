@@ -9,7 +9,7 @@ from importlib.resources import files
 from typing import Any
 from urllib.parse import quote, unquote
 
-from redis.asyncio.sentinel import MasterNotFoundError, SentinelConnectionPool
+from redis.asyncio.sentinel import MasterNotFoundError
 from redis.exceptions import NoScriptError, RedisError, ResponseError
 
 from lighthouse.core.model.records import FORMAT_VERSION
@@ -48,7 +48,7 @@ _SYNC, _BORN = _Script("sync.lua"), _Script("born.lua")
 class RedisStore(Store):
     def __init__(self, url: str, *, password: str | None = None, timeout_s: float = 2.0) -> None:
         self.description = f"Redis at {redis_url.redact(url)}"
-        self._redis = redis_url.connect(url, password, _CONNECTIONS + 4)
+        self._nodes = redis_url.connect(url, password, _CONNECTIONS + 4)
         self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(_CONNECTIONS)
         self._sender = secrets.token_hex(4)
@@ -66,26 +66,22 @@ class RedisStore(Store):
         return Synced(outcome == "1", int(now_ms), int(resumed_ms), latest, whole == "1", missed, outcome == "2")
 
     async def born_ms(self) -> int:
-        pool = self._redis.connection_pool
-        if isinstance(pool, SentinelConnectionPool):
-            # A deposed master takes writes until it hears of the failover, so ask who the master is now.
-            # With every Sentinel down, the master that we have is still the best guess.
-            with contextlib.suppress(RedisError, OSError):
-                async with asyncio.timeout(self._timeout_s):
-                    await pool.get_master_address()
+        async with self._bounded(self._nodes.search_s):
+            await self._nodes.refresh()
         return int(await self._run(_BORN, [2, _BORN_KEY, _PROBE_KEY, _BORN_TTL_MS]))
 
     async def jobs(self) -> list[str]:
         names: set[str] = set()
-        position = None
-        while position != 0:
-            async with self._bounded():
-                position, keys = await self._redis.scan(position or 0, match=f"{PREFIX}:{{*}}:rows", count=5000)
-            names.update(unquote(key[len(PREFIX) + 2 : -len("}:rows")]) for key in keys)
+        for master in self._nodes.masters():
+            position = None
+            while position != 0:
+                async with self._bounded():
+                    position, keys = await master.scan(position or 0, match=f"{PREFIX}:{{*}}:rows", count=5000)
+                names.update(unquote(key[len(PREFIX) + 2 : -len("}:rows")]) for key in keys)
         return sorted(names)
 
     async def hints(self) -> AsyncIterator[str]:
-        subscription = self._redis.pubsub()
+        subscription = secrets.choice(self._nodes.masters()).pubsub()  # A cluster passes each message to all nodes.
         try:
             async with self._bounded():
                 await subscription.subscribe(_CHANNEL)
@@ -109,27 +105,23 @@ class RedisStore(Store):
                 await subscription.aclose()
 
     async def close(self) -> None:
-        pool = self._redis.connection_pool
-        if isinstance(pool, SentinelConnectionPool):
-            for sentinel in pool.sentinel_manager.sentinels:
-                await sentinel.aclose()
         # Closing a TLS connection waits for the peer, which may be frozen.
         with contextlib.suppress(RedisError, OSError):
             async with asyncio.timeout(self._timeout_s):
-                await self._redis.aclose()
+                await self._nodes.close()
 
     async def _run(self, script: _Script, arguments: list[Any]) -> bytes:
         async with self._bounded():
             try:
-                answer: bytes = await self._redis.execute_command("EVALSHA", script.sha, *arguments)
+                answer: bytes = await self._nodes.execute(arguments[1], "EVALSHA", script.sha, *arguments)
             except NoScriptError:
-                answer = await self._redis.execute_command("EVAL", script.source, *arguments)
+                answer = await self._nodes.execute(arguments[1], "EVAL", script.source, *arguments)
         return answer
 
     @contextlib.asynccontextmanager
-    async def _bounded(self) -> AsyncIterator[None]:
+    async def _bounded(self, extra_s: float = 0) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(self._timeout_s), self._slots:
+            async with asyncio.timeout(self._timeout_s + extra_s), self._slots:
                 yield
         except (RedisError, OSError) as error:
             raise self._failure(error) from None

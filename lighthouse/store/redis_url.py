@@ -1,4 +1,4 @@
-"""From `--redis-url` to a client: plain, TLS, a Unix socket, or a master found through Sentinel."""
+"""From `--redis-url` to the servers: plain, TLS, a Unix socket, a master found through Sentinel, or a cluster."""
 
 import re
 from typing import Any, NamedTuple
@@ -10,6 +10,9 @@ from redis.asyncio.sentinel import Sentinel
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 
+from lighthouse.store.redis_nodes import Address, ClusterNodes, Nodes, SentinelNodes
+
+CLUSTER_FORM = "redis+cluster://[[USER]:PASSWORD@]HOST[:PORT][,HOST[:PORT]...]"
 SENTINEL_FORM = "redis+sentinel://[:PASSWORD@]HOST[:PORT][,HOST[:PORT]...]/MASTER[/DB]"
 _TLS_OPTIONS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs")
 _SENTINEL_TIMEOUT_S = 0.5  # Short, so that a frozen Sentinel leaves time to ask the next.
@@ -46,8 +49,8 @@ def redact(url: str) -> str:
     return f"{parts.scheme}://{parts.place}"
 
 
-def connect(url: str, password: str | None, max_connections: int) -> Redis:
-    """A client that has not connected yet. Raises ValueError, which never quotes a password."""
+def connect(url: str, password: str | None, max_connections: int) -> Nodes:
+    """It makes no connection yet. Raises ValueError, which never quotes a password."""
     parts = _split(url)
     options: dict[str, Any] = {
         # One retry replaces a connection that went stale while idle. A write that is sent twice is refused as stale.
@@ -64,9 +67,11 @@ def connect(url: str, password: str | None, max_connections: int) -> Redis:
     if own_password or password:
         options["password"] = unquote(own_password) or password
     if "ssl_" in parts.query and not parts.scheme.startswith("rediss"):
-        raise ValueError("has TLS options, so it must start with rediss:// or rediss+sentinel://")
-    if parts.scheme not in ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel"):
-        raise ValueError("must start with redis://, rediss://, unix://, redis+sentinel:// or rediss+sentinel://")
+        raise ValueError("has TLS options, so it must start with rediss://, rediss+sentinel:// or rediss+cluster://")
+    if not re.fullmatch(r"unix|rediss?(\+sentinel|\+cluster)?", parts.scheme):
+        raise ValueError("must start with redis://, rediss://, unix://, redis[s]+sentinel:// or redis[s]+cluster://")
+    if parts.scheme.endswith("+cluster"):
+        return _cluster(parts, options)
     if parts.scheme.endswith("+sentinel"):
         return _through_sentinel(parts, options)
     try:
@@ -77,27 +82,44 @@ def connect(url: str, password: str | None, max_connections: int) -> Redis:
         pool.make_connection()  # Fails now, not at every call, if the URL has an unknown option.
     except (ValueError, TypeError):
         raise ValueError("must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], with known options") from None
-    return Redis.from_pool(pool)
+    return Nodes(Redis.from_pool(pool))
 
 
-def _through_sentinel(url: _Parts, options: dict[str, Any]) -> Redis:
-    hosts, _, path = url.place.partition("/")
-    master, _, database = path.strip("/").partition("/")
-    query = dict(parse_qsl(url.query.replace("+", "%2B")))  # A plus in a password is not a space.
+def _addresses(hosts: str, default_port: int, form: str) -> list[Address]:
     try:
         parts = [urlsplit(f"//{host.strip()}") for host in hosts.split(",")]
-        addresses = [(part.hostname or "", part.port or 26379) for part in parts]
-        options["db"] = int(database or 0)
+        addresses = [(part.hostname or "", part.port or default_port) for part in parts]
     except ValueError:
         addresses = []
-    if not master or not addresses or not all(host for host, _ in addresses):
-        raise ValueError(f"must look like {SENTINEL_FORM}")
-    if unknown := query.keys() - {*_TLS_OPTIONS, "sentinel_username", "sentinel_password"}:
-        raise ValueError(f"has an unknown option: {min(unknown)}")
+    if not addresses or not all(host for host, _ in addresses):
+        raise ValueError(f"must look like {form}")
+    return addresses
 
-    tls: dict[str, Any] = {}
-    if url.scheme.startswith("rediss"):
-        tls = {"ssl": True, **{name: query[name] for name in _TLS_OPTIONS if name in query}}
+
+def _query(url: _Parts, *own_options: str) -> tuple[dict[str, str], dict[str, Any]]:
+    """The URL's options, and the library's arguments for TLS."""
+    query = dict(parse_qsl(url.query.replace("+", "%2B")))  # A plus in a password is not a space.
+    if unknown := query.keys() - {*_TLS_OPTIONS, *own_options}:
+        raise ValueError(f"has an unknown option: {min(unknown)}")
+    tls = {"ssl": True, **{name: query[name] for name in _TLS_OPTIONS if name in query}}
+    return query, tls if url.scheme.startswith("rediss") else {}
+
+
+def _cluster(url: _Parts, options: dict[str, Any]) -> Nodes:
+    hosts, _, database = url.place.partition("/")
+    if database.strip("/") not in ("", "0"):
+        raise ValueError(f"must look like {CLUSTER_FORM}: a cluster has only database 0")
+    seeds, (_, tls) = _addresses(hosts, 6379, CLUSTER_FORM), _query(url)
+    return ClusterNodes(seeds, lambda address: Redis(host=address[0], port=address[1], **options, **tls))
+
+
+def _through_sentinel(url: _Parts, options: dict[str, Any]) -> Nodes:
+    hosts, _, path = url.place.partition("/")
+    master, _, database = path.strip("/").partition("/")
+    addresses = _addresses(hosts, 26379, SENTINEL_FORM)
+    if not master or not re.fullmatch("[0-9]*", database):
+        raise ValueError(f"must look like {SENTINEL_FORM}")
+    query, tls = _query(url, "sentinel_username", "sentinel_password")
     sentinel = Sentinel(
         addresses,
         sentinel_kwargs={
@@ -110,5 +132,4 @@ def _through_sentinel(url: _Parts, options: dict[str, Any]) -> Redis:
             **tls,
         },
     )
-    client: Redis = sentinel.master_for(unquote(master), **options, **tls)
-    return client
+    return SentinelNodes(sentinel.master_for(unquote(master), db=int(database or 0), **options, **tls))

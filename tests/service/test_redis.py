@@ -12,14 +12,14 @@ from lighthouse.core.model.records import FORMAT_VERSION
 from lighthouse.store import redis_url
 from lighthouse.store.base import Write
 from lighthouse.store.redis import RedisStore
+from tests.deploy.shipped import ROOT
 from tests.service.callers import Link, beat, configure, has_role, refusal, request, roles, until
 from tests.support import certificates
 from tests.support.servers import RedisServer, SentinelServer, free_port
 from tests.support.waiting import eventually, wait_until
 
 PASSWORD = "s3cret@:/?#&=+ [é]"
-ACL = "~lighthouse:* &lighthouse:* +evalsha +eval +scan +subscribe +ping +select +time +get +set +del +exists +pexpire"
-ACL += " +hmget +hgetall +hset +hdel +llen +lrange +rpush +lpop +publish"
+[ACL] = re.findall(r"ACL SETUSER lighthouse on >PASSWORD (.+?)\n```", (ROOT / "docs/redis.md").read_text(), re.DOTALL)
 
 
 async def works(service, job="job"):
@@ -32,6 +32,7 @@ async def hints_arrive(url, stack, **options):
     listener, writer = (RedisStore(url, **options) for _ in range(2))
     for store in (listener, writer):
         stack.push_async_callback(store.close)
+        await store.born_ms()
     hints = listener.hints()
     stack.push_async_callback(hints.aclose)
     heard = asyncio.ensure_future(anext(hints))
@@ -138,7 +139,8 @@ async def test_passwords_and_users(start, stack, guarded_redis, job, url, passwo
 
 
 @pytest.mark.parametrize(
-    "command", sorted({*re.findall(r"\+(\w+)", ACL)} - {"eval", "subscribe", "publish", "ping", "select"})
+    "command",
+    sorted({*re.findall(r"\+(\w+)", ACL)} - {"eval", "subscribe", "publish", "ping", "select", "asking", "cluster"}),
 )
 async def test_a_command_that_the_user_may_not_call_is_named(start, guarded_redis, command):
     with redis.Redis(host="127.0.0.1", port=guarded_redis.port, password=PASSWORD) as client:
@@ -172,6 +174,8 @@ async def test_a_wrong_password_is_an_outage_that_never_quotes_it(start, guarded
         "redis://:s3cret",
         "redis://:s3cret@localhost?nonsense=1",
         "redis://:s3cret@localhost?ssl_ca_certs=ca.pem",
+        "redis+cluster://:s3cret@localhost/1",
+        "redis+cluster://:s3cret@localhost,",
         "redis+sentinel://:s3cret@localhost",
         "redis+sentinel://:s3cret@localhost,/main",
         "redis+sentinel://:s3cret@localhost/main/first",
