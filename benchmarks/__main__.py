@@ -13,6 +13,7 @@ NAMES = (
     "rounds",
     "scale",
     "isolation",
+    "many_jobs",
     "steps",
     "stalls",
     "diagnosis",

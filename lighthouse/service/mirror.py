@@ -28,7 +28,7 @@ Command = Callable[[Job, int], Any]  # Takes the job and the time. May be applie
 _MAX_ATTEMPTS = 200
 _RACES_BEFORE_TURN = 2  # After this many lost races, ask the store for a turn in which no other instance writes.
 _TURN_MS = (50, 500)  # The shortest and the longest. An instance that dies in its turn holds the job up that long.
-_FRESH_MS = 1000  # The store's time is carried forward on our own clock for at most this long.
+_FRESH_MS = 1500  # The store's time is carried forward on our own clock for at most this long.
 _TOMBSTONE_MS = 60_000  # A deleted job's log stays this long, so that other instances see a deletion, not a loss.
 _TTL_MARGIN_MS = 3_600_000  # The rules expire jobs. The keys' own expiry is for when no instance runs.
 
@@ -133,6 +133,8 @@ class Mirror:
                 job.rollback()
                 outcomes.clear()
                 self._recall(now_ms)
+        if job.undo:
+            self.schedule.note_call(now_ms)
         self.schedule.advance(job, now_ms)
         return outcomes
 

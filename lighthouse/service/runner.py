@@ -215,7 +215,8 @@ class Runner:
             await asyncio.sleep(_RETRY_S)
             return
         if not (self.queue or self._woken.is_set()):
-            delay_ms = self.mirror.schedule.sweep_due_ms - self.mirror.now_ms()
+            wake_ms = self.mirror.schedule.wake_ms(self.job, has_callers=bool(self.waiters or self.streams))
+            delay_ms = wake_ms - self.mirror.now_ms()
             timer = self._loop.call_later(_DAMAGED_RETRY_S if self.damage else max(delay_ms, 1) / 1000, self.wake)
             try:
                 await self._woken.wait()

@@ -269,3 +269,13 @@ def test_the_end_of_a_long_heal_is_no_stall():
     story.keep_beating("b", 5, blocked_s=20)
     story.wait(2)
     assert not story.signal.broken
+
+
+@pytest.mark.parametrize(("away_s", "newcomer", "evicted"), [(2.9, False, 0), (3.1, False, 1), (1, True, 1)])
+def test_a_lone_member_outlasts_a_proxys_restart_unless_another_replica_waits(away_s, newcomer, evicted):
+    story, close = streaming("a")
+    close["a"]()
+    if newcomer:
+        story.beat("b", 0)
+    story.wait(away_s)
+    assert story.total("failures:disconnected") == evicted

@@ -6,12 +6,13 @@ module works out from those changes what has become due. Nothing here is stored:
 
 from typing import Any
 
-from lighthouse.core.model.job import Job
+from lighthouse.core.model.job import NEVER, Job
 from lighthouse.core.model.records import Meta, Replica
 from lighthouse.core.rules import liveness, preemption, quorum, rounds, set_aside, store_loss
 from lighthouse.core.rules.diagnosis import links, stragglers, suspicion
 
 _IDLE_POLL_MS = 5000
+_UNATTENDED_POLL_MS = 15_000
 
 
 def scan_gap_ms(rows: int) -> int:
@@ -31,14 +32,39 @@ class Schedule:
 
     def __init__(self) -> None:
         self.sweep_due_ms = 0
+        self._routine_ms = 0  # The sweep that `poll_ms` alone asks for.
+        self._deadline_ms = 0  # The first that something else asks for.
+        self._called_ms = -NEVER  # When a call to this instance last changed a row.
+        self._called_since_sweep = False
         self._decide_after_ms = 0
         self._undecided = False  # A row has changed since the last decision.
 
     def sweep_by(self, due_ms: int) -> None:
         self.sweep_due_ms = min(self.sweep_due_ms, due_ms)
+        self._deadline_ms = min(self._deadline_ms, due_ms)
+
+    def note_call(self, now_ms: int) -> None:
+        self._called_ms, self._called_since_sweep = now_ms, True
+
+    def wake_ms(self, job: Job, *, has_callers: bool) -> int:
+        """When to look at the job if no call comes first. It is later than `sweep_due_ms` wherever that is safe.
+
+        So that an instance's cost follows its calls, a calm job is swept as its heartbeats come, and a job whose
+        callers are all elsewhere is left to those instances. If they go, the next look finds that nobody has synced
+        in time, which counts as an outage, and this instance attends to the job.
+        """
+        if self._called_since_sweep or not job.live:
+            return self.sweep_due_ms
+        attended_until_ms = max(self._called_ms, job.resumed_ms) + 2 * job.settings.heartbeat_timeout_ms
+        if not has_callers and job.synced_ms > attended_until_ms:
+            return job.synced_ms + _UNATTENDED_POLL_MS
+        if job.asks or job.broken or job.meta.notices or job.meta.claim:
+            return self.sweep_due_ms
+        return min(self._deadline_ms, self._routine_ms + 2 * _busy_poll_ms(job))
 
     def restart(self) -> None:
-        self.sweep_due_ms = self._decide_after_ms = 0
+        self.sweep_by(0)
+        self._decide_after_ms = 0
 
     def note_change(self, job: Job, kind: str, name: str, old: Any) -> None:
         self._undecided = True
@@ -53,8 +79,8 @@ class Schedule:
     def advance(self, job: Job, now_ms: int) -> None:
         """Do what time and the last calls have made due. Between sweeps and decisions it costs O(1)."""
         if not job.exists:
-            self.sweep_due_ms = now_ms + poll_ms(job)
-        elif job.synced_ms >= self.sweep_due_ms:
+            self._plan_routine(job, now_ms)
+        elif job.synced_ms >= self.sweep_due_ms or now_ms >= self._routine_ms:
             self._sweep(job, now_ms)
             if job.asks:
                 self._decide(job, now_ms)
@@ -74,7 +100,7 @@ class Schedule:
     def _note_meta(self, job: Job, old: Meta | None) -> None:
         new = job.meta
         if old is None or (new.memo is not old.memo and new.memo != old.memo):
-            self.sweep_due_ms = 0  # New settings may move every deadline.
+            self.sweep_by(0)  # New settings may move every deadline.
         # A broken quorum shortens the grace of closed streams.
         elif (new.broken_quorum_id, new.notices, new.finished) != (old.broken_quorum_id, old.notices, old.finished):
             self._sweep_soon(job)
@@ -82,11 +108,15 @@ class Schedule:
     def _sweep_soon(self, job: Job) -> None:
         self.sweep_by(job.synced_ms + scan_gap_ms(len(job.replicas)))
 
+    def _plan_routine(self, job: Job, now_ms: int) -> None:
+        self.sweep_due_ms = self._routine_ms = now_ms + poll_ms(job)
+        self._deadline_ms, self._called_since_sweep = NEVER, False
+
     def _sweep(self, job: Job, now_ms: int) -> None:
         # Deadlines are judged by the time up to which the rows are complete. An instance that was frozen, or has
         # not heard of the others' heartbeats yet, would otherwise declare everyone dead.
         as_of_ms = job.synced_ms
-        self.sweep_due_ms = now_ms + poll_ms(job)
+        self._plan_routine(job, now_ms)
         # The next heartbeat deadline is always near in a large job, so it gets twice the gap.
         self.sweep_by(max(liveness.sweep(job, as_of_ms), as_of_ms + 2 * scan_gap_ms(len(job.replicas))))
         self.sweep_by(max(suspicion.sweep(job, as_of_ms), as_of_ms + 2 * scan_gap_ms(len(job.replicas))))
