@@ -57,6 +57,7 @@ cluster-down: ## Uninstall from the current cluster, and keep Redis's volume
 test-deploy: install $(DEPLOY_TOOLS)/installed ## Check the chart, the compose file and the Dockerfile, without Docker
 	scripts/ensure-program redis-server redis-server redis
 	scripts/ensure-program haproxy haproxy
+	scripts/ensure-program nginx nginx-light nginx
 	scripts/ensure-program prometheus prometheus
 	$(PYTHON) -m pytest tests/deploy tests/launch/test_kubernetes.py -m "deploy or not deploy"
 

@@ -52,6 +52,24 @@ class Proxy(Server):
         return not lines or " is UP" in lines[-1]
 
 
+class Nginx(Proxy):
+    """The shipped file, with loopback addresses, in one process."""
+
+    def __init__(self, directory, instances):
+        super().__init__(directory, instances)
+        self.log_path = directory / "nginx.log"
+        config = (ROOT / "deploy/nginx/nginx.conf").read_text().replace("listen 29510", f"listen 127.0.0.1:{self.port}")
+        for name, instance in zip(("lighthouse-a", "lighthouse-b"), instances, strict=True):
+            config = config.replace(f"{name}:29510", f"127.0.0.1:{instance.port}")
+        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+        config = config.replace("http {", "http {" + "".join(f" {kind}_temp_path nginx-{kind};" for kind in kinds))
+        (directory / "nginx.conf").write_text(config)
+
+    def command(self):
+        settings = "daemon off; master_process off; pid nginx.pid; error_log stderr;"
+        return [program("nginx"), "-p", str(self.directory), "-e", "stderr", "-c", "nginx.conf", "-g", settings]
+
+
 class Prometheus(Server):
     def __init__(self, directory, instances, interval="5s"):
         super().__init__(directory, "prometheus")
@@ -108,12 +126,12 @@ class Stack(contextlib.ExitStack):
     def sentinel_views(self):
         return [sentinel.view() for sentinel in self.sentinels]
 
-    def start_service(self, redis_url):
+    def start_service(self, redis_url, proxy=Proxy):
         self.instances = [
             self.enter_context(LighthouseServer(self.directory, env=self._environment(name, REDIS_URL=redis_url)))
             for name in ("lighthouse-a", "lighthouse-b")
         ]
-        self.proxy = self.enter_context(Proxy(self.directory, self.instances))
+        self.proxy = self.enter_context(proxy(self.directory, self.instances))
         headers = {"Authorization": f"Bearer {self.secrets['service/admin-token']}"}
         self.http = self.enter_context(
             httpx.Client(base_url=self.proxy.url, headers=headers, trust_env=False, timeout=60)

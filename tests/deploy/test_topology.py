@@ -1,13 +1,15 @@
-"""Two instances behind a real HAProxy, with the shipped configuration."""
+"""Two instances behind a real HAProxy or nginx, with the shipped configuration."""
 
 import json
 import re
 import socket
+import time
 
 import httpx
 import pytest
 
-from tests.deploy.stack import Prometheus, Stack, answers
+from tests.deploy.stack import Nginx, Prometheus, Proxy, Stack, answers
+from tests.support.replicas import Member, together
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
 
@@ -16,16 +18,62 @@ pytestmark = [pytest.mark.deploy, pytest.mark.timeout(600)]
 HEARTBEAT = {"replica_id": "a", "step": 0}
 
 
-@pytest.fixture
-def stack(tmp_path):
+@pytest.fixture(params=[Proxy, Nginx], ids=["haproxy", "nginx"])
+def stack(tmp_path, request):
     with Stack(tmp_path) as stack:
         stack.redis = stack.enter_context(RedisServer(tmp_path, persistent=True))
-        stack.start_service(stack.redis.url)
+        stack.start_service(stack.redis.url, request.param)
         yield stack
 
 
 def role(stack, job):
     return next((replica["role"] for replica in stack.status(job).get("replicas", [])), None)
+
+
+def in_use(stack):
+    """nginx has no checks of its own, and tries any instance."""
+    if isinstance(stack.proxy, Nginx):
+        return [answers(f"{instance.url}/readyz") for instance in stack.instances]
+    return map(stack.proxy.routes_to, "ab")
+
+
+def seat(stack, job, size):
+    stack.http.put(f"/v1/jobs/{job}", json={"min_replicas": size}).raise_for_status()
+    token = stack.secrets["client/token"]
+    members = [stack.enter_context(Member(stack.proxy.url, job, str(number), token=token)) for number in range(size)]
+    together(*(member.ask for member in members))
+    return members
+
+
+def failures(stack, job):
+    return [event["detail"] for event in stack.events(job) if event["kind"] == "failure"]
+
+
+def test_a_frozen_instance_gets_nobody_evicted(stack, job):
+    seat(stack, job, 16)
+    stack.instances[0].freeze()
+    time.sleep(25)  # The length of the fault.
+    stack.instances[0].thaw()
+    time.sleep(6)  # Past the heartbeat timeout, so that any eviction has come.
+    assert failures(stack, job) == [] and stack.status(job)["roles"]["training"] == 16
+
+
+def test_a_restart_of_the_proxy_does_not_evict_a_jobs_only_replica(stack, job):
+    [member] = seat(stack, job, 1)
+    stack.proxy.kill()
+    time.sleep(0.5)  # The length of the fault.
+    stack.proxy.start()
+    member.hears()
+    assert failures(stack, job) == []
+
+
+def test_an_order_without_a_key_gets_one(stack, job):
+    stack.http.put(f"/v1/jobs/{job}").raise_for_status()
+    for headers in ({}, {}, {"Idempotency-Key": "mine"}, {"Idempotency-Key": "mine"}):
+        stack.http.post(f"/v1/jobs/{job}/reset", headers=headers).raise_for_status()
+    with stack.redis.client() as client:
+        receipts = [name for name in client.hkeys(f"lighthouse:v1:{{{job}}}:rows") if name.startswith(b"receipt:")]
+    assert len(receipts) == stack.status(job)["totals"]["resets"] == 3
 
 
 def test_a_stream_is_not_buffered_and_its_closing_is_passed_on(stack, job):
@@ -53,13 +101,13 @@ def test_with_redis_down_streams_stay_open_and_callers_hear_why(stack, job):
     stack.http.put(f"/v1/jobs/{job}", json={"heartbeat_timeout_s": 600}).raise_for_status()
     with stack.http.stream("POST", f"/v1/jobs/{job}/stream", json=HEARTBEAT) as stream:
         stack.redis.terminate()
-        wait_until(lambda: not any(map(stack.proxy.routes_to, "ab")), "both instances to turn unready")
+        wait_until(lambda: not any(in_use(stack)), "both instances to turn unready")
         refusal = stack.http.get(f"/v1/jobs/{job}")
         assert (refusal.status_code, refusal.json()["code"]) == (503, "unavailable")
         assert "Redis" in refusal.json()["detail"]
 
         stack.redis.start()
-        wait_until(lambda: all(map(stack.proxy.routes_to, "ab")), "both instances to turn ready")
+        wait_until(lambda: all(in_use(stack)), "both instances to turn ready")
         stack.http.post(f"/v1/jobs/{job}/drain", json={"replica_id": "a"}).raise_for_status()
         assert any('"drain"' in line for line in stream.iter_lines())
 
