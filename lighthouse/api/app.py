@@ -1,4 +1,4 @@
-"""The ASGI application: one gate that every call passes, with the trainers' routes and FastAPI behind it.
+"""The ASGI application: one gate that every call passes, with FastAPI's routes behind it.
 
 The gate alone decides which route a call is for, so no spelling of a path reaches a route under another's rules.
 """
@@ -46,7 +46,7 @@ class App:
             exception_handlers=dict.fromkeys((Refusal, RequestValidationError, HTTPException), self._refuse),
         )
         routers = [
-            replica_routes.documentation(),
+            replica_routes.routes(service),
             job_routes.reading(service),
             job_routes.steering(service, torchft),
             self._own_routes(),
@@ -93,7 +93,7 @@ class App:
         headers = dict(scope["headers"])
         visible = self.access.admit(route, job, scope["method"], scope.get("scheme", "http"), headers)
         body = bodies.prepared(await read_body(headers, receive, 0 if route in OPEN_ROUTES else self.max_body_bytes))
-        if job is not None and route in replica_routes.ROUTES:
+        if job is not None and route in replica_routes.ROUTES and CALLER in scope:
             await replica_routes.ROUTES[route].serve(self.service, job, body, scope[CALLER], send)
             return
         # Bodies are JSON whatever their label says, because a plain `curl -d` labels them as a form.

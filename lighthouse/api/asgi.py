@@ -1,5 +1,6 @@
 """Small helpers for speaking ASGI directly."""
 
+import asyncio
 from collections.abc import Awaitable
 from typing import Protocol, TypeVar
 
@@ -11,7 +12,7 @@ from lighthouse.core.model.errors import Refusal
 
 T = TypeVar("T")
 
-CALLER = "lighthouse.caller"  # The key in a call's scope of its `Caller`.
+CALLER = "lighthouse.caller"  # The key in a call's scope of its `Caller`, if our own server took the call.
 MAX_BODY_BYTES = 1 << 20
 _CLOSE = (b"connection", b"close")
 
@@ -30,6 +31,36 @@ class Caller(Protocol):
 
     def answer(self, body: bytes) -> bool:
         """Send a 200 with this JSON. False if it has to go through ASGI after all."""
+
+
+class PlainCaller:
+    """A `Caller` on any ASGI server, once the request's body has been read."""
+
+    def __init__(self, receive: Receive) -> None:
+        self._receive = receive
+
+    async def hold(self, work: Awaitable[T]) -> T:
+        task, hung_up = asyncio.current_task(), False
+        assert task is not None
+
+        async def watch() -> None:
+            nonlocal hung_up
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            hung_up = task.cancel()
+
+        watcher = asyncio.create_task(watch())
+        try:
+            return await work
+        except asyncio.CancelledError:
+            if hung_up and task.uncancel() == 0:
+                raise HungUp from None
+            raise
+        finally:
+            watcher.cancel()
+
+    def answer(self, body: bytes) -> bool:
+        return False
 
 
 async def read_body(headers: dict[bytes, bytes], receive: Receive, limit: int) -> bytes:

@@ -1,12 +1,19 @@
-"""One HTTP connection: uvicorn's, with bounds on slow callers and a fast path for trainers' calls."""
+"""One HTTP connection: uvicorn's, with bounds on slow callers and a fast path for trainers' calls.
+
+It builds on uvicorn's internals, which any release may change. So `check` tries it out before it is used.
+"""
 
 import asyncio
+import socket
 from collections.abc import Awaitable
 from typing import Any
 
+import uvicorn
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
 
-from lighthouse.api.asgi import CALLER, HungUp, T
+from lighthouse.api.asgi import CALLER, HungUp, T, read_body
 
 MAX_HEAD_BYTES = 64 << 10
 _ANSWER = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
@@ -70,3 +77,34 @@ class Connection(HttpToolsProtocol):
         self.sweeps_waited = 0 if self.cycle.response_complete else None
         self._head_bytes = 0
         super().on_message_complete()
+
+
+async def check() -> None:
+    """Raises unless a connection answers two calls by the fast path, and notices a third's caller hanging up."""
+    loop, held, hung_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if (body := await read_body({}, receive, 1)) != b"3":
+            scope[CALLER].answer(body)
+            return
+        held.set()
+        try:
+            await scope[CALLER].hold(loop.create_future())
+        except HungUp:
+            hung_up.set()
+
+    config = uvicorn.Config(app, ws="none", lifespan="off", interface="asgi3", log_config=None, access_log=False)
+    theirs, ours = socket.socketpair()
+    with theirs:
+        theirs.setblocking(False)
+        transport, _ = await loop.connect_accepted_socket(lambda: Connection(config, ServerState(), {}), ours)
+        try:
+            for body in (b"1", b"2", b"3"):
+                theirs.send(b"POST / HTTP/1.1\r\nhost: check\r\ncontent-length: 1\r\n\r\n" + body)
+                if body != b"3" and (answer := await loop.sock_recv(theirs, 1000)) != _ANSWER % (1, body):
+                    raise RuntimeError(f"a trial call was answered with {answer[:40]!r}")
+            await held.wait()
+            theirs.shutdown(socket.SHUT_RDWR)
+            await hung_up.wait()
+        finally:
+            transport.abort()

@@ -1,21 +1,22 @@
 """The routes that trainers call.
 
-They carry nearly all of the traffic, so they are served as plain ASGI, ahead of FastAPI's routing. The one table
-at the end of this file drives both their validation and their OpenAPI entries.
+The table at the end of this file gives FastAPI its routes, which work on any ASGI server. They carry nearly all of
+the traffic, so on our own server the gate skips FastAPI, and calls the same handlers through `Route.serve`.
 """
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from fastapi import APIRouter
-from fastapi.responses import StreamingResponse
+from fastapi.responses import Response, StreamingResponse
 from pydantic import TypeAdapter, ValidationError
-from starlette.types import Send
+from starlette.types import Receive, Scope, Send
 
 from lighthouse.api import errors
-from lighthouse.api.asgi import Caller, encode_json, send_json
+from lighthouse.api.asgi import Caller, PlainCaller, encode_json, send_json
 from lighthouse.api.job_routes import Done, JobPath
 from lighthouse.core.model.calls import Call, Heartbeat, JobName, Leave, Pulse, QuorumRequest
 from lighthouse.core.model.errors import invalid
@@ -107,16 +108,29 @@ class Route:
         await self.handler(service, job, call, caller, send)
 
 
-def documentation() -> APIRouter:
-    """The routes as FastAPI needs them to write the OpenAPI page. No call gets this far."""
+class _Handled(Response):
+    """A response that a handler sends by itself, so that it can watch for the caller's hanging up meanwhile."""
+
+    def __init__(self, handler: Callable[[Caller, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._handler(PlainCaller(receive), send)
+
+
+def _endpoint(service: Service, route: Route) -> Callable[..., Awaitable[Response]]:
+    async def endpoint(job: JobPath, call: Call) -> Response:
+        return _Handled(functools.partial(route.handler, service, job, call))
+
+    endpoint.__annotations__["call"] = route.call_type
+    return endpoint
+
+
+def routes(service: Service) -> APIRouter:
     router = APIRouter(tags=["trainers"])
     for action, route in ROUTES.items():
-
-        def signature(job: JobPath, call: Call) -> None:
-            raise AssertionError("served ahead of FastAPI")
-
-        signature.__annotations__["call"] = route.call_type
-        router.post(f"/v1/jobs/{{job}}/{action}", name=action, **route.openapi)(signature)
+        router.post(f"/v1/jobs/{{job}}/{action}", name=action, **route.openapi)(_endpoint(service, route))
     return router
 
 

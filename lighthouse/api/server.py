@@ -7,11 +7,10 @@ import socket
 import ssl
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
-
-from lighthouse.api.connection import Connection
 
 logger = logging.getLogger("lighthouse")
 
@@ -19,6 +18,7 @@ BACKLOG = 65_535  # When an instance goes, all of its callers arrive at once. Th
 KEEP_ALIVE_S = 620  # Above heartbeat intervals, and above the time for which load balancers keep idle connections.
 _UNREAD_TIMEOUT_MS = 120_000
 _SWEEPS_PER_TIMEOUT = 4
+_CHECK_S = 10.0
 
 
 def listen(host: str, port: int) -> list[socket.socket]:
@@ -87,13 +87,37 @@ class Certificate:
         return context
 
 
+async def fast_connection() -> type[asyncio.Protocol] | None:
+    """Our own class of connection, if it works with the installed uvicorn."""
+    try:
+        from lighthouse.api import connection
+
+        async with asyncio.timeout(_CHECK_S):
+            await connection.check()
+    except Exception as error:
+        logger.warning(
+            "uvicorn %s is not as expected (%r), so calls take the plain path: it is slower, and slow callers are "
+            "not dropped. Install the uvicorn that this release was tested with, 0.58",
+            uvicorn.__version__,
+            error,
+        )
+        return None
+    return connection.Connection
+
+
 class HttpServer(uvicorn.Server):
     """Serves until `should_exit` is set."""
 
-    def __init__(self, app: ASGIApp, certificate: Certificate | None, request_timeout_s: float) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        certificate: Certificate | None,
+        request_timeout_s: float,
+        fast: type[asyncio.Protocol] | None,
+    ) -> None:
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http=fast or "auto",
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -109,6 +133,7 @@ class HttpServer(uvicorn.Server):
         config.ssl = certificate.context if certificate else None
         super().__init__(config)
         self._request_timeout_s = request_timeout_s
+        self._fast = fast
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -124,10 +149,10 @@ class HttpServer(uvicorn.Server):
 
     async def _drop_slow_callers(self) -> None:
         interval_s = min(self._request_timeout_s, KEEP_ALIVE_S) / _SWEEPS_PER_TIMEOUT
-        while True:
+        while self._fast:
             await asyncio.sleep(interval_s)
-            for connection in list(self.server_state.connections):
-                assert isinstance(connection, Connection)
+            connections: list[Any] = list(self.server_state.connections)
+            for connection in connections:
                 if connection.sweeps_idle is not None:
                     connection.sweeps_idle += 1
                     if (connection.sweeps_idle - 1) * interval_s > KEEP_ALIVE_S:

@@ -19,7 +19,7 @@ from lighthouse.api.access import Access
 from lighthouse.api.app import App
 from lighthouse.api.job_routes import TorchftJob
 from lighthouse.api.metrics import StoreObserver
-from lighthouse.api.server import Certificate, HttpServer, listen
+from lighthouse.api.server import Certificate, HttpServer, fast_connection, listen
 from lighthouse.cli.torchft_flags import TorchftSettings
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.model.job import Policy
@@ -80,19 +80,10 @@ class Instance:
         signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-        self._name_store()
         async with contextlib.AsyncExitStack() as stack:
-            service = await stack.enter_async_context(Service(self.store, self.policy, self.limits, StoreObserver()))
-            app = App(
-                service,
-                access=self.access,
-                max_body_bytes=self.max_body_bytes,
-                path_prefix=self.path_prefix,
-                torchft=await _open_torchft(stack, service, self.torchft) if self.torchft else None,
-            )
-            server = HttpServer(app, self.certificate, self.request_timeout_s)
-            for work in (self._follow_files(), self._drain_on_signal(signals, service, server)):
-                stack.callback(asyncio.create_task(work).cancel)
+            app = await self.open(stack)
+            server = HttpServer(app, self.certificate, self.request_timeout_s, await fast_connection())
+            stack.callback(asyncio.create_task(self._drain_on_signal(signals, app.service, server)).cancel)
             gc.freeze()
             gc.set_threshold(_YOUNG_OBJECTS)
             gc.enable()
@@ -100,6 +91,19 @@ class Instance:
             logger.info("serving on %s://%s%s/", "https" if self.certificate else "http", address, self.path_prefix)
             await server.serve(listeners)
         logger.info("stopped")
+
+    async def open(self, stack: contextlib.AsyncExitStack) -> App:
+        """Start the service, which runs until the stack is closed."""
+        self._name_store()
+        service = await stack.enter_async_context(Service(self.store, self.policy, self.limits, StoreObserver()))
+        stack.callback(asyncio.create_task(self._follow_files()).cancel)
+        return App(
+            service,
+            access=self.access,
+            max_body_bytes=self.max_body_bytes,
+            path_prefix=self.path_prefix,
+            torchft=await _open_torchft(stack, service, self.torchft) if self.torchft else None,
+        )
 
     def _name_store(self) -> None:
         if isinstance(self.store, MemoryStore):

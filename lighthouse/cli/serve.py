@@ -5,7 +5,7 @@ import gc
 import logging
 import re
 import socket
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -19,6 +19,9 @@ from lighthouse.core.model.job import Policy
 from lighthouse.core.model.settings import DEFAULTS
 from lighthouse.service.service import Limits
 from lighthouse.store.base import Store
+
+if TYPE_CHECKING:
+    from lighthouse.cli.instance import Instance
 
 logger = logging.getLogger("lighthouse")
 
@@ -74,6 +77,11 @@ def serve(**values: Any) -> None:
     """Run an instance of the service."""
     logs.configure(values["log_format"], values["log_level"])
     gc.disable()  # Until the instance is up: starting makes next to no garbage.
+    plan(values).run()
+
+
+def plan(values: dict[str, Any]) -> "Instance":
+    """The instance that the running command's settings describe."""
     from lighthouse.api.server import Certificate
     from lighthouse.cli import instance
 
@@ -82,7 +90,7 @@ def serve(**values: Any) -> None:
         if bool(values["tls_cert"]) != bool(values["tls_key"]):
             raise ValueError("--tls-cert and --tls-key must be given together")
         host, torchft = values["host"].strip("[]"), torchft_flags.read(values)
-        plan = instance.Instance(
+        return instance.Instance(
             host=host,
             port=_rest_port(values["port"], torchft),
             path_prefix=_path_prefix(values["path_prefix"]),
@@ -99,7 +107,6 @@ def serve(**values: Any) -> None:
         )
     except ValueError as error:
         raise click.ClickException(str(error)) from None
-    plan.run()
 
 
 def _check_timeouts(values: dict[str, Any]) -> None:

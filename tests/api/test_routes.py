@@ -1,16 +1,27 @@
-"""The REST routes through a real uvicorn: what they answer, and what they refuse."""
+"""The REST routes on our own server and on Hypercorn: what they answer, and what they refuse."""
 
 import json
+import os
 import socket
 import subprocess
+import sys
 
 import pytest
+import uvloop
 
-from tests.support.replicas import together
+from lighthouse.api.connection import Connection
+from lighthouse.api.server import fast_connection
+from tests.api.conftest import Hypercorn
+from tests.support.replicas import Member, together
 from tests.support.servers import RedisServer
 from tests.support.waiting import wait_until
 
 RESULT_FIELDS = {"quorum_id", "replica_rank", "replica_world_size", "max_step", "max_replica_rank", "max_world_size"}
+
+
+@pytest.fixture(params=["fast", "plain"])
+def lighthouse(request, lighthouse):
+    return lighthouse if request.param == "fast" else request.getfixturevalue("plain_lighthouse")
 
 
 @pytest.fixture
@@ -102,6 +113,64 @@ def test_a_reply_does_not_grow_with_the_job(lighthouse, job):
         return max(len(reply.content) for reply in replies)
 
     assert reply_bytes(12) == reply_bytes(60)
+
+
+def role(server, job):
+    return next((replica["role"] for replica in server.status(job)["replicas"]), None)
+
+
+def test_hanging_up_withdraws_a_request_for_a_quorum(lighthouse, job):
+    lighthouse.http.put(f"/v1/jobs/{job}", json={"min_replicas": 2, "heartbeat_timeout_s": 600}).raise_for_status()
+    body = json.dumps({"replica_id": "a", "step": 0, "timeout_s": 300})
+    with socket.create_connection(("127.0.0.1", lighthouse.port)) as caller:
+        head = f"POST /v1/jobs/{job}/quorum HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+        caller.sendall(f"{head}\r\n\r\n{body}".encode())
+        wait_until(lambda: role(lighthouse, job) == "waiting", "the request to arrive")
+    wait_until(lambda: role(lighthouse, job) == "starting", "the request to be withdrawn")
+
+
+def test_a_stream_brings_orders_and_its_closing_is_a_death(lighthouse, job, post):
+    lighthouse.http.put(f"/v1/jobs/{job}", json={"heartbeat_timeout_s": 600}).raise_for_status()
+    with lighthouse.http.stream("POST", f"/v1/jobs/{job}/stream", json={"replica_id": "a", "step": 0}) as stream:
+        lines = stream.iter_lines()
+        assert (stream.headers["content-type"], next(lines)) == ("text/event-stream", "event: signal")
+        post("drain", replica_id="a").raise_for_status()
+        assert any('"drain"' in line for line in lines)
+    wait_until(lambda: role(lighthouse, job) == "dead", "the replica to count as dead")
+
+
+def test_the_client_joins_reports_and_leaves(lighthouse, job):
+    with Member(lighthouse.url, job, "a") as member:
+        member.ask()
+        member.client.heartbeat(3, totals={"heals": 2}, saved={"step": 2, "age_s": 1})
+        member.heartbeats.silence()
+        member.client.leave(step=4)
+    status = lighthouse.status(job)
+    assert (status["max_step"], status["totals"]["heals"], status["saved"]["step"]) == (4, 2, 2)
+    assert role(lighthouse, job) == "left"
+
+
+def test_the_installed_uvicorn_allows_the_fast_path():
+    assert uvloop.run(fast_connection()) is Connection
+
+
+def test_on_another_server_the_app_does_not_start_without_a_token(tmp_path):
+    with pytest.raises(AssertionError, match="LIGHTHOUSE_ALLOW_NO_TOKEN"), Hypercorn(tmp_path):
+        pass
+
+
+def test_with_a_uvicorn_that_is_not_as_expected_calls_take_the_plain_path(serve, tmp_path):
+    """This one's connections lack an attribute that only the fast path reads."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from uvicorn.protocols.http import flow_control, httptools_impl\n"
+        "for module in (flow_control, httptools_impl):\n"
+        "    source = open(module.__file__).read().replace('write_paused', 'writing_is_paused')\n"
+        "    exec(source, vars(module))\n"
+    )
+    server = serve(env={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
+    with Member(server.url, "j", "a") as member:
+        assert member.ask().replica_world_size == 1
+    assert "calls take the plain path" in server.log()
 
 
 def test_while_redis_is_down_calls_get_503_and_it_recovers_by_itself(tmp_path, serve):
