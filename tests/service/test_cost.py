@@ -61,7 +61,7 @@ def test_deadlines_pass_on_time_and_an_instance_without_callers_takes_over_from_
         assert not busy.runners["silent"].job.live
 
         busy.store.down = True
-        await asyncio.sleep(21)
+        await asyncio.sleep(2.5 + 15 + 5.5)  # The last promise, the next look, and a heartbeat timeout.
         assert not bystander.runners["orphaned"].job.live
         assert await roles(bystander, "orphaned") == {"a": "dead"}
 
