@@ -81,7 +81,9 @@ class ClusterNodes(Nodes):
                 if not asking:
                     return await self._at(address).execute_command(*command)
                 pipeline = self._at(address).pipeline(transaction=False)
-                answer = (await pipeline.execute_command("ASKING").execute_command(*command).execute(False))[1]
+                pipeline.execute_command("ASKING")
+                pipeline.execute_command(*command)
+                _, answer = await pipeline.execute(raise_on_error=False)
                 if isinstance(answer, Exception):
                     raise answer
                 return answer
