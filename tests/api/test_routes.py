@@ -20,8 +20,14 @@ RESULT_FIELDS = {"quorum_id", "replica_rank", "replica_world_size", "max_step", 
 
 
 @pytest.fixture(params=["fast", "plain"])
-def lighthouse(request, lighthouse):
-    return lighthouse if request.param == "fast" else request.getfixturevalue("plain_lighthouse")
+def path_taken(request):
+    """A fixture of its own: a parameter of `lighthouse` would restart the shared instance at each change."""
+    return request.param
+
+
+@pytest.fixture
+def lighthouse(request, lighthouse, path_taken):
+    return lighthouse if path_taken == "fast" else request.getfixturevalue("plain_lighthouse")
 
 
 @pytest.fixture

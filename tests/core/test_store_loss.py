@@ -123,3 +123,10 @@ def test_a_healer_that_alone_remembers_its_quorum_does_not_displace_the_missing_
     story.ask("source", 6, committed_quorum_id=remembered["last_quorum_id"] - 1000, **remembered)
     story.ask("healer", 2, committed_quorum_id=story.quorum_id)
     assert story.source("healer") == "source"
+
+
+def test_a_member_hears_that_its_lost_quorum_is_over_though_nobody_claims_the_later_one():
+    story, first, memory = wiped_job()
+    story.beat("passer-by", 0, last_quorum_id=first + 5)
+    story.beat("a", 44, **memory)
+    assert (story.signal.quorum_id, story.signal.broken) == (first, True)

@@ -93,6 +93,9 @@ def recall_quorum(job: Job, now_ms: int, call: StateCall) -> None:
     claimed = meta.claim is not None and meta.claim.quorum_id == last_id
     if call.last_world_size and last_id == job.meta.highest_quorum_id > known_id and not claimed:
         job.update(claim=Claim(last_id, call.last_world_size, now_ms))
+    elif call.last_world_size and known_id < last_id < job.meta.highest_quorum_id and not claimed:
+        # A later quorum has formed, whose members may never call. Nothing else would tell this caller that its is over.
+        job.update(broken_quorum_id=last_id, broken_ms=now_ms)
     claim = job.meta.claim
     if claim and claim.quorum_id == last_id and job.replicas[call.replica_id].claimed_quorum_id != last_id:
         job.update_replica(call.replica_id, claimed_quorum_id=last_id)
