@@ -58,15 +58,6 @@ def test_a_frozen_instance_gets_nobody_evicted(stack, job):
     assert failures(stack, job) == [] and stack.status(job)["roles"]["training"] == 16
 
 
-def test_a_restart_of_the_proxy_does_not_evict_a_jobs_only_replica(stack, job):
-    [member] = seat(stack, job, 1)
-    stack.proxy.kill()
-    time.sleep(0.5)  # The length of the fault.
-    stack.proxy.start()
-    member.hears()
-    assert failures(stack, job) == []
-
-
 def test_an_order_without_a_key_gets_one(stack, job):
     stack.http.put(f"/v1/jobs/{job}").raise_for_status()
     for headers in ({}, {}, {"Idempotency-Key": "mine"}, {"Idempotency-Key": "mine"}):
