@@ -11,6 +11,7 @@ from lighthouse.core.model.records import Meta, Replica
 from lighthouse.core.rules import liveness, preemption, quorum, rounds, set_aside, store_loss
 from lighthouse.core.rules.diagnosis import links, stragglers, suspicion
 
+_CALM_POLL_MS = 1500
 _IDLE_POLL_MS = 5000
 _UNATTENDED_POLL_MS = 15_000
 
@@ -60,7 +61,9 @@ class Schedule:
             return job.synced_ms + _UNATTENDED_POLL_MS
         if job.asks or job.broken or job.meta.notices or job.meta.claim:
             return self.sweep_due_ms
-        return min(self._deadline_ms, self._routine_ms + 2 * _busy_poll_ms(job))
+        # Well within half a heartbeat timeout, after which the store would take the gap for an outage.
+        calm_poll_ms = min(_CALM_POLL_MS, job.settings.heartbeat_timeout_ms * 3 // 10)
+        return min(self._deadline_ms, self._routine_ms + calm_poll_ms - _busy_poll_ms(job))
 
     def restart(self) -> None:
         self.sweep_by(0)
