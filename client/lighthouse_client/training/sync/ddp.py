@@ -83,9 +83,14 @@ class DdpWrappers:
                 stack.enter_context(wrapper.no_sync())
             yield
 
-    def _average(self, wrapper: DistributedDataParallel, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def _average(
+        self,
+        wrapper: DistributedDataParallel,
+        bucket: dist.GradBucket,  # type: ignore[name-defined]  # DDP insists on exactly this annotation.
+    ) -> torch.futures.Future[torch.Tensor]:
         self._unaveraged.discard(wrapper)
-        group, flat = wrapper.process_group, bucket.buffer()
+        group = wrapper.process_group
+        flat: torch.Tensor = bucket.buffer()
         pairs = list(zip(bucket.parameters(), bucket.gradients(), strict=True))
 
         def hand_on(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:

@@ -61,6 +61,7 @@ class Weighing:
         self._leaves = _Leaves(state, self._scale_gradient)
         self._usual_count = 1.0  # A power of two, so that it changes no bit of a result.
         self._has_half = False
+        self._reference = 0.0
         self.begin(ABSENT, 1)
 
     def begin(self, share: Share, ranks: int) -> None:
