@@ -5,6 +5,7 @@ import json
 from playwright.sync_api import expect
 
 from tests.dashboard.looks import MARKUP, check_both_widths, open_job, press, row_of
+from tests.support.servers import RedisServer
 
 TOKENS = {"LIGHTHOUSE_TOKEN": "plain", "LIGHTHOUSE_ADMIN_TOKEN": "admin"}
 
@@ -152,3 +153,14 @@ def test_the_api_page_explains_every_route_and_its_examples_work(page, serve, pa
     page.get_by_role("link", name="RankResult").first.click()
     expect(page.locator("#RankResult table")).to_be_in_viewport()
     check_both_widths(page, "docs")
+
+
+def test_a_damaged_job_is_listed_in_red(page, serve, tmp_path):
+    with RedisServer(tmp_path) as redis, redis.client() as client:
+        server = serve(redis_url=redis.url)
+        server.http.post("/v1/jobs/j/heartbeat", json={"replica_id": "a", "step": 0}).raise_for_status()
+        server.kill()
+        client.set("lighthouse:v1:{j}:head", "another program's")
+        page.goto(server.start().url)
+        expect(page.locator("#job-rows .bad")).to_have_text("Damaged")
+        expect(page.locator("#job-rows")).to_contain_text("job j is damaged")

@@ -18,9 +18,13 @@ function chosenJob() {
   }
 }
 
-function showJobs(jobs) {
-  byId("no-jobs").hidden = jobs.length > 0;
-  byId("job-table").hidden = !jobs.length;
+function showJobs({ jobs, damaged }) {
+  const rows = [
+    ...damaged.map(({ job, detail }) => ({ job, state: ["Damaged", "bad", detail] })),
+    ...jobs.map((job) => ({ ...job, state: stateOf(job) })),
+  ];
+  byId("no-jobs").hidden = rows.length > 0;
+  byId("job-table").hidden = !rows.length;
   byId("token-hint").hidden = !sessionStorage.getItem(TOKEN);
   syncRows(byId("first-command"), [trainerCommand("my-run")], (each) => each, commandView);
   const trial = curlCommand("POST", `${jobPath("try")}/quorum`, { replica_id: "a", step: 0 });
@@ -30,13 +34,12 @@ function showJobs(jobs) {
     const link = Object.assign(element("a", "", job), { href: `#${encodeURIComponent(job)}` });
     return element("tr", "", element("td", "name", link), element("td"), ...["step", "live"].map(numberCell), element("td", "note"));
   };
-  const rows = jobs.map((job) => ({ ...job, state: stateOf(job) }));
   rows.sort((a, b) => TONE_ORDER.indexOf(a.state[1]) - TONE_ORDER.indexOf(b.state[1]));
   syncRows(byId("job-rows"), rows, (job) => job.job, create, ([, state, step, live, why], job) => {
     const [title, tone, detail] = job.state;
     put(state, title, tone);
-    put(step, stepText(job.max_step, job.script_step));
-    put(live, count(job.live));
+    put(step, "live" in job ? stepText(job.max_step, job.script_step) : "–");
+    put(live, "live" in job ? count(job.live) : "–");
     put(why, detail);
   });
 }
@@ -61,7 +64,7 @@ function showFacts(job) {
 
 // Fetches the present view's data, and returns the function that draws it.
 async function load(name) {
-  if (!name) return showJobs.bind(null, (await call("/v1/jobs")).jobs);
+  if (!name) return showJobs.bind(null, await call("/v1/jobs"));
   const filter = byId("filter").value.trim().toLowerCase();
   const paths = [`?limit=${filter ? 1_000_000 : rowLimit}`, "/steps", "/events?limit=500"];
   const [job, { steps }, { events }] = await Promise.all(paths.map((path) => call(jobPath(name) + path)));
