@@ -47,5 +47,10 @@ def test_every_query_returns_data_and_counts_a_failure_once(tmp_path, job):
         wait_until(lambda: values(deaths) == [1])
         assert {rule["health"] for rule in prometheus.get("rules")["groups"][0]["rules"]} == {"ok"}
 
+        with redis.client() as store:
+            store.set("lighthouse:v1:{saving}:head", "another program's")
+        headers = {"Authorization": f"Bearer {token['LIGHTHOUSE_TOKEN']}"}
+        assert instances[0].http.get("/v1/jobs/saving", headers=headers).json()["code"] == "damaged_job"
+        wait_until(lambda: values("lighthouse_job_damaged"))
         exported = set(prometheus.get("label/__name__/values"))
         assert set(re.findall(r"lighthouse_\w+", (CHART / "files/alerts.yml").read_text())) <= exported

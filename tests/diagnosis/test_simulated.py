@@ -76,7 +76,10 @@ EARLY = ("was silent for", "stood idle for")
 
 def play(seed):
     """Returns the world's log. Besides the referee's invariants, an early verdict needs a fault."""
-    played = world.World(seed, faults=FAULTS, strikes=3, calm_commits=12, total=None, samples=None, deals_data=False)
+    fixed = {"heartbeats": 5, "total": None, "samples": None, "deals_data": False}
+    if seed % 2:
+        fixed |= {"replicas": 3, "max_replicas": 2}  # Only a spare takes a straggler's seat.
+    played = world.World(seed, faults=FAULTS, strikes=3, calm_commits=12, **fixed)
     sizes = {"min_replicas": played.job.min_replicas, "max_replicas": played.job.max_replicas}
     played.settings = SettingsUpdate(**sizes, progress_grace_s=4, replace_straggler_after_s=1, rejoin_backoff_s=2)
     note = played.note
@@ -96,7 +99,9 @@ def test_the_invariants_hold_while_members_are_failed_early_and_set_aside(monkey
     monkeypatch.setattr(processes, "Link", WatchedLink)
     monkeypatch.setattr(world, "RECOVERY_S", 700)  # A straggler is set aside for ten minutes.
     seen = Counter()
-    for seed in range(30):
+    for seed in range(300):
+        if seed >= 30 and len(seen) == 5:
+            break
         try:
             log = "\n".join(play(seed))
         except Exception as error:
