@@ -17,6 +17,8 @@ demo: .venv/demo ## Train with three processes, kill one, and watch it heal
 test: install redis ## Run the tests
 	@scripts/ensure-program promtool prometheus
 	@scripts/ensure-program chromium chromium
+	@# Tests start hundreds of processes, and each would compile the source anew where Python may not cache it.
+	@$(PYTHON) -m compileall -q lighthouse client/lighthouse_client
 	$(PYTHON) -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-partitions: install redis ## Cut real networks between namespaces (Linux, as root)

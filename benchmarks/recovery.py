@@ -109,7 +109,7 @@ def measure() -> dict[str, Any]:
     results = {name: {system: trial(system) for system in (OURS, DEFAULTS)} for name, trial in both.items()}
     compiling = Loop(width=100, first_pass_s=10, warm_up_steps=1)
     results["warm_up"] = {system: kill_and_rejoin(system, compiling, slow=False) for system in (OURS, DEFAULTS)}
-    results["many"] = {OURS: kill_among(OURS, Loop(width=100, sampler=False), MANY)}
+    results["many"] = {OURS: kill_among(OURS, Loop(width=100, min_replicas=MANY - 1, plain=True), MANY)}
     return results
 
 
@@ -126,7 +126,7 @@ def report(results: dict[str, Any]) -> list[list[str]]:
             lambda f: f"{1 - (f['kill_s'] + f['rejoin_s']) / 60:.1%}",
         ),
         ("A newcomer whose first pass takes 10 s", "warm_up", "{rejoin_s:.2f} s".format_map),
-        (f"A kill among {MANY} replicas with 0.5 s steps, with no sampler", "many", "{kill_s:.2f} s".format_map),
+        (f"A kill among {MANY} replicas with 0.5 s steps, in the plain loop", "many", "{kill_s:.2f} s".format_map),
     ]
     names = (OURS, DEFAULTS)
     return [["Measure", *names]] + [

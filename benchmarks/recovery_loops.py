@@ -23,7 +23,8 @@ class Loop:
     frozen_mb: int = 0  # Random, and so sent in a heal, but not averaged.
     first_pass_s: float = 0.0
     warm_up_steps: int = 0
-    sampler: bool = True
+    min_replicas: int = 1
+    plain: bool = False  # No sampler and no update=, so a kill costs a step and a heal blocks.
 
 
 class Work:
@@ -55,14 +56,18 @@ class Work:
 
 def lighthouse(loop: Loop) -> None:
     work = Work(loop)
-    options = Options(warm_up_steps=loop.warm_up_steps)
-    with Replica(work.model, work.optimizer, {"ema": work.ema}, update=work.update, options=options) as replica:
-        if loop.sampler:
+    options, update = Options(warm_up_steps=loop.warm_up_steps), None if loop.plain else work.update
+    with Replica(
+        work.model, work.optimizer, {"ema": work.ema}, update=update, options=options, min_replicas=loop.min_replicas
+    ) as replica:
+        if not loop.plain:
             ElasticSampler(replica, SAMPLES, 2)
         for _ in replica.steps():
             work.optimizer.zero_grad()
             work.compute()
             if replica.commit():
+                if loop.plain:
+                    work.update()
                 journal.write("commit", quorum=replica.quorum_id, size=replica.world_size)
 
 

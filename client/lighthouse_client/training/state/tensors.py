@@ -40,6 +40,8 @@ def checksum_all(tensors: Iterable[torch.Tensor]) -> int:
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether no value is NaN or infinite. It reads the tensors once, and waits for each device once."""
     shards = [(each._values() if each.is_sparse else local(each)).detach() for each in tensors]
+    if len(shards) == 1 and cmath.isfinite(shards[0].sum().item()):
+        return True
     sums: dict[torch.device, list[torch.Tensor]] = {}
     for shard in shards:
         sums.setdefault(shard.device, []).append(shard.sum())

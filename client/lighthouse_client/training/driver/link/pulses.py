@@ -13,6 +13,7 @@ from lighthouse_client.watch.sentinel import Orders, http_target
 
 _MOST_STACKS = 8
 _PROBE_AFTER_S = 3.0
+_EAGER_MEMBERS = 8  # All members probe at once, so in a larger quorum each waits longer, in proportion.
 _EAGER_S = 20.0  # After this long a stall is most likely a peer's own work, and probes are rarer.
 
 
@@ -42,10 +43,11 @@ class Pulses:
     def forget_stacks(self) -> None:
         self._stacks, self._unsent = {}, None
 
-    def send_what_is_due(self, waited_s: float) -> None:
+    def send_what_is_due(self, waited_s: float, members: int) -> None:
         """`waited_s`: for how long the replica has made no progress, if it is waiting for its peers."""
         since_s = time.monotonic() - self._began
-        probes = waited_s >= _PROBE_AFTER_S and since_s >= (1.0 if waited_s < _EAGER_S else 5.0)
+        crowd = min(max(members / _EAGER_MEMBERS, 1.0), 10.0)
+        probes = waited_s >= crowd * _PROBE_AFTER_S and since_s >= crowd * (1.0 if waited_s < _EAGER_S else 5.0)
         if (probes or (self._unsent and since_s >= 1.0)) and not (self._thread and self._thread.is_alive()):
             self._began = time.monotonic()
             self._thread = threading.Thread(target=self._send, args=(probes,), name="lighthouse-pulse", daemon=True)

@@ -19,7 +19,7 @@ from lighthouse_client.watch.sentinel import Orders, Sentinel
 _TICK_S = 0.1
 _SLOW_TICK_S = 0.2  # Ticks this far apart show that something keeps taking the GIL, which slows all other threads too.
 _HURRY_FROM_S, _HURRY_FOR_S, _HURRY_EVERY_S = 0.3, 2.5, 0.19
-_MOST_HURRIED = 64  # In a larger quorum, extra heartbeats from all members at once would burden the lighthouse.
+_MOST_HURRIED = 16  # In a larger quorum, extra heartbeats from all members at once would burden the lighthouse.
 
 
 class Watched(Protocol):
@@ -151,7 +151,7 @@ class LeaderWatchdog(Watchdog):
             self._pulses.add_stacks(stacks, waiting=replica.blocked_s > 0)
         left_behind = bool(seat and signal and signal.quorum_id > seat[0])
         waits = seat is not None and link.pace.waits > 0 and not left_behind
-        self._pulses.send_what_is_due(now - link.pace.advanced if waits else 0.0)
+        self._pulses.send_what_is_due(now - link.pace.advanced if waits else 0.0, seat[1].size if seat else 1)
         self._hangs.exit_if_due(replica, told_to_stop=bool(link.stop), left_behind=left_behind)
 
     def _hurry(self, replica: Condition, now: float, *, small: bool) -> None:
