@@ -25,7 +25,7 @@ class Referee:
         self.reached = {}  # The newest state that each process has held.
         self.save_attempts, self.preempted = set(), set()
         self.finished = self.disk_failed = False
-        self.failures = 0
+        self.failures, self.failures_before = 0, {}
         self.merged_at = {}  # Under DiLoCo, the script's step at which each state was made.
 
     def note_amnesia(self, still_known):
@@ -107,9 +107,12 @@ class Referee:
         state_id = StateId(quorum_id, parent.id.step + 1)
         state = self.states.setdefault(state_id, State(state_id, parent, samples))
         self.require(state.parent is parent, "one membership", f"{state_id} names two states")
+        self.failures_before.setdefault(state, self.failures)
         self.reached[rank.process] = max(self.reached.get(rank.process, INITIAL), state_id)
         if config.save_every and not config.local_steps and parent.id.step % config.save_every == 0 and parent.parent:
-            self.require(parent in self.save_attempts, "lost save", f"nobody has tried to save {parent.id}")
+            # A due save goes with a saver that fails, also with one that has yet to heal to that step.
+            tried = parent in self.save_attempts or self.failures > self.failures_before[parent]
+            self.require(tried, "lost save", f"nobody has tried to save {parent.id}")
         return state
 
     def _untrained(self, parent, shares):
@@ -135,7 +138,7 @@ class Referee:
                 self.reset_ms = event.at_ms
                 self.rounds.clear()
             if event.kind == "failure" and ("no heartbeat" in event.detail or "no progress" in event.detail):
-                victims = [each for each in self.world.processes if each.name == event.replica_id]
+                victims = [each for each in self.world.processes if each.name == event.replica_id and each.link.started]
                 excused = "no progress" in event.detail and victims[-1].disk_faults
                 self.require(excused or not self.world.untroubled(victims[-1]), "no false eviction", event.detail)
             self.failures += event.kind == "failure"

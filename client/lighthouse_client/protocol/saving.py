@@ -53,7 +53,10 @@ def on_turn_ended(trainer: Trainer, event: Saved) -> Transition:
     if not event.ok and turn < len(trainer.seated.trainers):
         return trainer._replace(save_turn=turn), []
     trainer = trainer._replace(save_turn=None, save_due=False)
-    return trainer, [] if event.ok or not is_sound(trainer) else [GiveUp("unsaved")]
+    if event.ok or not is_sound(trainer):
+        return trainer, []
+    # A member that is behind has passed on its turn, but its state is better than none.
+    return trainer, [SaveAlone() if trainer.seated.behind else GiveUp("unsaved")]
 
 
 def on_turn_failed(trainer: Trainer, event: Failed) -> Transition:

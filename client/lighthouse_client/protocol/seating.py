@@ -23,6 +23,8 @@ def on_granted(trainer: Trainer, event: Granted) -> Transition:
     quorum, old = event.quorum, trainer.seat
     kept = old is not None and old.quorum.quorum_id == quorum.quorum_id
     seat = Seat(quorum, Stage.CONNECT, tuple(range(quorum.replica_world_size)), kept)
+    if (target := trainer.target) is not None and target <= quorum.max_step:
+        seat = seat._replace(asked_to_close=True)
     if old is not None and kept:
         seat = seat._replace(saver=old.saver, handovers=old.handovers)
     if trainer.claim is not None and not quorum.heal:

@@ -81,6 +81,8 @@ class Seat(NamedTuple):
     heal: Heal = Heal.BLOCKING
     salvage: int = 0
     """Above 0, the next commit is of gradients that the members hold already, from a deal to so many."""
+    asked_to_close: bool = False
+    """The target in this member's request had been reached, as far as it could tell from its own state."""
     unused: bool = True
     """No commit has been tried since the lighthouse gave the seat."""
     behind: bool = False
