@@ -3,7 +3,7 @@
 SYSTEM_PYTHON ?= python3
 PYTHON := .venv/bin/python
 
-.PHONY: help run demo test test-gpu test-torch test-partitions test-launch test-s3 lint simulate soak false-evictions bench install redis
+.PHONY: help run demo test test-gpu test-torch test-partitions test-long test-s3 lint simulate soak false-evictions bench install redis
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "%-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -26,8 +26,8 @@ test-partitions: install redis ## Cut real networks between namespaces (Linux, a
 	@scripts/ensure-program nft nftables
 	$(PYTHON) -m pytest -m netns $(ARGS)
 
-test-launch: install redis ## Train the example under lighthouse-run, through kills and a preemption
-	$(PYTHON) -m pytest tests/launch -m long_launch $(ARGS)
+test-long: install redis ## Run the tests that take a minute each: lighthouse-run, torchrun, outages, an install from git
+	$(PYTHON) -m pytest --numprocesses 3 -m long $(ARGS)
 
 test-s3: install redis .tools/s3/installed ## Save to a real S3 server on loopback, and kill a trainer in mid-upload
 	$(PYTHON) -m pip install --quiet s3fs
@@ -94,7 +94,9 @@ $(PYTHON):
 	@touch .venv/service $@
 
 .venv/development: pyproject.toml client/pyproject.toml requirements-dev.txt | $(PYTHON)
-	$(PYTHON) -m pip install --quiet --requirement requirements-dev.txt
+	$(PYTHON) -m pip install --quiet --no-compile --requirement requirements-dev.txt
+	@# pip would compile on one core. Some packages ship files that are not for this Python, which does no harm.
+	@$(PYTHON) -W ignore -m compileall -qq -j 0 .venv/lib || true
 	@touch .venv/service .venv/demo $@
 
 # The peers that the gRPC front is tested against, in folders of their own: see tests/support/torchfts.py.

@@ -33,7 +33,7 @@ def from_git(source):
     return [f"git+file://{source}", f"git+file://{source}#subdirectory=client"]
 
 
-@pytest.mark.parametrize("requirements", [from_wheels, from_git])
+@pytest.mark.parametrize("requirements", [from_wheels, pytest.param(from_git, marks=pytest.mark.long)])
 def test_an_install_runs_the_main_job(tmp_path, shared_redis, job, requirements):
     source, python = tmp_path / "source", tmp_path / "venv/bin/python"
     for name in ("lighthouse", "client"):

@@ -13,7 +13,7 @@ from tests.harness.run import EXAMPLES
 from tests.support.servers import free_port
 
 
-@pytest.mark.long_launch
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_one_command_trains_through_the_death_of_all_replicas_until_it_is_preempted(launch, tmp_path):
     port = free_port()

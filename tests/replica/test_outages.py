@@ -27,6 +27,7 @@ def outlast_a_heartbeat_timeout(run, trainers):
     run.together(*trainers, steps=520)
 
 
+@pytest.mark.long
 def test_no_step_waits_for_the_lighthouse_and_changes_resume_when_it_is_back(stack):
     run = stack.run
     trainers = run.launch("ab")

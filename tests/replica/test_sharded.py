@@ -64,6 +64,7 @@ def test_sigterm_to_any_rank_stops_the_replica_and_shards_come_back_from_disk(ru
     assert [each.records("begin")[0]["step"] for each in second] == [first[0].last("end")["step"]] * 2
 
 
+@pytest.mark.long
 def test_torchrun_restarts_a_replica_that_lost_a_rank(lighthouse, job, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command += ["--nproc-per-node=2", "--max-restarts=1", EXAMPLES / "sharded.py", "--steps=60", "--min-replicas=2"]

@@ -105,6 +105,7 @@ def test_a_finished_job_goes_on_for_a_holder_with_a_larger_target(replica_with):
             assert replica.stop_reason == "finished"
 
 
+@pytest.mark.long
 def test_200_broken_quorums_leak_no_thread_socket_or_memory(run):
     run.configure(step_s=0)
     a, b = run.launch("ab")
