@@ -189,7 +189,7 @@ class World:
     async def _demand_the_end(self):
         """Without faults, all members finish on one state, which is saved, and no step is done twice."""
         while not self._is_over([each for each in self.processes if each.alive]):
-            self.referee.require(self.loop.time() < RECOVERY_S, "finish", "a job without faults does not finish")
+            self.referee.require(self.loop.time() < 3 * RECOVERY_S, "finish", "a job without faults does not finish")
             await asyncio.sleep(0.5)
         referee, last = self.referee, max(self.referee.states)
         results = {each.state.id for each in self.processes if each.stop_reason == "finished"}

@@ -14,6 +14,7 @@ from lighthouse_client.protocol.actions import (
     StopReason,
 )
 from lighthouse_client.protocol.events import Exit, Interrupted
+from lighthouse_client.protocol.position import Position
 from lighthouse_client.protocol.trainer import Farewell, Stage, Trainer, Transition, Weights, break_seat
 
 
@@ -81,5 +82,7 @@ def on_interrupted(trainer: Trainer, event: Interrupted) -> Transition:
 
 
 def _leave(trainer: Trainer, leave: Leave, reason: StopReason | None) -> Transition:
+    if trainer.weights is Weights.CATCHING_UP:  # The script must not take half-healed weights for those of a step.
+        trainer = trainer._replace(position=Position(), weights=Weights.PARTIAL)
     trainer = trainer._replace(seat=None, deal=None, farewell=None, wanted=False, in_flight=False, save_turn=None)
     return trainer, [leave, End(reason)]
