@@ -114,6 +114,13 @@ def test_a_healer_that_has_missed_a_commit_starts_its_pieces_anew():
     assert not replica.on(Done(), Compare).row.follows
 
 
+def test_a_rolling_healer_that_is_stopped_claims_no_step():
+    replica = catching_up()
+    replica.on(tallied(present=1, pieces_left=1, stop=Stop.PREEMPTED), Apply, Answer(True))
+    assert replica.hears(Next()).reason == "preempted"
+    assert replica.trainer.position == START and not replica.trainer.offer.has_state
+
+
 def test_after_a_rolling_heal_that_ends_unequal_the_next_blocks():
     replica = catching_up()
     replica.hears(Failed(), granted(3, rank=1, heal=True), Done(), compared(0))
