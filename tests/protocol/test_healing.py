@@ -20,6 +20,7 @@ from lighthouse_client.protocol.actions import (
     Open,
     Receive,
     ReportMismatch,
+    ReportSeat,
     Retire,
     SaveTogether,
     Serve,
@@ -105,6 +106,17 @@ def test_the_source_trains_on_and_does_not_count_its_healer():
     replica.on(compared(0, pieces_left=True), Serve(Heal.OUTLINE))
     replica.on(Done(), Compare)
     replica.on(compared(0), Open, StartPieces, Step(Deal(quorum_id=3, rank=0, size=1)))
+
+
+def test_the_source_takes_its_new_place_when_the_heal_ends_in_the_same_quorum():
+    replica = member(size=1, rolls=True)
+    replica.commits(wanted=1)
+    replica.hears(Next(), granted(3, at=replica.trainer.position, holders=1), Done())
+    replica.hears(compared(0, pieces_left=True), Done(), compared(0))
+    replica.commits(present=1)
+    replica.hears(Next(), granted(3, at=replica.trainer.position, holders=1), Done(), compared(0), Done(), compared())
+    assert ReportSeat(place := Deal(quorum_id=3, rank=0, size=2)) in replica.actions
+    assert replica.trainer.place == place
 
 
 def test_a_healer_that_has_missed_a_commit_starts_its_pieces_anew():

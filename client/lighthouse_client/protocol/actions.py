@@ -78,7 +78,7 @@ class Retire(Action):
 
 @dataclass(frozen=True, slots=True)
 class ReportSeat(Action):
-    """Log that this replica is ready to train in a new group."""
+    """Log that this replica is ready to train in a new place."""
 
     deal: Deal
 

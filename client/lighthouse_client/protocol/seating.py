@@ -136,9 +136,9 @@ def on_compared(trainer: Trainer, event: Compared) -> Transition:
         return trainer._replace(futile_heals=trainer.futile_heals + futile), actions
     if seat.deal is None:
         return trainer, actions
-    if not seat.kept or seat.quorum.heal:
+    if seat.deal != trainer.place or seat.quorum.heal:
         actions.append(ReportSeat(seat.deal))
-    return trainer._replace(futile_heals=0, ever_seated=True), actions
+    return trainer._replace(futile_heals=0, place=seat.deal), actions
 
 
 def note_mismatch(trainer: Trainer, reading: Reading) -> Transition:
@@ -172,7 +172,7 @@ def _row_before_heal(trainer: Trainer) -> Row:
         heals=quorum.heal,
         follows=has_followed(trainer),
         # A holder that has just started, such as from disk, has no training under way that a blocking heal would stall.
-        rolls=able and has_steps_left and (willing if quorum.heal else trainer.ever_seated),
+        rolls=able and has_steps_left and (willing if quorum.heal else trainer.place is not None),
     )
 
 

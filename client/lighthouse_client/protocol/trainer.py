@@ -151,7 +151,9 @@ class Trainer(NamedTuple):
     futile_heals: int = 0
     discards: int = 0  # By this rank's script, so it alone may differ from rank to rank.
     roll_failed: bool = False
-    ever_seated: bool = False
+
+    place: Deal | None = None
+    """This replica's place when it last became ready to train."""
 
     @property
     def seated(self) -> Seat:

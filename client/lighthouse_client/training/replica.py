@@ -262,7 +262,7 @@ class Replica:
 
     def _deal(self) -> Deal:
         driver = self._driver
-        deal = (driver.seating.deal if self.stop_reason else None) or driver.stepping.deal
+        deal = (driver.trainer.place if self.stop_reason else None) or driver.stepping.deal
         if deal is None:
             raise ConfigurationError("the replica has no place in the job until steps() has yielded")
         return deal

@@ -110,8 +110,6 @@ class Driver:
             with self._interruptible():
                 (finish,) = self.context.ranks.any(self.finishing)
             outcome = self._run(events.Next(total, self.context.data_ended, finish))
-            if isinstance(outcome, actions.End) and (seat := self.trainer.seat) is not None and seat.deal is not None:
-                self.seating.deal = seat.deal  # A rolling heal's end changes the ranks within a quorum.
             if isinstance(outcome, actions.Step | actions.End):
                 return outcome
             self._follow()

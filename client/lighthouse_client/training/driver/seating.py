@@ -27,8 +27,6 @@ T = TypeVar("T")
 class Seating:
     def __init__(self, context: Context) -> None:
         self.host = ""
-        self.deal: actions.Deal | None = None
-        """This replica's place when it last became ready to train."""
         self._context = context
         self._drift = Drift(context)
         self._server: RendezvousServer | None = None
@@ -115,7 +113,6 @@ class Seating:
         self._close_group()
 
     def report_seat(self, action: actions.ReportSeat) -> None:
-        self.deal = action.deal
         if self._context.ranks.rank == 0:
             logger.info("in quorum %d as replica %d of %d, at step %d", *action.deal, self._context.position.step)
 
