@@ -166,13 +166,16 @@ class Member:
 
 
 def check_against_one_process(run, witness):
-    """Check the global weights after each of the witness's syncs. Returns how often each sample went into them."""
+    """Check the global weights after each sync up to the witness's last. Returns how often each sample was used."""
     members = [Member(process, run.script.sync.get("mixing", 0)) for process in run.processes]
     shared = [[each.detach().clone() for each in fragment] for fragment in Training().fragments]
     momentum = [[torch.zeros_like(each) for each in fragment] for fragment in shared]
-    fragments = {tuple(each["state"]): each["fragment"] for each in witness.records("sent")}
+    fragments = {tuple(each["state"]): each["fragment"] for one in run.processes for each in one.records("sent")}
     syncs, seen = witness.records("merged"), Counter()
     assert syncs, "nothing was synced"
+    # The others may have synced before the witness came up, and the plain process must do those syncs too.
+    earlier = {each["state"][1]: each for one in run.processes for each in one.records("merged")}
+    syncs = [*(earlier[number] for number in range(1, syncs[0]["state"][1])), *syncs]
     for sync in syncs:
         senders = [each for each in members if each.replay_until("sent", sync["state"], shared)]
         givers, fragment = [each for each in senders if each.gives], fragments[tuple(sync["state"])]
