@@ -81,9 +81,7 @@ class Syncs:
         stopped = rank.trainer.awaiting.reason in ("preempted", "drained")
         if stopped and rank.process.sound and seat and not (seat.failed or seat.group.closed or rank.asked):
             alone = sum(other.process.sound for other in seat.group.seats.values()) < 2 or rank.rolling
-            # The sync that ends a rolling heal admits a newcomer, like one that says that a quorum is wanted.
-            admits = any(other.process.catching_up for other in seat.group.seats.values())
-            lost = self.unsynced and not (alone or admits or self.excused)
+            lost = self.unsynced and not (alone or self.excused)
             rank.referee.require(not lost, "handed in", f"{rank.process.name} leaves with work in {self.unsynced}")
 
     def _share_one_end(self):
