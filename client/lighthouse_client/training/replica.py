@@ -183,8 +183,8 @@ class Replica:
         self._check_steps("next_step", total)
         if self._phase == "open":
             self._driver.open(self._settings)
-            self._take_signals()
             self._phase = "stepping"
+            self._take_signals()
         self.stop_reason = None
         outcome = self._driver.next_step(None if total is None else operator.index(total))
         if not isinstance(outcome, End):

@@ -37,7 +37,6 @@ class Driver:
         """The script has called finish(), on this rank at least."""
         self.seating = seating = Seating(context)
         self._update = update
-        self._opened = False
         self._saving = saving = Saving(context, seating, save_every_s)
         self._rolling = rolling = Rolling(context, seating)
         self.stepping = stepping = Stepping(context, seating, saving, rolling)
@@ -87,16 +86,13 @@ class Driver:
         return isinstance(self.trainer.awaiting, actions.Step)
 
     def open(self, settings: JobSettings) -> None:
-        """Reach the lighthouse and the replica's other ranks, unless that has been done."""
-        if self._opened:
-            return
+        """Reach the lighthouse and the replica's other ranks."""
         context, source, salvage = self.context, self.context.source, self.context.options.salvage
         if context.ranks.rank == 0:
             applied = first_contact(context.client, settings, context.options.connect_timeout_s)
             _check_quorum_timeout(context.options.quorum_timeout_s, applied)
             context.link.min_replicas = applied["min_replicas"]
         self.seating.open()
-        self._opened = True
         salvage = source is not None and source._allows_salvage if salvage is None else salvage
         config = self.trainer.config._replace(deals_data=source is not None, salvage=salvage)
         self.trainer = self.trainer._replace(config=config)

@@ -13,7 +13,7 @@ from lighthouse_client.protocol import actions, events
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient
 from lighthouse_client.training.driver.context import Context
-from lighthouse_client.training.driver.seating import Seating, attempt
+from lighthouse_client.training.driver.seating import Seating, attempt, giving_up_after
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.sync.outer_loop import OuterLoop
 
@@ -108,10 +108,5 @@ class Meetings:
         calls, limit_s = self._calls, self._context.sync.hand_in_s
         calls.hand_in_deadline = calls.hand_in_deadline or time.monotonic() + limit_s
         why = f"this replica is leaving, and could not hand in its work within hand_in_s ({limit_s:g} s)"
-        timer = threading.Timer(calls.hand_in_deadline - time.monotonic(), calls.group.abort, [why])
-        timer.daemon = True
-        timer.start()
-        try:
+        with giving_up_after(calls.hand_in_deadline - time.monotonic(), lambda: calls.group.abort(why)):
             yield
-        finally:
-            timer.cancel()

@@ -1,8 +1,10 @@
 """The group of the quorum in which this replica sits, from connecting to leaving, and the roll calls in it."""
 
+import contextlib
+import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from lighthouse_client.connection import logger
@@ -176,3 +178,15 @@ def attempt(work: Callable[[], T]) -> tuple[T | None, str | None]:
         return work(), None
     except PeerError as error:
         return None, str(error)
+
+
+@contextlib.contextmanager
+def giving_up_after(seconds: float, give_up: Callable[[], object]) -> Iterator[None]:
+    """If the block lasts that long, another thread calls `give_up`, which must make it end."""
+    timer = threading.Timer(seconds, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

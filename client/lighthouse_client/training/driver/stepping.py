@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from lighthouse_client.protocol import actions, events, roll_call
 from lighthouse_client.protocol.ballot import Ballot, News, Stop, Vote, cast
@@ -15,7 +14,7 @@ from lighthouse_client.training.driver.checks import Checks
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.saving import Saving
-from lighthouse_client.training.driver.seating import Seating, attempt
+from lighthouse_client.training.driver.seating import Seating, attempt, giving_up_after
 from lighthouse_client.training.driver.tally import Tally
 from lighthouse_client.training.errors import ReplicaError
 from lighthouse_client.training.state.tensors import all_finite
@@ -83,8 +82,14 @@ class Stepping:
             self.tally.reduction.give(None, None)
         if not action.vote.leaving:
             return self._average(action)
+        group = self._seating.group
+
+        def give_up() -> None:
+            group.abort("this replica is leaving")
+            self._context.ranks.close()
+
         try:
-            with self._giving_up_after(_BOW_OUT_S):
+            with giving_up_after(_BOW_OUT_S, give_up):
                 return self._average(action)
         except ReplicaError as error:  # The other ranks have gone ahead.
             return events.Failed(str(error))
@@ -234,19 +239,3 @@ class Stepping:
             weighing.hear(count)
             self.tally.hear(sums[len(whole) :])
         return [int(each) for each in sums[: len(whole)]]
-
-    @contextlib.contextmanager
-    def _giving_up_after(self, seconds: float) -> Iterator[None]:
-        group = self._seating.group
-
-        def give_up() -> None:
-            group.abort("this replica is leaving")
-            self._context.ranks.close()
-
-        timer = threading.Timer(seconds, give_up)
-        timer.daemon = True
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
