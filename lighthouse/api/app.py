@@ -16,8 +16,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
 from lighthouse.api import bodies, errors, job_routes, metrics, pages, reference, replica_routes
-from lighthouse.api.access import OPEN_ROUTES, Access
 from lighthouse.api.asgi import CALLER, MAX_BODY_BYTES, HungUp, closing, read_body, refusal_headers, send_refusal
+from lighthouse.api.guards.access import OPEN_ROUTES, Access
 from lighthouse.core.model.errors import Refusal
 from lighthouse.service.service import Service
 

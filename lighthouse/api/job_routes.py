@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from lighthouse.api.asgi import encode_json
 from lighthouse.api.errors import documented
-from lighthouse.api.tokens import Jobs
+from lighthouse.api.guards.tokens import Jobs
 from lighthouse.core.model.calls import MAX_INTEGER, MAX_REPLICAS, JobName, Preempt, Target, described
 from lighthouse.core.model.errors import invalid
 from lighthouse.core.model.job import EVENTS_KEPT, Job

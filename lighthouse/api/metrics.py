@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from lighthouse.api import errors, job_metrics, job_routes
-from lighthouse.api.tokens import Jobs
+from lighthouse.api.guards.tokens import Jobs
 from lighthouse.core.model.errors import Refusal
 from lighthouse.service.service import LogObserver, Service
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lighthouse.api.access import ADMIN_ROUTES, OPEN_ROUTES
+from lighthouse.api.guards.access import ADMIN_ROUTES, OPEN_ROUTES
 
 INTRODUCTION = """\
 Forms quorums of training replicas, and plans who heals from whom.

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 import click
 import uvloop
 
-from lighthouse.api.access import Access
 from lighthouse.api.app import App
+from lighthouse.api.guards.access import Access
 from lighthouse.api.job_routes import TorchftJob
 from lighthouse.api.metrics import StoreObserver
-from lighthouse.api.server import Certificate, HttpServer, fast_connection, listen
+from lighthouse.api.serving.server import Certificate, HttpServer, fast_connection, listen
 from lighthouse.cli.torchft_flags import TorchftSettings
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.model.job import Policy

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import click
 import httpx
 
-from lighthouse.api import tokens
+from lighthouse.api.guards import tokens
 from lighthouse.cli.options import DEFAULT_PORT, setting
 from lighthouse.cli.text import printable
 

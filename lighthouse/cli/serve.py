@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from lighthouse.api.access import Access
 from lighthouse.api.asgi import MAX_BODY_BYTES
-from lighthouse.api.browsers import host_name
-from lighthouse.api.tokens import Tokens
+from lighthouse.api.guards.access import Access
+from lighthouse.api.guards.browsers import host_name
+from lighthouse.api.guards.tokens import Tokens
 from lighthouse.cli import logs, torchft_flags
 from lighthouse.cli.options import DEFAULT_PORT, F, Seconds, given, setting
 from lighthouse.core.model.job import Policy
@@ -82,7 +82,7 @@ def serve(**values: Any) -> None:
 
 def plan(values: dict[str, Any]) -> "Instance":
     """The instance that the running command's settings describe."""
-    from lighthouse.api.server import Certificate
+    from lighthouse.api.serving.server import Certificate
     from lighthouse.cli import instance
 
     try:

@@ -9,8 +9,8 @@ import sys
 import pytest
 import uvloop
 
-from lighthouse.api.connection import Connection
-from lighthouse.api.server import fast_connection
+from lighthouse.api.serving.connection import Connection
+from lighthouse.api.serving.server import fast_connection
 from tests.api.conftest import Hypercorn
 from tests.support.replicas import Member, together
 from tests.support.servers import RedisServer

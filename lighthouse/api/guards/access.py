@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from lighthouse.api import browsers
-from lighthouse.api.browsers import Headers
-from lighthouse.api.tokens import Jobs, Tokens, digest
+from lighthouse.api.guards import browsers
+from lighthouse.api.guards.browsers import Headers
+from lighthouse.api.guards.tokens import Jobs, Tokens, digest
 from lighthouse.core.model.errors import Refusal
 
 OPEN_ROUTES = frozenset({"healthz", "readyz", "dashboard", "docs"})  # The two pages hold no data.

@@ -90,7 +90,7 @@ class Certificate:
 async def fast_connection() -> type[asyncio.Protocol] | None:
     """Our own class of connection, if it works with the installed uvicorn."""
     try:
-        from lighthouse.api import connection
+        from lighthouse.api.serving import connection
 
         async with asyncio.timeout(_CHECK_S):
             await connection.check()

@@ -1,0 +1,1 @@
+"""Who may call: tokens, roles, and protection from pages of other sites."""

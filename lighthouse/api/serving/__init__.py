@@ -1,0 +1,1 @@
+"""Serving the app with uvicorn: sockets, TLS and connections."""
