@@ -1,20 +1,28 @@
 """LocalSGD and DiLoCo, where a commit is a sync."""
 
+import pytest
+
 from lighthouse_client.protocol.actions import (
     Answer,
     Ask,
+    Call,
     Collect,
     Compare,
     Confer,
     Discard,
+    End,
     Heal,
+    Leave,
+    Meet,
     Merge,
     Open,
     Retire,
     Send,
     Serve,
+    StartPieces,
     Step,
 )
+from lighthouse_client.protocol.ballot import Stop
 from lighthouse_client.protocol.events import (
     Commit,
     Done,
@@ -25,7 +33,7 @@ from lighthouse_client.protocol.events import (
 )
 from lighthouse_client.protocol.roll_call import NO_DIGEST
 from lighthouse_client.protocol.schedule import Schedule
-from tests.protocol.stories import START, Story, compared, granted, tallied
+from tests.protocol.stories import AT_4, START, Story, compared, granted, tallied
 
 
 def founder(schedule, total=None, **config):
@@ -90,3 +98,21 @@ def test_a_discarded_local_step_is_this_replicas_alone():
     replica.on(Commit(ok=False), Confer)
     replica.on(tallied(discard=1), Discard, Answer(False))
     replica.on(Next(), Open, Step)
+
+
+@pytest.mark.parametrize("pieces_left", [0, 1])
+def test_a_leaver_hands_in_the_rest_unless_the_sync_that_it_had_sent_ends_a_rolling_heal(pieces_left):
+    replica = Story(AT_4._replace(origin=(4, 4)), local_steps=True, schedule=Schedule(4, fragments=2, delay=1))
+    replica.joins()
+    replica.hears(granted(2, size=3, holders=2), Done(), compared(pieces_left=1), Done())
+    replica.on(compared(0, 1), StartPieces, Open, Step)
+    replica.trains(1)
+    replica.commits()
+    replica.on(Next(), Send, Open, Step)
+    replica.commits(stop=Stop.PREEMPTED)
+    replica.on(Next(), Collect(leaving=True))
+    replica.on(tallied(pieces_left=pieces_left), Merge)
+    if pieces_left:
+        replica.on(Merged(), StartPieces, Call(leaving=True), Meet)
+    else:  # Its ballot was cast before the signal came. So the others ask for a quorum, and would attend no meeting.
+        replica.on(Merged(), Leave(announced=False), End("preempted"))

@@ -14,6 +14,8 @@ def failure_of(seed):
         World(seed).run()
     except Exception as error:
         return f"seed {seed}: {error!r}"
+    finally:
+        gc.collect()
     return None
 
 
@@ -21,6 +23,7 @@ def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--seeds", type=int, default=100_000, help="how many")
     flags.add_argument("--first", type=int, default=0)
+    flags.add_argument("--processes", type=int, help="one for each core, unless given")
     flags.add_argument("--replay", type=int, metavar="SEED", help="run this seed alone, and print what happens in it")
     arguments = flags.parse_args()
     if arguments.replay is not None:
@@ -33,9 +36,9 @@ def main():
         return
 
     gc.freeze()
-    gc.set_threshold(20_000)
+    gc.disable()  # A world is garbage only once it has ended, so each is collected then.
     started, failures = time.monotonic(), 0
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.Pool(arguments.processes) as pool:
         seeds = range(arguments.first, arguments.first + arguments.seeds)
         for done, failure in enumerate(pool.imap(failure_of, seeds, chunksize=20), start=1):
             if failure:

@@ -3,24 +3,32 @@
 import asyncio
 import itertools
 from collections import deque
+from contextvars import ContextVar
+from functools import partial
 from heapq import heappop, heappush
 
 EPOCH_MS = 1_800_000_000_000
+OWNER = ContextVar("owner")
+"""Whose a task is. The tasks that it starts inherit this."""
 
 
-class Handle:
-    __slots__ = ("arguments", "callback")
+class Timer(list):
+    """When it is due, its number, its callback and the arguments. As a list, it is made and ordered in C."""
 
-    def __init__(self, callback, arguments):
-        self.callback, self.arguments = callback, arguments
+    __slots__ = ()
 
     def cancel(self):
-        self.callback = None
+        self[2] = None
 
 
 class VirtualLoop(asyncio.AbstractEventLoop):
+    get_debug = bool  # Every new future asks, and this says False without a Python call.
+
     def __init__(self):
         self._now, self._ready, self._timers, self._order = 0.0, deque(), [], itertools.count()
+        self._held = {}  # By frozen owner, the calls that wait for its thaw.
+        self.create_future = partial(asyncio.Future, loop=self)
+        self.create_task = partial(asyncio.Task, loop=self)
 
     def time(self):
         return self._now
@@ -28,42 +36,51 @@ class VirtualLoop(asyncio.AbstractEventLoop):
     def now_ms(self):
         return EPOCH_MS + int(self._now * 1000)
 
-    def call_soon(self, callback, *arguments, context=None):
-        self._ready.append(handle := Handle(callback, arguments))
-        return handle
+    def call_soon(self, *call, context):
+        """Only futures and tasks call this, and they cancel nothing."""
+        self._ready.append((context, call))
 
-    def call_later(self, delay_s, callback, *arguments, context=None):
-        heappush(self._timers, (self._now + delay_s, next(self._order), handle := Handle(callback, arguments)))
-        return handle
+    def call_later(self, delay_s, callback, *arguments):
+        heappush(self._timers, timer := Timer((self._now + delay_s, next(self._order), callback, arguments)))
+        return timer
 
-    def call_at(self, when, callback, *arguments, context=None):
+    def call_at(self, when, callback, *arguments):
         return self.call_later(when - self._now, callback, *arguments)
 
-    def create_future(self):
-        return asyncio.Future(loop=self)
+    def sleep(self, delay_s):
+        """Cheaper than asyncio's."""
+        future = self.create_future()
+        heappush(self._timers, Timer((self._now + delay_s, next(self._order), settle, (future, None))))
+        return future
 
-    def create_task(self, work, *, name=None, context=None):
-        return asyncio.Task(work, loop=self)
+    def freeze(self, owner):
+        self._held[owner] = []
+
+    def thaw(self, owner):
+        self._ready.extend(self._held.pop(owner, ()))
 
     def run_until_complete(self, work):
-        future, ready, timers = asyncio.ensure_future(work, loop=self), self._ready, self._timers
+        future = asyncio.ensure_future(work, loop=self)
+        ready, timers, held = self._ready, self._timers, self._held
         asyncio._set_running_loop(self)
         try:
             while not future.done():
                 assert ready or timers, "everything waits, and nothing is due"
                 # Work takes time too, or a task that keeps yielding would stop the clock.
-                now = self._now = (self._now if ready else max(self._now, timers[0][0])) + 1e-6
-                while timers and timers[0][0] <= now:
-                    ready.append(heappop(timers)[2])
+                now = self._now = (self._now if ready or self._now > timers[0][0] else timers[0][0]) + 1e-6
                 for _ in range(len(ready)):
-                    if (handle := ready.popleft()).callback is not None:
-                        handle.callback(*handle.arguments)
+                    context, call = ready.popleft()
+                    if held and context.get(OWNER) in held:
+                        held[context[OWNER]].append((context, call))
+                    else:
+                        context.run(*call)
+                while timers and timers[0][0] <= now:
+                    _, _, callback, arguments = heappop(timers)
+                    if callback is not None:
+                        callback(*arguments)
         finally:
             asyncio._set_running_loop(None)
         return future.result()
-
-    def get_debug(self):
-        return False
 
     def call_exception_handler(self, context):
         """Only for errors that nobody awaited. The world hears of each that matters from its task's callback."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import CoroutineType
 
 from lighthouse.core.model.errors import Refusal
 from lighthouse_client.protocol import actions, events, roll_call
@@ -60,7 +61,7 @@ class Rank:
             for action in todo:
                 if isinstance(action, FOR_THE_SCRIPT):
                     return action
-                if asyncio.iscoroutine(event := CALLS[type(action)](self, action)):
+                if type(event := CALLS[type(action)](self, action)) is CoroutineType:
                     event = await event
 
     async def on_all_ranks(self, value):
@@ -82,7 +83,7 @@ class Rank:
             self.link.blocked_since, self.link.healing = None, False
 
     async def pause(self, longest_s):
-        await asyncio.sleep(self.world.chance.uniform(0.01, longest_s))
+        await self.world.loop.sleep(self.world.chance.uniform(0.01, longest_s))
         await self.process.awake()
         self.link.progress += 1
 

@@ -1,6 +1,5 @@
 """A replica's contact with the lighthouse: calls that are tried again, heartbeats, and the stream."""
 
-import asyncio
 import contextlib
 import itertools
 
@@ -106,7 +105,7 @@ class Link:
                 self.process.exit()
             elif refusal.code not in ("unavailable", "draining", "unknown_job"):
                 raise
-            await asyncio.sleep(self.world.chance.uniform(0.02, 0.1 if self.failures < 3 else 0.5))
+            await self.loop.sleep(self.world.chance.uniform(0.02, 0.1 if self.failures < 3 else 0.5))
         finally:
             await self.process.awake()
 

@@ -1,7 +1,5 @@
 """A replica: its ranks, the script that each runs, and what is wrong with it."""
 
-import asyncio
-
 from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.ballot import Stop
 from lighthouse_client.protocol.trainer import Weights
@@ -86,7 +84,7 @@ class Process:
         while isinstance(outcome := await rank.next_step(self.total), actions.Step):
             rank.turns += 1
             whim = self.whims.get(rank.turns)
-            await asyncio.sleep(self.step_s)
+            await self.world.loop.sleep(self.step_s)
             await self.awake(hangs=True)
             if whim in ("break in the step", "raise"):
                 return whim != "raise"
@@ -100,5 +98,5 @@ class Process:
                 rank.memory = rank.memory.spoiled()
                 await rank.run(events.Interrupted(spoiled=True))
         self.stop_reason = outcome.reason
-        await asyncio.sleep(0.05)
+        await self.world.loop.sleep(0.05)
         return True

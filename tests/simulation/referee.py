@@ -38,7 +38,8 @@ class Referee:
 
     def admit(self, rank, quorum):
         key, process = (quorum.quorum_id, rank.index), rank.process
-        group = self.groups.setdefault(key, Group(self.world, quorum.quorum_id, quorum.replica_world_size))
+        if (group := self.groups.get(key)) is None:
+            group = self.groups[key] = Group(self.world, quorum.quorum_id, quorum.replica_world_size)
         seat = group.seats.get(quorum.replica_rank)
         same = group.size == quorum.replica_world_size and (seat is None or seat.process is process)
         self.require(same, "one membership", f"{process.name} got another's place in quorum {group.quorum_id}")
@@ -51,7 +52,8 @@ class Referee:
         self.require(not rank.odd, "bad weights", f"{name}'s weights are known to be odd, and are {how}")
         self.require(in_a_step or rank.work is None, "bad weights", f"{name}'s state is {how} in the middle of a step")
         named = (position.state_id, position.step) == (memory.state.id, memory.step)
-        self.require(named, "same state", f"{name}'s {memory.state.id} at step {memory.step} is {how} as {position}")
+        if not named:  # Formatting the text costs more than all of these checks.
+            self.require(named, "same state", f"{name}'s {memory.state.id}, step {memory.step}, is {how} as {position}")
         if how == "saved":
             self.save_attempts.add(memory.state)
 
@@ -142,12 +144,12 @@ class Referee:
                 excused = "no progress" in event.detail and victims[-1].disk_faults
                 self.require(excused or not self.world.untroubled(victims[-1]), "no false eviction", event.detail)
             self.failures += event.kind == "failure"
-        kinds = {event.kind for event in events}
-        self.known.update(record.state for kind, record in records if kind == "beat")
-        rebuilt = " ".join(event.detail for event in events if event.kind == "recovered")
+        self.known.update([record.state for kind, record in records if kind == "beat"])
         for kind, quorum in records:
-            if kind == "quorum" and not write.restores and f"quorum {quorum.quorum_id} " not in rebuilt:
-                self._judge(quorum, kinds)
+            if kind == "quorum" and not write.restores:
+                rebuilt = " ".join(event.detail for event in events if event.kind == "recovered")
+                if f"quorum {quorum.quorum_id} " not in rebuilt:
+                    self._judge(quorum, {event.kind for event in events})
 
     def _judge(self, quorum, event_kinds):
         members = [(member.replica_id, member.incarnation) for member in quorum.members]

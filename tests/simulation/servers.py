@@ -1,6 +1,5 @@
 """The real service and in-process store, behind a network that delays, loses and repeats."""
 
-import asyncio
 import copy
 import dataclasses
 
@@ -54,7 +53,7 @@ class Connection(MemoryStore):
         synced = await super().sync(job, cursor, write, promise_ms)
         if synced.written:
             self.world.referee.read_write(write)
-        await asyncio.sleep(self.world.latency_s())
+        await self.world.loop.sleep(self.world.latency_s())
         self._check()  # The write stands, though its answer is lost.
         return synced
 
@@ -139,7 +138,7 @@ async def call(process, make, timeout_s, *, held=False):
             echo.add_done_callback(lambda _: echo.cancelled() or echo.exception())
             loop.call_later(delay_s, arrive, chance.choice(world.instances), echo)
             loop.call_later(delay_s + 0.5, echo.cancel)
-    timer = loop.call_later(timeout_s, settle, answer, Refusal("unavailable", "timed out"))
+    timer = loop.call_later(timeout_s, lambda: settle(answer, Refusal("unavailable", "timed out")))
     try:
         return await answer
     except Refusal as refusal:

@@ -62,7 +62,8 @@ class Syncs:
         with self._within_grace(action.leaving):
             outcome = await self.rank.collect(action)
         if isinstance(outcome, events.Tallied):
-            asks = outcome.sums.wanted or self.rank.trainer.config.ask_every_step
+            ends_a_heal = self.sent.trainers < self.rank.seat.group.size and not outcome.sums.pieces_left
+            asks = outcome.sums.wanted or ends_a_heal or self.rank.trainer.config.ask_every_step
             self.excused = outcome.reading.mismatch or (asks and not outcome.sums.leaving)
         return outcome
 

@@ -176,12 +176,12 @@ class World:
             await self._demand_the_end()
             return
         while len(self.referee.states) < self.job.calm_commits and self.loop.time() < RECOVERY_S:
-            await asyncio.sleep(0.25)
+            await self.loop.sleep(0.25)
         for _ in range(self.job.strikes):
-            await asyncio.sleep(self.chance.choice([0.01, 0.3, 2, 3]) * self.chance.random() + 0.001)
+            await self.loop.sleep(self.chance.choice([0.01, 0.3, 2, 3]) * self.chance.random() + 0.001)
             faults.strike(self)
         while self.splits or self.loop.time() <= self.last_mending_at:
-            await asyncio.sleep(max(self.last_mending_at - self.loop.time(), 0) + 0.2)
+            await self.loop.sleep(max(self.last_mending_at - self.loop.time(), 0) + 0.2)
             self.splits.clear()
         self.note("* the faults have stopped")
         await self._demand_progress()
@@ -190,7 +190,7 @@ class World:
         """Without faults, all members finish on one state, which is saved, and no step is done twice."""
         while not self._is_over([each for each in self.processes if each.alive]):
             self.referee.require(self.loop.time() < 3 * RECOVERY_S, "finish", "a job without faults does not finish")
-            await asyncio.sleep(0.5)
+            await self.loop.sleep(0.5)
         referee, last = self.referee, max(self.referee.states)
         results = {each.state.id for each in self.processes if each.stop_reason == "finished"}
         referee.require(results == {last} and len(referee.states) == last.step, "finish", f"it ends at {results}")
@@ -207,7 +207,7 @@ class World:
             if not any(each.stop_reason == "already_finished" for each in self.processes):
                 for _ in range(self.settings.min_replicas - len(healthy)):
                     self.start()
-            await asyncio.sleep(0.25)
+            await self.loop.sleep(0.25)
             if self.loop.time() > deadline - RECOVERY_S + 10:
                 await self._intervene(healthy)
         reason = (await self.instances[0].service.read(JOB, status.summary)).reason
