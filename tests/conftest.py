@@ -3,18 +3,8 @@ import uuid
 
 import pytest
 
-from tests.support.servers import LighthouseServer, RedisServer, Server
-
-
-@pytest.fixture(scope="session", autouse=True)
-def no_server_is_left():
-    """It is set up before any other fixture, and so ends after all of them."""
-    yield
-    left = [(process, test) for process, test in Server.launched if process.poll() is None]
-    for process, _ in left:
-        process.kill()
-        process.wait()
-    assert not left, "".join(f"\n{test} left {process.args} running" for process, test in left)
+from tests.support.leftovers import no_process_is_left, pytest_runtest_setup  # noqa: F401
+from tests.support.servers import LighthouseServer, RedisServer
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,10 @@ from collections.abc import Callable, Mapping
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import psutil
+
+from tests.support import leftovers
+
 context = multiprocessing.get_context("forkserver")
 """Make the queues, pipes and events that a child receives from this context."""
 
@@ -32,14 +36,18 @@ def start(
     Like any multiprocessing child, it ends without running `atexit` handlers.
     """
     environment = {**os.environ, **(env or {})}
-    process = context.Process(target=_run, args=(function, args, environment, None if log is None else os.fspath(log)))
+    log_path, mark = None if log is None else os.fspath(log), leftovers.mark_of(psutil.Process())
+    process = context.Process(target=_run, args=(function, args, environment, log_path, mark))
     process.start()
     return process
 
 
-def _run(function: Callable[..., object], args: tuple[Any, ...], environment: dict[str, str], log: str | None) -> None:
+def _run(
+    function: Callable[..., object], args: tuple[Any, ...], environment: dict[str, str], log: str | None, mark: int
+) -> None:
     import torch
 
+    leftovers.set_mark(mark)
     os.environ.clear()
     os.environ.update(environment)
     if log is not None:

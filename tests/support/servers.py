@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from typing import ClassVar
 
 import httpx
 import psutil
@@ -42,10 +41,6 @@ def kill_tree(pid):
 
 
 class Server:
-    launched: ClassVar[
-        list
-    ] = []  # Every process, with the test that started it: see `no_server_is_left` in conftest.py.
-
     def __init__(self, directory, name, port=None, env=None):
         self.port = port or free_port()
         self.directory = Path(directory)
@@ -63,7 +58,6 @@ class Server:
         """Start it, and do not wait for it to answer."""
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, env=self.env, cwd=self.directory)
-        self.launched.append((self.process, os.environ.get("PYTEST_CURRENT_TEST")))
 
     def start(self):
         self.launch()
