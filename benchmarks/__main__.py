@@ -14,6 +14,7 @@ NAMES = (
     "scale",
     "isolation",
     "many_jobs",
+    "failover",
     "steps",
     "stalls",
     "diagnosis",

@@ -25,6 +25,12 @@ def raise_open_file_limit() -> int:
     return limit
 
 
+def rest_request(job: str, name: str, route: str, **fields: Any) -> bytes:
+    body = json.dumps({"replica_id": name, **fields})
+    head = f"POST /v1/jobs/{job}/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n{body}".encode()
+
+
 class Caller:
     def __init__(self, port: int, job: str, name: str) -> None:
         self.socket = socket.create_connection(("127.0.0.1", port), PATIENCE_S)
@@ -49,9 +55,7 @@ class RestCaller(Caller):
     _partial = b""
 
     def request(self, route: str, **fields: Any) -> bytes:
-        body = json.dumps({"replica_id": self.name, **fields})
-        head = f"POST /v1/jobs/{self.job}/{route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
-        return f"{head}\r\n\r\n{body}".encode()
+        return rest_request(self.job, self.name, route, **fields)
 
     def quorum_request(self, step: int) -> bytes:
         return self.request("quorum", step=step, store_address=f"{self.name}.trainers.example:29500", timeout_s=100)

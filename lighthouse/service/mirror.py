@@ -20,6 +20,7 @@ from lighthouse.core.rules import history, store_loss
 from lighthouse.core.rules.schedule import Schedule, poll_ms
 from lighthouse.core.views import signals
 from lighthouse.service.health import Health
+from lighthouse.service.pauses import Pauses
 from lighthouse.store import rows
 from lighthouse.store.base import Store, Synced, Turn, Write, precedes
 
@@ -42,7 +43,9 @@ class Observer(Protocol):
 
 
 class Mirror:
-    def __init__(self, name: str, store: Store, policy: Policy, observer: Observer, health: Health) -> None:
+    def __init__(
+        self, name: str, store: Store, policy: Policy, observer: Observer, health: Health, pauses: Pauses
+    ) -> None:
         self.job = Job(name, policy, self._note_change)
         self.schedule = Schedule()
         # For the runner, which empties them: replicas whose waiting callers, and whose streams, may have news.
@@ -52,6 +55,7 @@ class Mirror:
         self._store = store
         self._observer = observer
         self._health = health
+        self._pauses = pauses
         self._reached = (-1.0, 0)
         self._cursor = ""
         self._deferred = False
@@ -170,6 +174,7 @@ class Mirror:
         # The store notices an outage only if a sync comes later than promised, and an idle job promises rare syncs.
         # So this instance's own last outage counts too.
         job.resumed_ms = max(synced.resumed_ms, self._reached_ms())
+        job.backlog_ms = self._pauses.backlog_ms()
         return applied
 
     def _reached_ms(self) -> int:

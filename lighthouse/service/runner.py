@@ -22,13 +22,12 @@ from lighthouse.core.views.reasons import CallerReasons
 from lighthouse.core.views.signals import Signal
 from lighthouse.service.health import Health
 from lighthouse.service.mirror import Command, Mirror
+from lighthouse.service.pauses import Pauses
 from lighthouse.store.base import JobDamaged, StoreRefused, StoreUnavailable
 
 logger = logging.getLogger("lighthouse")
 
 BATCH_SIZE = 1024  # Bounds how long one job keeps the event loop from the others.
-_CROWDED = BATCH_SIZE // 4  # A batch this large is a sign that more calls lie unread in the sockets.
-_CALM_BATCHES = 3  # In a row, to end a backlog. It takes a call some turns of the event loop to reach the queue.
 _RETRY_S = 0.2
 _DAMAGED_RETRY_S = 5.0
 
@@ -79,7 +78,7 @@ def _no_reply(outcome: Any) -> None:
 
 
 class Runner:
-    def __init__(self, mirror: Mirror, health: Health) -> None:
+    def __init__(self, mirror: Mirror, health: Health, pauses: Pauses) -> None:
         self.mirror = mirror
         self.job = mirror.job
         self.queue: deque[tuple[Command, _Reply]] = deque()
@@ -87,6 +86,7 @@ class Runner:
         self.streams: dict[str, list[Stream]] = {}
         self.damage: str | None = None  # Why the last batch failed, if the fault lies with the job's rows.
         self._health = health
+        self._pauses = pauses
         self._reasons = CallerReasons()
         self._failures = 0  # Batches that have failed in a row.
         self._hung_up: list[Waiter] = []  # Callers that hung up in an outage, to be withdrawn after it.
@@ -94,8 +94,6 @@ class Runner:
         self._woken = asyncio.Event()
         self._pushed = mirror.signal
         self._refreshed_ms = 0
-        self._crowded_at = 0.0
-        self._calm_batches = _CALM_BATCHES
 
     def wake(self) -> None:
         self._woken.set()
@@ -170,7 +168,6 @@ class Runner:
                 else:
                     self._resume()
                     batch = [self.queue.popleft() for _ in range(min(len(self.queue), BATCH_SIZE))]
-                    self._note_backlog(len(batch))
                     await self._serve(batch)
                     batch = []
                 if not self.job.exists and not (self.queue or self.waiters or self.streams or self.damage):
@@ -182,24 +179,21 @@ class Runner:
             self.end_streams(stopped)
 
     async def _serve(self, batch: list[tuple[Command, _Reply]]) -> None:
+        crowded = bool(self.queue)
+        self._pauses.crowded_jobs += crowded
         try:
             outcomes = await self.mirror.transact([command for command, _ in batch])
         except Exception as error:
             self._failures += 1
             self._fail(batch, self._report(error))
             return
+        finally:
+            self._pauses.crowded_jobs -= crowded
         self._failures, self.damage = 0, None
         for (_, reply), outcome in zip(batch, outcomes, strict=True):
             reply(outcome)
         self._answer_waiters()
         self._push_signals()
-
-    def _note_backlog(self, batch_size: int) -> None:
-        now = self._loop.time()
-        if self._calm_batches >= _CALM_BATCHES:
-            self._crowded_at = now
-        self._calm_batches = 0 if batch_size >= _CROWDED else self._calm_batches + 1
-        self.job.backlog_ms = round(1000 * (now - self._crowded_at))
 
     def _resume(self) -> None:
         hung_up, self._hung_up = self._hung_up, []

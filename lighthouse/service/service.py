@@ -331,8 +331,8 @@ class Service:
                 raise Refusal("too_many_jobs", f"this service has {len(self._counted)} jobs, which is the limit")
             self._counted.add(job)
         if runner is None:
-            mirror = Mirror(job, self.store, self.policy, self.observer, self._health)
-            runner = self.runners[job] = Runner(mirror, self._health)
+            mirror = Mirror(job, self.store, self.policy, self.observer, self._health, self._pauses)
+            runner = self.runners[job] = Runner(mirror, self._health, self._pauses)
             self._spawn(self._serve(runner))
         return runner
 

@@ -19,18 +19,6 @@ def test_silence_breaks_the_quorum_though_nobody_asks():
     assert story.signal.broken and story.roles == {"a": "training", "b": "dead"}
 
 
-@pytest.mark.parametrize(("backlog_s", "timeout_s"), [(2, 7), (60, 15)])
-def test_a_backlog_at_the_instance_stretches_the_timeout_up_to_threefold(backlog_s, timeout_s):
-    story = Story()
-    story.gather("a b", 0)
-    story.keep_beating("a", 3)
-    story.job.backlog_ms = 1000 * backlog_s
-    story.wait(timeout_s - 0.001)
-    assert not story.signal.broken
-    story.wait(0.001)
-    assert story.roles["b"] == "dead"
-
-
 @pytest.mark.parametrize("announced", [True, False])
 def test_only_an_unannounced_leave_aborts_a_collective(announced):
     story = Story()

@@ -9,7 +9,7 @@ import pytest
 from lighthouse.core.model.calls import Leave
 from lighthouse.core.model.job import Policy
 from lighthouse.core.views import status
-from lighthouse.service.runner import BATCH_SIZE, Runner
+from lighthouse.service.runner import Runner
 from lighthouse.service.service import Limits, Service
 from lighthouse.store.memory import Memory, MemoryStore
 from tests.service.callers import Link, beat, configure, has_role, refusal, request, roles, until
@@ -54,18 +54,6 @@ async def test_a_stream_hears_of_a_death_on_another_instance(start, connect, job
             assert not stream.signal.job.broken
         await until(lambda: stream.signal.job.broken)
     assert (await roles(first, job))["b"] == "dead"
-
-
-async def test_a_backlog_is_noted_while_it_lasts(start, job):
-    service = await start(Link(MemoryStore(Memory()), delay_s=0.005))
-    await configure(service, job)
-    runner = service.runners[job]
-
-    def backlog():
-        return runner.submit(lambda job, now_ms: job.backlog_ms)
-
-    assert max(await asyncio.gather(*(backlog() for _ in range(3 * BATCH_SIZE)))) >= 5
-    assert [await backlog() for _ in range(5)][-1] == 0
 
 
 @pytest.mark.parametrize("filed", [True, False], ids=["after filing", "in the queue"])

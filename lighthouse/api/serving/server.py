@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+
+from lighthouse.api.serving.acceptor import Acceptor
 
 logger = logging.getLogger("lighthouse")
 
@@ -134,11 +137,19 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._request_timeout_s = request_timeout_s
         self._fast = fast
+        self._acceptors: list[Acceptor] = []
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are left to the caller, which drains first."""
         yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([] if self._fast else sockets)
+        if self._fast:
+            connection: Callable[..., asyncio.Protocol] = self._fast
+            protocol = functools.partial(connection, self.config, self.server_state, {})
+            self._acceptors = [Acceptor(listener, protocol, self.config.ssl) for listener in sockets or ()]
 
     async def main_loop(self) -> None:
         sweeper = asyncio.create_task(self._drop_slow_callers())
@@ -146,6 +157,8 @@ class HttpServer(uvicorn.Server):
             await super().main_loop()
         finally:
             sweeper.cancel()
+            for acceptor in self._acceptors:
+                acceptor.close()
 
     async def _drop_slow_callers(self) -> None:
         interval_s = min(self._request_timeout_s, KEEP_ALIVE_S) / _SWEEPS_PER_TIMEOUT

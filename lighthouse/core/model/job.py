@@ -90,7 +90,7 @@ class Job:
         # What this instance knows of the store. The service keeps these current, and the rules only read them.
         self.synced_ms = 0  # Every write up to this time is in these rows.
         self.resumed_ms = 0  # When the last outage ended.
-        self.backlog_ms = 0  # For how long calls have been piling up at this instance.
+        self.backlog_ms = 0  # How long this instance has lately been too busy to hear its callers.
         self.store_born_ms = 0  # When the store last turned up empty.
 
     @property

@@ -2,6 +2,7 @@
 
 Invariants:
 - After an outage, nobody is declared dead before they have had a full heartbeat timeout to call in.
+- The time for which this instance was too busy to hear a replica is not held against that replica.
 - A wrong suspicion may cost a heal, never correctness: a step needs every member of its quorum.
 """
 
@@ -75,8 +76,7 @@ def silent_since_ms(beat: Beat, resumed_ms: int) -> int:
 
 def sweep(job: Job, now_ms: int) -> int:
     """Apply every deadline that has passed, and return the next. O(N)."""
-    timeout_ms, resumed_ms = job.settings.heartbeat_timeout_ms, job.resumed_ms
-    timeout_ms += min(job.backlog_ms, 2 * timeout_ms)  # A heartbeat may be waiting in our own queue.
+    timeout_ms, resumed_ms = job.settings.heartbeat_timeout_ms + job.backlog_ms, job.resumed_ms
     keep_ms = max(round(job.policy.replica_ttl_s * 1000), job.settings.progress_grace_ms)
     closed: list[str] = []
     due_ms = NEVER
@@ -114,6 +114,7 @@ def _find_disconnected(job: Job, now_ms: int, closed: list[str]) -> int:
     grace_ms, due_ms = stream_grace_ms(job), NEVER
     if len(job.live) == 1 and job.sitting:  # Nobody waits for a lone member, so it may outlast a proxy's restart.
         grace_ms = max(grace_ms, min(_LONE_GRACE_MS, job.settings.heartbeat_timeout_ms * 3 // 5))
+    grace_ms += job.backlog_ms  # A caller hangs up on a stream that is slow to open.
     overdue = []
     for name in closed:
         closed_ms = job.replicas[name].stream_closed_ms or 0
