@@ -1,6 +1,7 @@
 """Tokens, the results of actions, long lists, and the pages that a newcomer sees first."""
 
 import json
+from urllib.parse import quote
 
 from playwright.sync_api import expect
 
@@ -155,12 +156,38 @@ def test_the_api_page_explains_every_route_and_its_examples_work(page, serve, pa
     check_both_widths(page, "docs")
 
 
-def test_a_damaged_job_is_listed_in_red(page, serve, tmp_path):
+def test_a_damaged_job_is_shown_in_red_and_deleted_once_though_an_answer_is_lost(page, serve, tmp_path):
     with RedisServer(tmp_path) as redis, redis.client() as client:
-        server = serve(redis_url=redis.url)
-        server.http.post("/v1/jobs/j/heartbeat", json={"replica_id": "a", "step": 0}).raise_for_status()
-        server.kill()
-        client.set("lighthouse:v1:{j}:head", "another program's")
-        page.goto(server.start().url)
+        server = serve(redis_url=redis.url, env=TOKENS)
+        server.http.headers["Authorization"] = "Bearer plain"
+        client.hset(f"lighthouse:v1:{{{quote(MARKUP, safe='')}}}:rows", "meta:", "{}")
+        client.set(f"lighthouse:v1:{{{quote(MARKUP, safe='')}}}:head", "another program's")
+        page.goto(server.url)
+        answer(page, "a token is needed", "plain")
         expect(page.locator("#job-rows .bad")).to_have_text("Damaged")
-        expect(page.locator("#job-rows")).to_contain_text("job j is damaged")
+        check_both_widths(page, "damaged-list")
+        page.get_by_role("link", name=MARKUP).click()
+        expect(page.locator("#reason.bad")).to_contain_text(f"Damaged: job {MARKUP} is damaged")
+        expect(page.locator("#advice .command")).to_contain_text(f"lighthouse delete --url {server.url} '{MARKUP}'")
+        expect(page.locator("#facts")).to_be_hidden()
+        check_both_widths(page, "damaged")
+
+        keys = []
+
+        def lose_the_first_answer(route):
+            if route.request.method != "DELETE" or route.request.headers["authorization"] != "Bearer admin":
+                return route.continue_()
+            keys.append(route.request.headers["idempotency-key"])
+            response = route.fetch()
+            if len(keys) > 1:
+                return route.fulfill(response=response)
+            server.http.put(f"/v1/jobs/{MARKUP}").raise_for_status()  # A replica brings the job back.
+            return route.abort()
+
+        page.route("**/v1/jobs/*", lose_the_first_answer)
+        press(page, page.get_by_role("button", name="Delete the job"))
+        answer(page, "needs the admin token", "admin")
+        expect(page.locator("#outcome")).to_contain_text(f"Done: job {MARKUP} was deleted")
+        expect(row_of(page, MARKUP)).to_contain_text("Idle")
+        assert len(keys) == 2 and len(set(keys)) == 1
+        page.unroute_all(behavior="ignoreErrors")

@@ -2,6 +2,8 @@
 // One that is `harsh` may lose work, so its button does not invite a click.
 
 const RESULT_SHOWN_MS = { good: 5000, bad: 15_000 };
+const ORDER_TRIES = 3;
+const ORDER_PAUSE_MS = 1000;
 let resultTimer;
 
 function showResult(text, tone) {
@@ -14,11 +16,26 @@ function showResult(text, tone) {
   resultTimer = setTimeout(showResult, RESULT_SHOWN_MS[tone]);
 }
 
-async function carryOut({ label, question, path, body, method, result }) {
+// Every try has the same key, so the order acts once, whether this page, the browser or a proxy sends it again.
+async function sendOrder({ path, body, method = "POST" }) {
+  const key = crypto.getRandomValues(new Uint32Array(4)).join("-"); // randomUUID is missing over plain HTTP.
+  for (let tries = 1; ; tries++) {
+    try {
+      return await call(path, body, method, { "Idempotency-Key": key });
+    } catch (error) {
+      if (!["no_answer", "unavailable", "draining"].includes(error.code)) throw error;
+      if (tries === ORDER_TRIES) throw new Error(`${error.message} (It may have acted: see the events before you try again.)`);
+    }
+    await new Promise((resolve) => setTimeout(resolve, ORDER_PAUSE_MS));
+  }
+}
+
+async function carryOut(action) {
   try {
-    await ask(label, element("p", "", question));
-    const answer = await call(path, body, method);
-    showResult(result ?? answer.detail, "good");
+    await ask(action.label, element("p", "", action.question));
+    const answer = await sendOrder(action);
+    action.afterwards?.();
+    showResult(action.result ?? answer.detail, "good");
   } catch (error) {
     if (!(error instanceof Cancelled)) showResult(error.message, "bad");
   }
@@ -61,4 +78,17 @@ const resetAction = (job) => ({
   body: {},
   harsh: true,
   command: cliCommand("reset", job.job),
+});
+
+const deleteAction = (name) => ({
+  label: "Delete the job",
+  question: `Delete all that the lighthouse has of ${name}? Checkpoints stay, and running replicas bring the job back.`,
+  path: jobPath(name),
+  method: "DELETE",
+  harsh: true,
+  command: cliCommand("delete", name),
+  afterwards() {
+    history.replaceState(null, "", "#");
+    navigate();
+  },
 });

@@ -101,8 +101,14 @@ function adviceFor(job) {
   return job.replicas.filter((each) => each.slow_ratio).slice(0, 3).map((each) => stragglerAdvice(job, each));
 }
 
-function showState(job) {
-  const [title, tone, detail] = stateOf(job);
+const showState = (job) => showHeadline(stateOf(job), adviceFor(job));
+
+function showDamage(name, detail) {
+  const text = "Every call to this job is refused until it is deleted. No other job is affected.";
+  showHeadline(["Damaged", "bad", detail], [{ text, action: deleteAction(name) }]);
+}
+
+function showHeadline([title, tone, detail], allAdvice) {
   byId("reason").className = `banner ${tone}`;
   put(byId("reason-title"), `${title}:`);
   put(byId("reason-detail"), detail);
@@ -114,7 +120,7 @@ function showState(job) {
     if (commandOf(advice)) item.append(commandView(commandOf(advice)));
     return item;
   };
-  const advice = adviceFor(job).map((each, index) => ({ ...each, key: `${index} ${commandOf(each)}` }));
+  const advice = allAdvice.map((each, index) => ({ ...each, key: `${index} ${commandOf(each)}` }));
   syncRows(byId("advice"), advice, (each) => each.key, create, ([sentence], { text, action }, item) => {
     put(sentence, text);
     item.action = action;

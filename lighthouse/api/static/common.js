@@ -24,6 +24,8 @@ const button = (label, onclick, className) => Object.assign(element("button", cl
 
 class Cancelled extends Error {}
 
+const failure = (message, code) => Object.assign(new Error(message), { code });
+
 // A modal question. Only its submit button resolves it: Esc and Cancel reject it, whatever has been typed.
 function ask(label, ...content) {
   return new Promise((resolve, reject) => {
@@ -60,22 +62,23 @@ function askForToken(key, why, typedBefore) {
 }
 
 // Changes use a token of their own, since they may need the admin's.
-async function call(path, body, method = body ? "POST" : "GET") {
-  const key = body ? ADMIN_TOKEN : TOKEN;
+async function call(path, body, method = "GET", headers = {}) {
+  const key = method === "GET" ? TOKEN : ADMIN_TOKEN;
   const stored = () => sessionStorage.getItem(key) ?? sessionStorage.getItem(TOKEN);
   for (let typed = false; ; typed = true) {
     const token = stored();
     const response = await fetch(base + path, {
       method,
       body: body && JSON.stringify(body),
-      headers: { "X-Lighthouse-Page": "1", ...(token && { Authorization: `Bearer ${token}` }) },
+      headers: { ...headers, "X-Lighthouse-Page": "1", ...(token && { Authorization: `Bearer ${token}` }) },
       signal: AbortSignal.timeout(10_000),
-    }).catch(() => Promise.reject(new Error("The lighthouse does not answer.")));
-    const answer = await response.json().catch(() => ({ detail: `The lighthouse answered ${response.status}.` }));
+    }).catch(() => Promise.reject(failure("The lighthouse does not answer.", "no_answer")));
+    const unread = { detail: `The lighthouse answered ${response.status}.`, code: "no_answer" }; // A proxy's page.
+    const answer = await response.json().catch(() => unread);
     if (response.ok) return answer;
-    if (response.status !== 401 && !(response.status === 403 && token)) throw new Error(answer.detail);
+    if (response.status !== 401 && !(response.status === 403 && token)) throw failure(answer.detail, answer.code);
     if (token !== stored()) continue; // Another token was typed while this call was on its way.
-    if (body) sessionStorage.removeItem(key);
+    if (key === ADMIN_TOKEN) sessionStorage.removeItem(key);
     await askForToken(key, answer.detail, typed);
   }
 }

@@ -67,8 +67,14 @@ async function load(name) {
   if (!name) return showJobs.bind(null, await call("/v1/jobs"));
   const filter = byId("filter").value.trim().toLowerCase();
   const paths = [`?limit=${filter ? 1_000_000 : rowLimit}`, "/steps", "/events?limit=500"];
-  const [job, { steps }, { events }] = await Promise.all(paths.map((path) => call(jobPath(name) + path)));
+  const answers = await Promise.all(paths.map((path) => call(jobPath(name) + path))).catch((error) => {
+    if (error.code !== "damaged_job") throw error;
+    return error;
+  });
   return () => {
+    byId("details").hidden = answers instanceof Error;
+    if (answers instanceof Error) return showDamage(name, answers.message);
+    const [job, { steps }, { events }] = answers;
     showState(job);
     showFacts(job);
     showStacks(job.stacks);
