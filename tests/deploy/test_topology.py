@@ -49,6 +49,18 @@ def failures(stack, job):
     return [event["detail"] for event in stack.events(job) if event["kind"] == "failure"]
 
 
+def test_a_job_of_one_replica_outlasts_a_restart_of_the_proxy(stack, job):
+    [member] = seat(stack, job, 1)
+    stack.proxy.kill()
+    time.sleep(0.5)  # The length of the fault.
+    stack.proxy.start()
+    time.sleep(6)  # Past the stream's grace and the heartbeat timeout, so that any eviction has come.
+    assert failures(stack, job) == [] and role(stack, job) == "training"
+
+    member.heartbeats.stop()  # Only a stream that was reopened can close.
+    assert "lost its connection" in wait_until(lambda: failures(stack, job), "the death to be seen")[0]
+
+
 def test_a_frozen_instance_gets_nobody_evicted(stack, job):
     seat(stack, job, 16)
     stack.instances[0].freeze()
