@@ -43,7 +43,7 @@ class Connection(HttpToolsProtocol):
 
     def answer(self, body: bytes) -> bool:
         cycle = self.cycle
-        if self.pipeline or self._lost or self.flow.write_paused or not cycle.keep_alive:
+        if self._lost or self.pipeline or self.flow.write_paused or not cycle.keep_alive:
             return False
         cycle.response_started = cycle.response_complete = True
         self.transport.write(_ANSWER % (len(body), body))
@@ -54,6 +54,10 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._lost = True
+        # These refer back to the connection, which would then wait for a full garbage collection, and those are rare.
+        self._unset_keepalive_if_required()
+        self.pipeline.clear()
+        self.cycle = self.scope = None  # type: ignore[assignment]
         if self._held is not None:
             self._held.cancel()
 
