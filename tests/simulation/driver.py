@@ -85,7 +85,7 @@ class Rank:
     async def pause(self, longest_s):
         await self.world.loop.sleep(self.world.chance.uniform(0.01, longest_s))
         await self.process.awake()
-        self.link.progress += 1
+        self.link.advance()
 
     def give_up(self, action):
         self.referee.give_up(self, action.why)
@@ -291,7 +291,7 @@ class Rank:
         else:
             self.apply_sums()
         self.memory, self.work = self.memory._replace(step=self.memory.step + 1), None
-        self.link.progress += 1
+        self.link.advance()
 
     def discard(self, action):
         self.work = None

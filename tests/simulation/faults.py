@@ -1,11 +1,6 @@
 """What can go wrong. Each fault takes the world and a process, and arranges its own end."""
 
-import contextlib
-
-from lighthouse.core.model.calls import Preempt
-from lighthouse.core.model.errors import Refusal
 from lighthouse_client.protocol.ballot import Stop
-from tests.simulation.servers import JOB
 
 WHIMS = ("discard", "discard", "break", "break in the step", "raise", "catch an error in the update")
 FINISHES = ("finish", "finish", "finish, commit and break", "commit, finish and break")
@@ -23,6 +18,12 @@ def _in_a_commit(kind):
     return isinstance(kind, tuple)
 
 
+def _let_collectives_end(process):
+    for rank in process.ranks:
+        if rank.seat:
+            rank.seat.group.finish()
+
+
 def _afflict(world, process, *counters, for_ever=False, for_s=None):
     def change(amount):
         process.troubled_at = world.loop.time()
@@ -30,9 +31,7 @@ def _afflict(world, process, *counters, for_ever=False, for_s=None):
             setattr(process, counter, getattr(process, counter) + amount)
         if amount < 0:
             world.note(f"* {process.name} is free of {counters}")
-            for rank in process.ranks:
-                if rank.seat:
-                    rank.seat.group.finish()
+            _let_collectives_end(process)
 
     world.note(f"* {process.name} {counters}")
     change(1)
@@ -66,12 +65,7 @@ def preempt(world, process):
 
 
 def preempt_the_job(world, process):
-    async def give_notice(service):
-        with contextlib.suppress(Refusal):
-            await service.preempt(JOB, Preempt())
-
-    if service := world.instances[0].service:
-        world.spawn(give_notice(service))
+    world.operator.does(world.operator.order("preemption"))
     world.later(2, world.start)
 
 
@@ -109,6 +103,36 @@ def freeze(world, process):
 
 def hang(world, process):
     _afflict(world, process, "hangs", for_ever=world.chance.random() < 0.3)
+
+
+def hang_everyone(world, process):
+    for each in [each for each in world.processes if each.alive]:
+        _afflict(world, each, "hangs", for_ever=True)
+
+
+def straggle(world, process):
+    """It stays slow. A newcomer may become the spare that takes its seat."""
+    world.note(f"* {process.name} straggles")
+    process.step_s = 3 * world.job.step_s
+    if world.chance.random() < 0.5:
+        world.start()
+
+
+def break_a_link(world, process):
+    """Two replicas reach the lighthouse, and all others, but not each other."""
+
+    def mend():
+        world.note(f"* {process.name} reaches {peer.name} again")
+        world.bad_links.remove(link)
+        world.links_mended_at.update(dict.fromkeys(link, world.loop.time()))
+        _let_collectives_end(process)
+
+    if peers := [each for each in world.processes if each.alive and each is not process]:
+        peer = world.chance.choice(peers)
+        world.note(f"* {process.name} cannot reach {peer.name}")
+        world.bad_links.append(link := {process, peer})
+        if world.chance.random() < 0.5:
+            world.later(_duration_s(world), mend)
 
 
 def partition(world, process):
@@ -193,6 +217,56 @@ def stop_an_instance(world, process):
     world.later(_duration_s(world), instance.start)
 
 
+def freeze_an_instance(world, process, *, for_s=None):
+    """One at a time, and at times in a call to the store. Returns it, if it has frozen at once."""
+    instance = world.chance.choice(world.instances)
+    if not instance.service or world.freezes_an_instance:
+        return None
+    instance.freezes_in_a_sync = True
+    if for_s or world.chance.random() < 0.5:
+        instance.freeze()
+    world.later(for_s or _duration_s(world), instance.thaw)
+    return instance.frozen_at and instance
+
+
+def _draw_order(world, process):
+    """Its kind, its replica, and what the operator does once it has been answered."""
+    kind = world.chance.choice(["reset", "reset", "drain", "kill", "preemption"])
+    if kind != "reset":
+        return kind, process.name, lambda: _replace(world, process)
+    if stopped := world.chance.random() < 0.5:  # The operator ends the old run first, or else resets it as it trains.
+        for each in world.processes:
+            each.exit()
+    return kind, None, lambda: [world.start() for _ in range(world.job.replicas if stopped else 1)]
+
+
+def give_an_order(world, process):
+    """Half of the time, the network loses and repeats calls meanwhile."""
+    if world.chance.random() < 0.5:
+        lose_and_repeat_calls(world, process)
+    world.operator.does(world.operator.order(*_draw_order(world, process)))
+
+
+def order_a_frozen_instance(world, process):
+    """The order fails over, and the job goes on. Then the first instance thaws, and reads it."""
+    if instance := freeze_an_instance(world, process, for_s=world.chance.uniform(3, 9)):
+        operator, order = world.operator, _draw_order(world, process)
+        operator.instance, keyed = world.instances.index(instance), world.chance.random() < 0.5
+        operator.does(operator.order(*order) if keyed else operator.order_without_a_key(instance, *order))
+
+
+def restore_an_old_snapshot(world, process):
+    """The job may have no replica by then, so that only the instances know how far it got."""
+
+    def crash_everyone():
+        for each in [each for each in world.processes if each.alive]:
+            each.exit()
+            world.later(world.chance.uniform(0.5, 4), world.start, each.name)
+
+    meanwhile = world.chance.choice([crash_everyone, _nothing])
+    world.operator.does(world.operator.restore_a_backup(world.chance.uniform(1, 5), meanwhile))
+
+
 def redis_outage(world, process, then=_nothing):
     def end():
         world.redis.outages -= 1
@@ -234,6 +308,8 @@ FAULTS = (
     *(join_for_a_few_steps, preempt_the_job, drift, break_the_disk, follow_a_whim, follow_a_whim, finish),
     *(restart_at_once, fork_the_history, cut_off_the_members, forget_a_job_that_is_cut_off),
     *(stop_an_instance, redis_outage, redis_loses_its_last_writes, redis_is_wiped, forget_the_job),
+    *(hang_everyone, straggle, break_a_link),
+    *(freeze_an_instance, give_an_order, order_a_frozen_instance, restore_an_old_snapshot),
 )
 
 

@@ -17,6 +17,8 @@ class Group:
         processes = [seat.process for seat in self.seats.values()]
         if self.size > 1 and self.quorum_id and any(process.isolations for process in processes):
             return
+        if self.world.bad_links and any(link.issubset(processes) for link in self.world.bad_links):
+            return
         for number in [number for number, launched in self.open.items() if len(launched) == self.size]:
             launched = self.open.pop(number)
             offers = [launched[rank][0] for rank in range(self.size)]

@@ -1,9 +1,11 @@
-"""A replica's contact with the lighthouse: calls that are tried again, heartbeats, and the stream."""
+"""A replica's contact with the lighthouse: calls that are tried again, heartbeats, the stream, and probes."""
 
+import asyncio
 import contextlib
 import itertools
+import math
 
-from lighthouse.core.model.calls import Heartbeat, Leave, QuorumRequest
+from lighthouse.core.model.calls import Heartbeat, Leave, Pulse, QuorumRequest, StepTimes
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.rules.quorum import Wait
 from lighthouse_client.messages import Signal
@@ -13,6 +15,8 @@ from tests.simulation.clock import settle
 from tests.simulation.servers import JOB, call
 
 POLL_S = 2.0
+PROBE_AFTER_S = 3.0
+PACE_AFTER = 3  # Steps. A real trainer takes nine, which few simulated ones get to do.
 ORDERS = {"drain": Stop.DRAINED, "preempt": Stop.PREEMPTED, "preempt_job": Stop.JOB_PREEMPTED}
 
 
@@ -22,6 +26,12 @@ class Link:
         self.signal, self.memory, self.sequence = None, {}, itertools.count(1)
         self.progress, self.healing, self.blocked_since = 0, False, None
         self.started, self.silent, self.poked, self.failures = False, False, None, 0
+        self.stream = None  # The number of its instance, and its task.
+        self.advanced_at, self.probing, self.pace = 0.0, None, None
+        self.asked_until = -math.inf
+
+    def advance(self):
+        self.progress, self.advanced_at = self.progress + 1, self.loop.time()
 
     async def configure(self):
         while not await self._call(lambda service: service.configure(JOB, self.world.settings), 1):
@@ -30,7 +40,7 @@ class Link:
     async def ask(self, action):
         """Yields why the lighthouse has the replica wait, or None if it could not be reached, and at last a quorum."""
         if not self.started:
-            self.started = True
+            self.started, self.advanced_at = True, self.loop.time()
             self.process.tasks += [self.world.spawn(self._beat()), self.world.spawn(self._listen())]
         fields = self._fields()
         body = QuorumRequest(
@@ -38,6 +48,7 @@ class Link:
             request_id=f"{self.process.incarnation}.{fields['sequence']}",
             protocol=VERSION,
             group_size=len(self.process.ranks),
+            store_address=self.process.incarnation,
             diverged=action.diverged,
             init_sync=action.init_sync,
             one_source=action.one_source,
@@ -47,7 +58,9 @@ class Link:
             timeout_s=POLL_S,
         )
         while True:
+            self.asked_until = math.inf
             outcome = await self._call(lambda service: service.quorum(JOB, body), POLL_S + 1, held=True)
+            self.asked_until = self.loop.time()
             if outcome is None or isinstance(outcome, Wait):
                 yield outcome and outcome.code
                 continue
@@ -85,19 +98,24 @@ class Link:
         }
 
     def _heartbeat(self):
-        seat = self.process.ranks[0].seat
+        process, seat = self.process, self.process.ranks[0].seat
+        if process.ranks[0].turns > PACE_AFTER and (self.pace is None or self.pace.computing_s != process.step_s):
+            self.pace = StepTimes(computing_s=process.step_s, waiting_s=0, longest_s=process.step_s)
         return Heartbeat(
             **self._fields(),
             progress=self.progress,
             healing=self.healing,
             blocked_s=0 if self.blocked_since is None else max(self.loop.time() - self.blocked_since, 0.001),
+            pace=self.pace,
+            idle_s=0 if process.idle_since is None else self.loop.time() - process.idle_since,
+            watched=self.world.job.heartbeats == 5,
             failed_quorum_id=seat.group.quorum_id if seat and seat.failed else None,
         )
 
-    async def _call(self, make, timeout_s, held=False):
+    async def _call(self, make, timeout_s, **manner):
         """None if it should be tried again."""
         try:
-            answer, self.failures = await call(self.process, make, timeout_s, held=held), 0
+            answer, self.failures = await call(self.process, make, timeout_s, **manner), 0
             return answer
         except Refusal as refusal:
             self.failures += 1
@@ -112,10 +130,19 @@ class Link:
     async def _beat(self):
         while not self.silent:
             body, self.poked = self._heartbeat(), self.loop.create_future()
-            if signal := await self._call(lambda service, body=body: service.heartbeat(JOB, body), 0.75):
+            began, number, patience_s = self.loop.time(), self.process.instance, 0.3 * self.world.heartbeat_timeout_s
+            if body.blocked_s and began > self.advanced_at + PROBE_AFTER_S and not self.probing:
+                self.probing = self.world.spawn(self._probe())
+                self.process.tasks.append(self.probing)
+            signal = await self._call(
+                lambda service, body=body: service.heartbeat(JOB, body), patience_s, heartbeat=True
+            )
+            if signal:
+                if self.stream and self.stream[0] != number == self.process.instance:
+                    self.stream[1].cancel()  # Its instance has stopped answering, and another has answered.
                 self._hear(signal)
                 interval_s = signal.job.heartbeat_timeout_s / self.world.job.heartbeats
-                self.loop.call_later(interval_s, settle, self.poked, None)
+                self.loop.call_later(max(began + interval_s - self.loop.time(), 0), settle, self.poked, None)
                 await self.poked
                 await self.process.awake()
 
@@ -131,7 +158,22 @@ class Link:
 
         while not self.silent:
             body = self._heartbeat()
-            await self._call(lambda service, body=body: relay(service, body), 600, held=True)
+            task = self.world.spawn(self._call(lambda service, body=body: relay(service, body), 600, held=True))
+            self.stream = (self.process.instance, task)
+            self.process.tasks.append(task)
+            await asyncio.wait([task])
+
+    async def _probe(self):
+        process, sender = self.process, {"replica_id": self.process.name, "incarnation": self.process.incarnation}
+        answer = await self._call(lambda service: service.pulse(JOB, Pulse(**sender)), 5)
+        if answer and answer.peers:
+            peers = {name: self.world.processes[int(address)] for name, address in answer.peers.items()}
+            missed = sorted(name for name, peer in peers.items() if not (peer.alive and process.reaches(peer)))
+            await self.loop.sleep(1.5 * bool(missed))
+            await process.awake()
+            await self._call(lambda service: service.pulse(JOB, Pulse(**sender, unreachable=missed)), 5)
+        await self.loop.sleep(0.5)
+        self.probing = None
 
     def _hear(self, signal):
         process, job = self.process, signal.job
@@ -140,6 +182,8 @@ class Link:
         self.signal = Signal(signal.as_of_ms, job.quorum_id, job.wanted, job.broken, 0, 0, 0, None, None, False)
         if job.memo:
             self.memory["memo"] = job.memo
-        if signal.order in ORDERS:
+        if signal.order == "kill":
+            process.exit()
+        elif signal.order in ORDERS:
             process.request_stop(ORDERS[signal.order])
         self.check_seats()

@@ -3,6 +3,7 @@
 Each also names the kind of job and the faults that need the rule, so that a few seeds show what it is for.
 """
 
+import asyncio
 import contextlib
 import dataclasses
 import sys
@@ -11,12 +12,15 @@ from typing import NamedTuple
 from unittest import mock
 
 from lighthouse.core.model import heal_plan
-from lighthouse.core.rules import history, liveness, quorum, rounds
-from lighthouse.store import memory
+from lighthouse.core.model.job import NEVER
+from lighthouse.core.rules import control, history, liveness, quorum, rounds, store_loss
+from lighthouse.core.rules.diagnosis import links, stragglers, suspicion
+from lighthouse.service.pauses import Pauses
+from lighthouse.store import base, memory
 from lighthouse_client.protocol import asking, local_steps, roll_call, saving, seating, trainer
 from lighthouse_client.protocol.schedule import Schedule
 from lighthouse_client.protocol.trainer import Weights
-from tests.simulation import faults
+from tests.simulation import faults, servers
 
 
 class Mutation(NamedTuple):
@@ -31,7 +35,9 @@ def under(*strikes, **fields):
     """A job that does not end, with one rank, gradient averaging and no checkpoints, unless `fields` say otherwise."""
     endless = {"total": None, "samples": None, "deals_data": False, "max_replicas": None, "min_replicas": 1}
     plain = {"ranks": 1, "local_steps": False, "save_every": 0, "warm_ups": 0, "update_reads_all": False}
-    return {**endless, **plain, "faults": strikes, "strikes": 3, "calm_commits": 2, **fields}
+    service = {"heartbeat_timeout_s": 2.5, "join_timeout_s": 3, "proxied": False}
+    remedies = {"replace_straggler_after_s": None, "exit_when_hung_s": None}
+    return {**endless, **plain, **service, **remedies, "faults": strikes, "strikes": 3, "calm_commits": 2, **fields}
 
 
 def always(value):
@@ -139,6 +145,63 @@ LIGHTHOUSE_RULES = {
     "a hung member is left behind": Mutation(liveness._find_hung_members, always(None), "progress", under(faults.hang)),
 }
 
+SERVICE_RULES = {
+    "an order leaves a receipt": Mutation(
+        control.once,
+        lambda rule, job, now_ms, receipt, act: rule(job, now_ms, None, act),
+        "acts once",
+        under(faults.give_an_order, strikes=1),
+    ),
+    "a thawed instance refuses orders": Mutation(
+        Pauses.check_order, always(None), "acts once", under(faults.order_a_frozen_instance, instances=2, strikes=1)
+    ),
+    "a newer copy is written back": Mutation(
+        base.precedes, always(False), "written back", under(faults.restore_an_old_snapshot, instances=1, strikes=1)
+    ),
+    "a copy that is replaced leaves its mark": Mutation(
+        store_loss.recall_copy, always(None), "restored", under(faults.restore_an_old_snapshot, instances=2, strikes=1)
+    ),
+    "the proxy passes a heartbeat on": Mutation(
+        servers.proxy_patience_s,
+        always(60),
+        "no false eviction",
+        under(faults.freeze_an_instance, instances=2, proxied=True, strikes=1),
+    ),
+    "deadlines go by the last reading of the store": Mutation(
+        liveness.sweep,
+        lambda rule, job, now_ms: rule(job, asyncio.get_running_loop().now_ms()),
+        "no false eviction",
+        under(faults.freeze_an_instance, instances=2, strikes=1),
+    ),
+}
+
+DIAGNOSIS_RULES = {
+    "a frozen member fails before the timeout": Mutation(
+        suspicion._find_frozen,
+        always(NEVER),
+        "progress",
+        under(faults.freeze, heartbeat_timeout_s=None, step_s=0.2, calm_commits=7, strikes=1, recovery_s=4.2),
+    ),
+    "an idle member fails before the timeout": Mutation(
+        suspicion._find_hung,
+        always(None),
+        "progress",
+        under(faults.hang, join_timeout_s=None, calm_commits=7, strikes=1, recovery_s=18),
+    ),
+    "the status says that all hang": Mutation(
+        suspicion.all_hang, always(False), "progress", under(faults.hang_everyone, strikes=1, recovery_s=30)
+    ),
+    "a bad link sets a member aside": Mutation(
+        links.sweep, always(None), "progress", under(faults.break_a_link, strikes=1, recovery_s=20)
+    ),
+    "a straggler gives its seat to a spare": Mutation(
+        stragglers.sweep,
+        always(None),
+        "progress",
+        under(faults.straggle, replicas=3, max_replicas=2, replace_straggler_after_s=1, calm_commits=7, recovery_s=20),
+    ),
+}
+
 TRAINER_RULES = {
     "local steps before the first sync are kept": Mutation(
         asking.has_local_steps_only,
@@ -189,14 +252,16 @@ TRAINER_RULES = {
         under(faults.split_a_roll_call, local_steps=True, ranks=2, replicas=1, strikes=1),
     ),
 }
-MUTATIONS = LIGHTHOUSE_RULES | TRAINER_RULES
+MUTATIONS = LIGHTHOUSE_RULES | SERVICE_RULES | DIAGNOSIS_RULES | TRAINER_RULES
 
 
 @contextlib.contextmanager
 def applied(mutation):
     """Put the stand-in wherever the product has the rule's name, since some modules import it."""
     rule, name = mutation.rule, mutation.rule.__name__
-    homes = [module for path, module in sys.modules.items() if path.startswith("lighthouse")]
+    homes = [module for path, module in sys.modules.items() if path.startswith(("lighthouse", "tests.simulation"))]
+    if owner := rule.__qualname__.rpartition(".")[0]:  # A method.
+        homes = [getattr(sys.modules[rule.__module__], owner)]
     with contextlib.ExitStack() as stack:
         for module in (module for module in homes if vars(module).get(name) is rule):
             stack.enter_context(mock.patch.object(module, name, lambda *arguments: mutation.broken(rule, *arguments)))

@@ -19,7 +19,7 @@ class Process:
         # How many faults of each kind are on it. A cut is from the lighthouse, and an isolation from its peers.
         self.freezes = self.hangs = self.cuts = self.isolations = self.disk_faults = 0
         self.troubled_at = world.loop.time()
-        self.stops_when_odd = False
+        self.stops_when_odd, self.idle_since = False, None
         self.step_s = world.job.step_s * (world.chance.choice([0.5, 1, 1, 2]) if world.job.config.local_steps else 1)
         self.whims = {}  # What the script does out of the ordinary, by how many steps it has been given.
         self.link = Link(self)
@@ -46,6 +46,9 @@ class Process:
     def catching_up(self):
         return not self.sound and isinstance(self.ranks[0].trainer.awaiting, FOLLOWING)
 
+    def reaches(self, peer):
+        return not (self.isolations or peer.isolations or {self, peer} in self.world.bad_links)
+
     def exit(self):
         self.alive = False
         for rank in self.ranks:
@@ -62,9 +65,23 @@ class Process:
     def plan(self, whim):
         self.whims[max(rank.turns for rank in self.ranks) + 1] = whim
 
-    async def awake(self, *, hangs=False):
-        while self.alive and (self.freezes or (hangs and self.hangs)):
+    async def awake(self):
+        while self.alive and self.freezes:
             await self.world.next_mending()
+
+    async def _hang(self):
+        since = self.idle_since = self.idle_since or self.world.loop.time()
+        if limit_s := self.world.job.exit_when_hung_s:
+            self.world.loop.call_later(limit_s, self._restart_if_hung, since)
+        while self.alive and (self.hangs or self.freezes):
+            await self.world.next_mending()
+        self.idle_since = None
+
+    def _restart_if_hung(self, since):
+        if self.alive and self.idle_since == since and not self.freezes:
+            self.world.note(f"{self.name} hangs, and exits")
+            self.exit()
+            self.world.start(self.name)
 
     async def _run_script(self, rank):
         await self.link.configure()
@@ -85,7 +102,9 @@ class Process:
             rank.turns += 1
             whim = self.whims.get(rank.turns)
             await self.world.loop.sleep(self.step_s)
-            await self.awake(hangs=True)
+            await self.awake()
+            if self.hangs:
+                await self._hang()
             if whim in ("break in the step", "raise"):
                 return whim != "raise"
             rank.finishing |= last and whim in ("finish", "finish, commit and break")

@@ -1,10 +1,14 @@
 """The invariants. The referee knows what really descends from what, and reads every write that reaches the store."""
 
+from collections import Counter
+
 from lighthouse.core.model.records import INITIAL, StateId
 from lighthouse.store import rows
 from lighthouse_client.protocol import actions
 from tests.simulation.groups import Group
 from tests.simulation.states import State
+
+EVICTIONS = ("no heartbeat", "no progress", "was silent", "stood idle", "lost its connection")
 
 
 class Violation(AssertionError):
@@ -27,10 +31,23 @@ class Referee:
         self.finished = self.disk_failed = False
         self.failures, self.failures_before = 0, {}
         self.merged_at = {}  # Under DiLoCo, the script's step at which each state was made.
+        self.orders_given, self.orders_done = Counter(), Counter()
+        self.store_losses = self.turning_points = 0  # The second counts new quorums and resets.
+        self.aside = set()  # The replica ids that have been set aside with cause.
+        self.holders = {}  # By replica id, the process that the store has under it.
 
     def note_amnesia(self, still_known):
         self.known, self.amnesia_ms = still_known, self.world.loop.now_ms()
+        self.store_losses += 1
         self.rounds.clear()
+        self.orders_done.clear()  # An order that is lost with its receipt may be carried out anew.
+
+    def check_restored(self, before, after, *, whole):
+        """Each is a high-water mark and the events and samples. `whole`: no other instance can have written first."""
+        old, new = (self.states.get(mark, State()) for mark, _ in (before, after))
+        self.require(old is new or not _beats(old, new), "restored", f"the mark falls from {old.id} to {new.id}")
+        self.require(not whole or after[1] >= before[1], "written back", "the instance's newer copy is dropped")
+        self.known.add(old.id)
 
     def require(self, condition, invariant, detail):
         if not condition:
@@ -129,27 +146,47 @@ class Referee:
         return tuple(sample for sample in dealt if sample not in dropped) + parent.samples[len(dealt) :]
 
     def read_write(self, write):
-        records = [(kind, record) for (kind, _), record in rows.decode(write.rows).items() if record is not None]
+        records = []
+        for (kind, name), record in rows.decode(write.rows).items():
+            if record is not None:
+                records.append((kind, record))
+                if kind == "replica":
+                    self.holders[name] = self.world.processes[int(record.incarnation)]
         events = [] if write.restores else [record for kind, record in records if kind == "event"]
         for event in events:
-            self.world.note(f"{event.kind}: {event.detail}")
-            if event.kind == "left":  # Its last state may be written off in this very write.
-                gone = [each for each in self.world.processes if each.name == event.replica_id and each.link.silent]
-                self.known.update(each.state.id for each in gone[-1:] if each.state.id.step == event.step)
-            if event.kind == "reset":
-                self.reset_ms = event.at_ms
-                self.rounds.clear()
-            if event.kind == "failure" and ("no heartbeat" in event.detail or "no progress" in event.detail):
-                victims = [each for each in self.world.processes if each.name == event.replica_id and each.link.started]
-                excused = "no progress" in event.detail and victims[-1].disk_faults
-                self.require(excused or not self.world.untroubled(victims[-1]), "no false eviction", event.detail)
-            self.failures += event.kind == "failure"
+            self._read_event(event)
         self.known.update([record.state for kind, record in records if kind == "beat"])
         for kind, quorum in records:
             if kind == "quorum" and not write.restores:
                 rebuilt = " ".join(event.detail for event in events if event.kind == "recovered")
                 if f"quorum {quorum.quorum_id} " not in rebuilt:
                     self._judge(quorum, {event.kind for event in events})
+
+    def _read_event(self, event):
+        world, kind = self.world, event.kind
+        world.note(f"{kind}: {event.detail}")
+        process = self.holders.get(event.replica_id)
+        if kind in ("reset", "drain", "kill", "preemption"):
+            self.orders_done[kind] += 1
+            self.require(self.orders_done[kind] <= self.orders_given[kind], "acts once", event.detail)
+        if kind == "left":  # Its last state may be written off in this very write.
+            gone = [each for each in world.processes if each.name == event.replica_id and each.link.silent]
+            self.known.update(each.state.id for each in gone[-1:] if each.state.id.step == event.step)
+        elif kind == "reset":
+            self.reset_ms = event.at_ms
+            self.rounds.clear()
+        elif kind == "failure" and any(words in event.detail for words in EVICTIONS):
+            excused = "no progress" in event.detail and (process.disk_faults or world.froze_its_request(process))
+            self.require(excused or not world.untroubled(process), "no false eviction", event.detail)
+        elif kind == "set_aside":
+            slow = process.step_s >= 1.4 * min(each.step_s for each in world.processes)
+            cause = slow if "computes" in event.detail else world.was_out_of_reach(process)
+            self.require(cause, "no false eviction", event.detail)
+            self.aside.add(event.replica_id)
+        elif kind == "readmitted":
+            self.aside.discard(event.replica_id)
+        self.failures += kind == "failure"
+        self.turning_points += kind in ("quorum", "reset")
 
     def _judge(self, quorum, event_kinds):
         members = [(member.replica_id, member.incarnation) for member in quorum.members]

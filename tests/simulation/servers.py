@@ -1,15 +1,19 @@
 """The real service and in-process store, behind a network that delays, loses and repeats."""
 
+import asyncio
+import contextvars
 import copy
 import dataclasses
+import math
 
 from lighthouse.core.model.errors import Refusal
 from lighthouse.service.service import Service
 from lighthouse.store.base import StoreUnavailable
 from lighthouse.store.memory import Memory, MemoryStore
-from tests.simulation.clock import settle
+from tests.simulation.clock import OWNER, settle
 
 JOB = "simulated"
+MARKED_DOWN_S = 4.5  # How long the proxy's checks take to find a frozen instance.
 
 
 class Redis:
@@ -44,11 +48,15 @@ class Redis:
 class Connection(MemoryStore):
     """One instance's way to Redis."""
 
-    def __init__(self, world):
-        super().__init__(world.redis.memory)
-        self.world, self.severed = world, False
+    def __init__(self, instance):
+        super().__init__(instance.world.redis.memory)
+        self.instance, self.world, self.severed = instance, instance.world, False
 
     async def sync(self, job, cursor, write, promise_ms):
+        if freezes := self.instance.freezes_in_a_sync:
+            self.instance.freeze()
+        if freezes and self.world.chance.random() < 0.5:  # Before the call has gone out, or else before the answer.
+            await asyncio.sleep(0)
         self._check()
         synced = await super().sync(job, cursor, write, promise_ms)
         if synced.written:
@@ -78,15 +86,35 @@ class Instance:
     def __init__(self, world):
         self.world, self.service, self.task = world, None, None
         self.calls = {}  # Each task that serves a call, and where its answer goes.
+        self.frozen_at, self.thawed_at, self.freezes_in_a_sync = None, -math.inf, False
+        self._context = contextvars.Context()
+        self._context.run(OWNER.set, self)
 
     def start(self):
-        self.task = self.task or self.world.loop.create_task(self._live())
+        self.task = self.task or self.world.loop.create_task(self._live(), context=self._context)
 
     async def _live(self):
-        async with Service(Connection(self.world), observer=Quiet()) as self.service:
+        async with Service(Connection(self), observer=Quiet()) as self.service:
             await self.world.loop.create_future()
 
+    def serve(self, make):
+        return self.world.loop.create_task(make(self.service), context=self._context)
+
+    def freeze(self):
+        """Its connections stay open, and the calls that come meanwhile are read when it thaws."""
+        self.world.note(f"* instance {self.world.instances.index(self)} freezes")
+        self.frozen_at, self.freezes_in_a_sync = self.world.loop.time(), False
+        self.world.loop.freeze(self)
+
+    def thaw(self):
+        if self.frozen_at is not None:
+            self.world.note(f"* instance {self.world.instances.index(self)} thaws")
+            self.thawed_at = self.world.loop.time()
+        self.frozen_at, self.freezes_in_a_sync = None, False
+        self.world.loop.thaw(self)
+
     def stop(self, *, drain):
+        self.thaw()
         if (service := self.service) is None:
             return
         if drain:
@@ -99,20 +127,39 @@ class Instance:
         self.service = self.task = None
 
 
-async def call(process, make, timeout_s, *, held=False):
+class Proxy:
+    """It deals calls to the instances in turn, as deploy/compose/haproxy.cfg has it."""
+
+    def __init__(self, world):
+        self.world, self._turn = world, 0
+
+    def choose(self, but=None):
+        late_at = self.world.loop.time() - MARKED_DOWN_S
+        up = [each for each in self.world.instances if each.service and (each.frozen_at or math.inf) > late_at]
+        up = [each for each in up if each is not but] or self.world.instances
+        self._turn += 1
+        return up[self._turn % len(up)]
+
+
+def proxy_patience_s():
+    """How long an instance has to answer a heartbeat, before the proxy gives that to another."""
+    return 0.5
+
+
+async def call(caller, make, timeout_s, *, held=False, heartbeat=False):
     """One try of `make(service)`. A `held` call is cancelled at the service when its caller hangs up."""
-    world = process.world
+    world = caller.world
     loop, chance, answer = world.loop, world.chance, world.loop.create_future()
-    number = process.instance
+    number, proxy = caller.instance, world.job.proxied and world.proxy
 
     def lost():
-        return process.cuts or (world.lossy and chance.random() < 0.2)
+        return caller.cuts or (world.lossy and chance.random() < 0.2)
 
     def arrive(instance, answer):
         if instance.service is None:
             settle(answer, Refusal("unavailable", "connection refused"))
             return
-        task = loop.create_task(make(instance.service))
+        task = instance.serve(make)
         instance.calls[task] = answer
 
         def reply(_):
@@ -127,23 +174,27 @@ async def call(process, make, timeout_s, *, held=False):
 
         task.add_done_callback(reply)
         if held:
-            answer.add_done_callback(lambda _: process.cuts or task.cancel())
+            answer.add_done_callback(lambda _: caller.cuts or task.cancel())
+        if proxy and heartbeat:
+            loop.call_later(proxy_patience_s(), lambda: task.done() or answer.done() or pass_on(instance, answer))
+
+    def pass_on(instance, answer):
+        arrive(proxy.choose(but=instance), answer)
 
     if lost():
         timeout_s = min(timeout_s, 1.5)
     else:
-        loop.call_later(world.latency_s(), arrive, world.instances[number], answer)
+        loop.call_later(world.latency_s(), arrive, proxy.choose() if proxy else world.instances[number], answer)
         if world.lossy and chance.random() < 0.2:  # A proxy sends it again, late, and nobody reads the answer.
             echo, delay_s = loop.create_future(), chance.uniform(0, 2)
-            echo.add_done_callback(lambda _: echo.cancelled() or echo.exception())
             loop.call_later(delay_s, arrive, chance.choice(world.instances), echo)
             loop.call_later(delay_s + 0.5, echo.cancel)
     timer = loop.call_later(timeout_s, lambda: settle(answer, Refusal("unavailable", "timed out")))
     try:
         return await answer
     except Refusal as refusal:
-        if refusal.code in ("unavailable", "draining"):
-            process.instance = (number + 1) % len(world.instances)
+        if refusal.code in ("unavailable", "draining") and caller.instance == number and not proxy:
+            caller.instance = (number + 1) % len(world.instances)
         raise
     finally:
         timer.cancel()

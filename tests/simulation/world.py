@@ -4,21 +4,21 @@ import asyncio
 import itertools
 import logging
 import random
+from statistics import median_low
 from typing import NamedTuple
 
-from lighthouse.core.model.settings import SettingsUpdate
-from lighthouse.core.rules import history
+from lighthouse.core.model.settings import DEFAULTS, SettingsUpdate
 from lighthouse.core.views import status
 from lighthouse_client.protocol.actions import Ask
 from lighthouse_client.protocol.schedule import Schedule
-from lighthouse_client.protocol.trainer import Config, Weights
+from lighthouse_client.protocol.trainer import Config
 from tests.simulation import faults
 from tests.simulation.clock import VirtualLoop, settle
+from tests.simulation.operators import Operator
 from tests.simulation.processes import Process
 from tests.simulation.referee import Referee, Violation
-from tests.simulation.servers import JOB, Instance, Redis
+from tests.simulation.servers import JOB, Instance, Proxy, Redis
 
-HEARTBEAT_TIMEOUT_S = 2.5
 RECOVERY_S = 60
 SCHEDULES = ((2, 1, 0), (4, 1, 0), (3, 1, 1), (4, 2, 1), (5, 2, 0), (9, 2, 1))  # Steps, fragments, and delay.
 
@@ -32,6 +32,12 @@ class Job(NamedTuple):
     max_replicas: int | None
     ranks: int
     instances: int
+    proxied: bool
+    heartbeat_timeout_s: float | None
+    join_timeout_s: float | None
+    """Where a timeout is not set, the lighthouse may fail a frozen or a hung member before its default."""
+    replace_straggler_after_s: float | None
+    exit_when_hung_s: float | None
     step_s: float
     heartbeats: int
     """To a timeout. The lighthouse asks for five, or three in a large job, and three cost the simulation less."""
@@ -43,6 +49,8 @@ class Job(NamedTuple):
     strikes: int
     calm_commits: int
     """So many come before the first fault."""
+    recovery_s: float
+    """After the last fault, the job has so long to advance."""
 
 
 def draw_job(chance, fixed):
@@ -51,6 +59,8 @@ def draw_job(chance, fixed):
     local_steps = fixed.get("local_steps", chance.random() < 0.3)
     ends_by = pick(["total", "total", "data"] + [None] * 4 * bool(fixed.get("strikes", strikes)))
     deals_data = ends_by == "data" or chance.random() < 0.4
+    heartbeat_timeout_s = fixed.get("heartbeat_timeout_s", pick([2.5] * 5 + [None]))
+    join_timeout_s = fixed.get("join_timeout_s", pick([3] * 11 + [None]))
     config = Config(
         schedule=Schedule(*pick(SCHEDULES)) if local_steps else Schedule(),
         local_steps=local_steps,
@@ -69,8 +79,13 @@ def draw_job(chance, fixed):
         max_replicas=pick([None, None, max(replicas - 1, 2)]),
         ranks=pick([1, 1, 1, 2]),
         instances=pick([1, 2, 2, 3]),
+        proxied=chance.random() < 0.3,
+        heartbeat_timeout_s=heartbeat_timeout_s,
+        join_timeout_s=join_timeout_s,
+        replace_straggler_after_s=pick([None, 1]),
+        exit_when_hung_s=pick([None, None, 7]),
         step_s=chance.uniform(0.2, 0.6),
-        heartbeats=pick([3, 3, 3, 5]),
+        heartbeats=pick([3, 3, 3, 5]) if heartbeat_timeout_s else 5,
         warm_ups=pick([0, 0, 0, 1]),
         total=chance.randint(2, 20) if ends_by == "total" else None,
         samples=tuple(range(chance.randint(4, 30) if ends_by == "data" else 600)) if deals_data else None,
@@ -78,6 +93,7 @@ def draw_job(chance, fixed):
         faults=faults.FAULTS,
         strikes=strikes,
         calm_commits=pick([0, 0, 1, 1, 1]),
+        recovery_s=RECOVERY_S + (0 if join_timeout_s else DEFAULTS.join_timeout_s),
     )
     return job._replace(**{name: value for name, value in fixed.items() if name not in Config._fields})
 
@@ -89,11 +105,14 @@ class World:
         self.settings = SettingsUpdate(
             min_replicas=job.min_replicas,
             max_replicas=job.max_replicas,
-            heartbeat_timeout_s=HEARTBEAT_TIMEOUT_S,
-            join_timeout_s=3,
             progress_grace_s=4,
+            replace_straggler_after_s=job.replace_straggler_after_s,
+            **{name: value for name in ("heartbeat_timeout_s", "join_timeout_s") if (value := getattr(job, name))},
         )
-        self.referee, self.redis = Referee(self), Redis(self)
+        self.heartbeat_timeout_s = self.settings.heartbeat_timeout_s
+        self.referee, self.redis, self.proxy = Referee(self), Redis(self), Proxy(self)
+        self.operator = Operator(self)
+        self.bad_links, self.links_mended_at = [], {}  # Pairs that cannot reach each other, and by process.
         self.instances = [Instance(self) for _ in range(job.instances)]
         self.processes, self.disk = [], []
         self.splits = []  # Which kind of collective is to succeed for one member alone, and what then befalls that one.
@@ -149,7 +168,23 @@ class World:
 
     def untroubled(self, process):
         """Whether nothing has come between the process and the lighthouse for long enough to excuse a suspicion."""
-        return process.healthy and not self.lossy and self.loop.time() > max(process.troubled_at, self.lossy_at) + 4
+        calm_s = self.loop.time() - max(process.troubled_at, self.lossy_at)
+        return process.healthy and not self.lossy and calm_s > self.heartbeat_timeout_s + 1.5
+
+    @property
+    def freezes_an_instance(self):
+        return any(each.frozen_at or each.freezes_in_a_sync for each in self.instances)
+
+    def froze_its_request(self, process):
+        """A quorum call that lies at a frozen instance is given up only after the short join timeout has passed."""
+        lately = self.loop.time() - self.heartbeat_timeout_s
+        frozen = any(each.frozen_at or each.thawed_at > lately for each in self.instances)
+        return frozen and self.job.join_timeout_s and process.link.asked_until > lately
+
+    def was_out_of_reach(self, process):
+        """Of a peer, now or as long ago as a probe's report is good."""
+        lately = self.loop.time() < self.links_mended_at.get(process, -99) + 12
+        return lately or any(process in link for link in self.bad_links)
 
     def run(self):
         """Raises Violation, or whatever the service raised."""
@@ -161,6 +196,8 @@ class World:
             logging.disable(logging.NOTSET)
             for process in self.processes:
                 process.alive = False
+            for instance in self.instances:
+                self.loop.thaw(instance)
             while tasks := asyncio.all_tasks(self.loop):
                 for task in tasks:
                     task.cancel()
@@ -180,7 +217,7 @@ class World:
         for _ in range(self.job.strikes):
             await self.loop.sleep(self.chance.choice([0.01, 0.3, 2, 3]) * self.chance.random() + 0.001)
             faults.strike(self)
-        while self.splits or self.loop.time() <= self.last_mending_at:
+        while self.splits or self.operator.busy or self.loop.time() <= self.last_mending_at:
             await self.loop.sleep(max(self.last_mending_at - self.loop.time(), 0) + 0.2)
             self.splits.clear()
         self.note("* the faults have stopped")
@@ -199,17 +236,18 @@ class World:
         referee.require(saved, "lost save", "the job's result is not saved")
 
     async def _demand_progress(self):
-        known, deadline = len(self.referee.states), self.loop.time() + RECOVERY_S
+        known, deadline = len(self.referee.states), self.loop.time() + self.job.recovery_s
         while self.loop.time() < deadline:
             healthy = [each for each in self.processes if each.healthy]
             if self._is_over(healthy) or self._train_together(healthy, set(list(self.referee.states.values())[known:])):
                 return
             if not any(each.stop_reason == "already_finished" for each in self.processes):
-                for _ in range(self.settings.min_replicas - len(healthy)):
+                bad_links = sum(link.issubset(healthy) for link in self.bad_links)
+                for _ in range(self.settings.min_replicas + bad_links - len(healthy)):
                     self.start()
             await self.loop.sleep(0.25)
-            if self.loop.time() > deadline - RECOVERY_S + 10:
-                await self._intervene(healthy)
+            if self.loop.time() > deadline - self.job.recovery_s + 10:
+                await self.operator.intervene(healthy)
         reason = (await self.instances[0].service.read(JOB, status.summary)).reason
         raise Violation("progress", f"the job does not advance; {reason.code}: {reason.detail}")
 
@@ -223,21 +261,9 @@ class World:
         newest_id = max(self.referee.groups, default=(0, 0))[0]
         training = [each for each in healthy if each.sound and each.state.id.quorum_id == newest_id]
         training = [each for each in training if each.state.parent in fresh_states and not each.ranks[-1].finishing]
-        return len(training) >= max(min(len(healthy), self.settings.max_replicas or len(healthy)), 1)
-
-    async def _intervene(self, healthy):
-        """What is left to an operator: all members hang, which looks like a long step, or all is lost."""
-        service = self.instances[0].service
-        sitting = await service.read(JOB, lambda job, now_ms: {job.seats[name].incarnation for name in job.sitting})
-        members = [each for each in self.processes if each.incarnation in sitting]
-        if all(each.hangs or each.catching_up for each in members):
-            for each in [each for each in members if each.hangs]:
-                each.exit()
-        offering = [each for each in healthy if each.sound and each.ranks[0].trainer.weights is not Weights.CATCHING_UP]
-        states = [each.state.id for each in offering] + [s.memories[0].state.id for s in self.disk]
-        memo = await service.read(JOB, lambda job, now_ms: job.meta.memo)
-        states = [state for state in states if not history.is_void(memo, state.quorum_id)]
-        code = (await service.read(JOB, status.summary)).reason.code
-        if code in ("would_lose_progress", "no_state", "state_void") and not self.referee.valid(states):
-            await service.reset(JOB)
-            self.start()
+        eligible = [each for each in healthy if each.name not in self.referee.aside]
+        if len(training) < max(min(len(eligible), self.settings.max_replicas or len(eligible)), 1):
+            return False
+        times = [each.step_s for each in training]
+        straggles = self.job.replace_straggler_after_s and max(times) >= 1.5 * median_low(times)
+        return not (straggles and len(eligible) > len(training))  # A spare is to take the straggler's seat.
