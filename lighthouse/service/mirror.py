@@ -28,6 +28,9 @@ Command = Callable[[Job, int], Any]  # Takes the job and the time. May be applie
 
 _MAX_ATTEMPTS = 200
 _RACES_BEFORE_TURN = 2  # After this many lost races, ask the store for a turn in which no other instance writes.
+# An instance that froze in a batch would put old heartbeats over newer ones, so the store refuses late writes. After
+# this many slow attempts the instance is overloaded rather than thawed, and a late write is better than none.
+_SLOW_ATTEMPTS = 2
 _TURN_MS = (50, 500)  # The shortest and the longest. An instance that dies in its turn holds the job up that long.
 _FRESH_MS = 1500  # The store's time is carried forward on our own clock for at most this long.
 _TOMBSTONE_MS = 60_000  # A deleted job's log stays this long, so that other instances see a deletion, not a loss.
@@ -76,7 +79,7 @@ class Mirror:
             await self._sync({})
             fresh = True
         faults: dict[int, Exception] = {}
-        started_ms, turn = self.now_ms(), None
+        started_ms, turn, slow_attempts = self.now_ms(), None, 0
         for attempt in range(1, _MAX_ATTEMPTS + 1):
             sweep_due_ms, cursor, attempt_at = self.schedule.sweep_due_ms, self._cursor, self._clock()
             replaced = self._replaced
@@ -85,7 +88,7 @@ class Mirror:
                 changes = job.changes()
                 # A batch that writes nothing was still answered from the copy, which must prove to be current.
                 if changes:
-                    done = await self._sync(changes, turn)
+                    done = await self._sync(changes, turn, timely=slow_attempts < _SLOW_ATTEMPTS)
                 else:
                     done = fresh or await self._sync({}) or cursor == self._cursor
                 if done:
@@ -103,6 +106,7 @@ class Mirror:
                 raise
             self.schedule.sweep_by(sweep_due_ms)
             fresh = True
+            slow_attempts += 2000 * (self._clock() - attempt_at) > _promise_ms(job)
             if attempt >= _RACES_BEFORE_TURN:
                 length_ms = round(4000 * (self._clock() - attempt_at))
                 turn = Turn(started_ms, min(max(length_ms, _TURN_MS[0]), _TURN_MS[1]))
@@ -146,10 +150,10 @@ class Mirror:
         if self._replaced is not None:
             store_loss.recall_copy(self.job, now_ms, self._replaced)
 
-    async def _sync(self, changes: dict[Key, Record | None], turn: Turn | None = None) -> bool:
+    async def _sync(self, changes: dict[Key, Record | None], turn: Turn | None = None, timely: bool = False) -> bool:
         """Offer the changes and take in what was missed. If they are not written, they are rolled back."""
         job = self.job
-        synced = await self._call(self._cursor, self._write(changes, turn) if changes else None)
+        synced = await self._call(self._cursor, self._write(changes, turn, timely) if changes else None)
         self._deferred = synced.deferred
         if not synced.written:
             job.rollback()
@@ -209,25 +213,28 @@ class Mirror:
 
     async def _call(self, cursor: str, write: Write | None) -> Synced:
         job, started, failed = self.job, self._clock(), True
-        # A sync later than this counts as an outage. A shorter gap evicts nobody, at three heartbeats to a timeout.
-        promise_ms = max(job.settings.heartbeat_timeout_ms // 2, 2 * poll_ms(job))
         try:
-            synced = await self._store.sync(job.name, cursor, write, promise_ms)
+            synced = await self._store.sync(job.name, cursor, write, _promise_ms(job))
             failed = False
         finally:
             self._observer.store_call(self._clock() - started, failed)
         self._store_ms, self._store_ms_at = synced.now_ms, self._clock()
         return synced
 
-    def _write(self, changes: dict[Key, Record | None], turn: Turn | None) -> Write:
+    def _write(self, changes: dict[Key, Record | None], turn: Turn | None, timely: bool) -> Write:
         guarded = [(kind, record) for (kind, _), record in changes.items() if kind not in UNGUARDED_KINDS]
         # A new request alone wakes nobody: the instance that takes the last one finds the others in the store.
         hint = any(kind != "ask" or record is None for kind, record in guarded)
         hint = hint or (bool(guarded) and signals.for_job(self.job) != self.signal)
-        return Write(rows.encode(changes), self._ttl_ms(), guarded=bool(guarded), hint=hint, turn=turn)
+        return Write(rows.encode(changes), self._ttl_ms(), guarded=bool(guarded), hint=hint, turn=turn, timely=timely)
 
     def _ttl_ms(self) -> int:
         return round(self.job.policy.job_ttl_s * 1000) + _TTL_MARGIN_MS if self.job.exists else _TOMBSTONE_MS
+
+
+def _promise_ms(job: Job) -> int:
+    """A sync later than this counts as an outage. A shorter gap evicts nobody, at three heartbeats to a timeout."""
+    return max(job.settings.heartbeat_timeout_ms // 2, 2 * poll_ms(job))
 
 
 def _loop_clock() -> Callable[[], float]:

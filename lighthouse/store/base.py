@@ -45,6 +45,7 @@ class Write:
     restores: bool = False  # The rows come from a copy, so the time before counts as an outage.
     erases: bool = False  # First drop all that the store has of the job, unread. The cursor must be empty.
     turn: Turn | None = None  # Claimed if the write is refused.
+    timely: bool = False  # Refuse it if it has missed any write, and its cursor is older than the promise is long.
 
 
 @dataclass(frozen=True, slots=True)

@@ -68,7 +68,8 @@ class MemoryStore(Store):
         written = deferred = False
         if write is not None:
             deferred = write.guarded and stored.turn_holder is not None
-            written = missed is not None and is_current(stored, cursor) and not deferred
+            late = write.timely and bool(missed) and is_late(cursor, now_ms - promise_ms)
+            written = missed is not None and is_current(stored, cursor) and not (late or deferred)
             if written:
                 self._write(job, stored, write, now_ms)
             elif write.turn and (stored.turn_holder is None or write.turn.waiting_since_ms < stored.turn_since_ms):
@@ -126,6 +127,11 @@ class MemoryStore(Store):
 def is_current(stored: StoredJob, cursor: str) -> bool:
     """Whether a writer at this cursor has seen every guarded write."""
     return stored.guarded_version <= _version(cursor)
+
+
+def is_late(cursor: str, since_ms: int) -> bool:
+    """Whether the last write that a writer at this cursor has seen is from before that time."""
+    return int(cursor.partition(":")[2].partition(".")[0]) < since_ms
 
 
 def _version(cursor: str) -> int:

@@ -58,6 +58,7 @@ class RedisStore(Store):
         arguments: list[Any] = [3, f"{base}:head", f"{base}:rows", f"{base}:log", cursor, promise_ms, self._sender]
         if write is not None:
             flags = "g" * write.guarded + "h" * write.hint + "r" * write.restores + "e" * write.erases
+            flags += "t" * write.timely
             arguments += [write.rows, flags, write.ttl_ms, LOG_ENTRIES, LOG_BYTES, _CHANNEL, job]
             if write.turn:
                 arguments += [write.turn.waiting_since_ms, write.turn.length_ms]

@@ -110,7 +110,9 @@ local promised = integer(now + promise_ms)
 local others_turn = turn_holder and turn_holder ~= sender and now < tonumber(turn_until)
 local turn = others_turn and state[7] or ''
 local deferred = others_turn and flagged('g')
-if not missed or not lines or guarded > version_of(cursor) or deferred then
+local seconds, microseconds = string.match(cursor, ':(%d+)%.(%d+)$')
+local late = flagged('t') and seconds and cursor ~= latest and now > seconds * 1000 + microseconds / 1000 + promise_ms
+if not missed or not lines or guarded > version_of(cursor) or late or deferred then
   if turn_ms and (not others_turn or tonumber(waiting_since_ms) < tonumber(turn_since)) then
     turn, deferred = waiting_since_ms .. ' ' .. integer(now + turn_ms) .. ' ' .. sender, false
   end

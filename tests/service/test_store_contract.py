@@ -85,6 +85,16 @@ async def test_an_unguarded_write_makes_none_stale(store):
     assert (synced.written, synced.missed) == (True, b"b\t1\n")
 
 
+async def test_a_timely_write_is_refused_if_it_has_missed_another_and_its_cursor_is_old(store):
+    base = await put(store, "", b"a\t1\n")
+    await clock_passes(store, base.now_ms + 20)
+    newer = await put(store, base.cursor, b"a\t2\n", guarded=False, timely=True, promise_ms=10)
+    late = await put(store, base.cursor, b"a\t3\n", guarded=False, timely=True, promise_ms=10)
+    assert (newer.written, late.written, late.missed) == (True, False, b"a\t2\n")
+    assert (await put(store, base.cursor, b"a\t4\n", guarded=False, timely=True)).written
+    assert (await put(store, base.cursor, b"a\t5\n", guarded=False, promise_ms=10)).written
+
+
 async def test_one_of_many_racing_founders_wins(stores):
     outcomes = await asyncio.gather(*(put(stores[n % 3], "", b"a\t%d\n" % n) for n in range(60)))
     [winner] = [n for n, synced in enumerate(outcomes) if synced.written]
