@@ -167,11 +167,14 @@ SERVICE_RULES = {
         "no false eviction",
         under(faults.freeze_an_instance, instances=2, proxied=True, strikes=1),
     ),
+    "a thawed instance's old heartbeats are refused": Mutation(
+        memory.is_late, always(False), "no false eviction", under(faults.freeze_an_instance, instances=2, proxied=True)
+    ),
     "deadlines go by the last reading of the store": Mutation(
         liveness.sweep,
         lambda rule, job, now_ms: rule(job, asyncio.get_running_loop().now_ms()),
         "no false eviction",
-        under(faults.freeze_an_instance, instances=2, strikes=1),
+        under(faults.freeze_an_instance, instances=2, proxied=True),
     ),
 }
 
