@@ -3,11 +3,13 @@
 `python -m tests.released.surface` writes the facts that released.txt lacks to added.txt. A release moves them over.
 """
 
+import __future__
+
 import ast
+import contextlib
 import dataclasses
-import importlib
+import importlib.util
 import inspect
-import textwrap
 import typing
 from pathlib import Path
 
@@ -17,48 +19,79 @@ from lighthouse.api.app import App
 from lighthouse.cli import main
 from lighthouse.service.service import Service
 from lighthouse.store.memory import MemoryStore
+from lighthouse_client.launch.cli import _parser as launcher_parser
 
 RELEASED, ADDED = (Path(__file__).with_name(name) for name in ("released.txt", "added.txt"))
 MODULES = [f"lighthouse_client{suffix}" for suffix in ("", ".training", ".training.transport", ".elastic")]
+INTEGRATIONS = [f"lighthouse_client.integrations.{name}" for name in ("accelerate", "lightning", "transformers")]
+MADE_ONLY_BY_US = ("Loop",)  # Scripts are given these, so their constructors are not public.
 PROTOCOLS = ("__init__", "__enter__", "__exit__", "__iter__", "__len__", "__call__")
 REQUIRED = " (required)"  # Ends a fact that every caller must act on. Its first word is what it is about.
 
 
 def facts():
-    return {*_python(), *_commands(), *_routes()}
+    return {*_python(), *_commands(), *_launcher(), *_routes()}
 
 
 def read(path):
     return set(path.read_text().splitlines())
 
 
+def exports():
+    """Each exported name's path, and its value."""
+    for module in map(importlib.import_module, MODULES):
+        yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in module.__all__)
+    for module in INTEGRATIONS:
+        yield from ((f"{module}.{name}", cls) for name, cls in _classes_without_framework(module).items())
+
+
+def members(cls):
+    """The public methods and attributes that come from this project."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("lighthouse_client")]
+    names = {name for base in ours for name in (*vars(base), *_attributes(base))}
+    hidden = {"__init__"} if cls.__name__ in MADE_ONLY_BY_US else set()
+    return {name for name in names - hidden if name in PROTOCOLS or not name.startswith("_")}
+
+
+def _source(module):
+    return ast.parse(Path(importlib.util.find_spec(module).origin).read_text()).body
+
+
+def _classes_without_framework(module):
+    """A module's exported classes, with empty classes for all that it imports. The frameworks take long to load."""
+    nodes = _source(module)
+    (exported,) = (ast.literal_eval(node.value) for node in nodes if ast.unparse(node).startswith("__all__ = "))
+    imported = (alias.name for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names)
+    scope = {name: type(name, (), {}) for name in (*imported, "_Base")} | {"__name__": module, "contextlib": contextlib}
+    classes = ast.Module([node for node in nodes if isinstance(node, ast.ClassDef) and node.name in exported], [])
+    exec(compile(classes, module, "exec", __future__.annotations.compiler_flag), scope)
+    return {name: scope[name] for name in exported}
+
+
 def _python():
     seen = {}
-    for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            yield path
-            if seen.setdefault(value, path) == path:
-                yield from _class(path, value) if inspect.isclass(value) else _arguments(path, value)
+    for path, value in exports():
+        yield path
+        if seen.setdefault(value, path) == path:
+            yield from _class(path, value) if inspect.isclass(value) else _arguments(path, value)
 
 
 def _class(path, cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("lighthouse_client")]
     if issubclass(cls, Exception):
         yield from (f"{path} is a {base.__name__}" for base in cls.__mro__[1:-3])
     yield from (f"{path} overrides {name}{REQUIRED}" for name in getattr(cls, "__abstractmethods__", ()))
-    for name in {name for base in ours for name in (*vars(base), *_attributes(base))}:
-        if name in PROTOCOLS or not name.startswith("_"):
-            owner = path if name == "__init__" else f"{path}.{name}"
-            yield owner
-            if inspect.isroutine(member := getattr(cls, name, None)) and name != "__exit__":
-                yield from _arguments(owner, member)
+    for name in members(cls):
+        owner = path if name == "__init__" else f"{path}.{name}"
+        yield owner
+        if inspect.isroutine(member := getattr(cls, name, None)) and name != "__exit__":
+            yield from _arguments(owner, member)
 
 
 def _attributes(cls):
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
-    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls))))
+    (definition,) = (node for node in _source(cls.__module__) if getattr(node, "name", None) == cls.__name__)
+    nodes = ast.walk(definition)
     stores = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
     return [node.attr for node in stores if getattr(node.value, "id", None) == "self"]
 
@@ -89,6 +122,10 @@ def _commands():
             yield from (f"{path} takes {word}" + REQUIRED * each.required for word in each.opts + each.secondary_opts)
             if each.envvar:
                 yield f"{path} reads {each.envvar}"
+
+
+def _launcher():
+    return (f"lighthouse-run takes {word}" for each in launcher_parser()._actions for word in each.option_strings)
 
 
 def _routes():
