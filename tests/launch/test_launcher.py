@@ -10,7 +10,8 @@ import sys
 import psutil
 import pytest
 
-from lighthouse_client.launch import cli, placement
+from lighthouse_client import settings
+from lighthouse_client.launch import cli, placement, service
 from lighthouse_client.launch.watch import Snapshot
 from tests.launch.launcher import is_gone
 from tests.support.servers import free_port
@@ -167,7 +168,10 @@ def test_an_eviction_counts_only_for_this_life_and_while_another_holds_the_state
 def test_without_a_url_a_lighthouse_is_started_and_a_job_that_cannot_go_on_fails(launch, failing, restarts, message):
     flags = ["--replicas=2", "--hung-s=2", "--backoff-s=1", f"--max-restarts={restarts}", "script.py"]
     port = free_port()
-    launcher = launch(*flags, script=MEMBER, LIGHTHOUSE_URL=" ", LIGHTHOUSE_JOB="", LIGHTHOUSE_PORT=str(port))
+    ignored = {"LIGHTHOUSE_REDIS_URL": "unix:///nonexistent", "LIGHTHOUSE_TLS_CERT": "nonexistent.pem"}
+    launcher = launch(
+        *flags, script=MEMBER, LIGHTHOUSE_URL=" ", LIGHTHOUSE_JOB="", LIGHTHOUSE_PORT=str(port), **ignored
+    )
     launcher.await_lines(r"step 3 ")
     assert f"dashboard is http://127.0.0.1:{port}" in launcher.log()
     family = psutil.Process(launcher.process.pid).children()
@@ -175,6 +179,15 @@ def test_without_a_url_a_lighthouse_is_started_and_a_job_that_cannot_go_on_fails
         os.kill(pid, signal.SIGKILL)
     assert launcher.status() == 1 and message in launcher.log()
     assert all(is_gone(each.pid) for each in family)
+
+
+def test_a_launch_never_takes_another_lighthouse_for_its_own(monkeypatch, capfd, lighthouse):
+    monkeypatch.setattr(settings, "DEFAULT_PORT", port := free_port())
+    with service._reserve_port() as first, service._reserve_port() as second:  # Before either service listens.
+        assert first.getsockname()[1] == port != second.getsockname()[1]
+    monkeypatch.setenv("LIGHTHOUSE_PORT", lighthouse.url.rpartition(":")[2])
+    assert cli.main(["--no-python", "true"]) == 2
+    assert "To use one that runs already, set LIGHTHOUSE_URL" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

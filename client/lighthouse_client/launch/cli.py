@@ -86,7 +86,7 @@ def _run(flags: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lighthouse-run-")))
         guard = stack.enter_context(Guard(directory))
-        service = None if url else LocalService(guard)
+        service = None if url else stack.enter_context(contextlib.closing(LocalService(guard)))
         variables = {"LIGHTHOUSE_URL": service.url if service else str(url), "LIGHTHOUSE_JOB": job}
         client = stack.enter_context(LighthouseClient(variables["LIGHTHOUSE_URL"], job, "launcher", retry_s=0))
         places = placement.places({**os.environ, **variables}, flags.replicas, flags.ranks)

@@ -28,7 +28,7 @@ class Place:
             return [self.environment]
         size = str(self.ranks)
         shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "GROUP_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
-        shared = {**self.environment, **shared, "MASTER_PORT": str(free_port())}
+        shared = {**self.environment, **shared, "MASTER_PORT": str(_free_port())}
         return [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(self.ranks)]
 
 
@@ -69,13 +69,9 @@ def scheduler_task(environment: Mapping[str, str]) -> str | None:
     return None
 
 
-def free_port(preferred: int = 0) -> int:
+def _free_port() -> int:
     with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", preferred))
-        except OSError:
-            probe.bind(("127.0.0.1", 0))
+        probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
 
 
