@@ -1,8 +1,8 @@
 """Replicas of several ranks (HSDP): each shards the model with FSDP2, or with tensor parallelism.
 
-Start `lighthouse serve`, then run this in two terminals. torchrun restarts a replica when one of its ranks dies:
+Kill any rank. Its replica is started again, and the other goes on:
 
-    LIGHTHOUSE_JOB=sharded torchrun --standalone --nproc-per-node 2 --max-restarts 10 examples/sharded.py
+    lighthouse-run --replicas 2 --ranks 2 examples/sharded.py
 """
 
 import os

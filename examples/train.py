@@ -1,10 +1,9 @@
 """Trains a small character-level transformer on any text, with replicas that may come and go.
 
-Start `lighthouse serve`, then run this in as many terminals as you like:
+    lighthouse-run --replicas 3 examples/train.py --step-delay-s 0.05
 
-    LIGHTHOUSE_JOB=demo python examples/train.py --step-delay-s 0.05
-
-Kill one, and the others go on. Start it again, and it copies a peer's state and rejoins.
+Kill one, and the others go on. It is started again, copies a peer's state and rejoins. To start replicas by hand, run
+`lighthouse serve`, and in each further terminal `LIGHTHOUSE_JOB=demo python examples/train.py`.
 """
 
 import sys

@@ -1,6 +1,7 @@
 """Both distributions, installed outside the checkout, run the main job."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,7 +31,8 @@ def from_wheels(source):
 def from_git(source):
     for words in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m all"):
         run("git", *words.split(), cwd=source)
-    return [f"git+file://{source}", f"git+file://{source}#subdirectory=client"]
+    readme = (ROOT / "README.md").read_text().replace("$REPO_URL", f"file://localhost{source}")
+    return re.findall(r'pip install "(.+ @ git.+)"', readme)
 
 
 @pytest.mark.parametrize("requirements", [from_wheels, pytest.param(from_git, marks=pytest.mark.long)])

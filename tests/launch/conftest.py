@@ -5,12 +5,13 @@ from tests.launch.launcher import Launcher
 
 @pytest.fixture
 def launch(tmp_path, lighthouse, job):
-    """Starts a launcher for a job on the shared lighthouse. Keyword arguments other than `script` are variables."""
+    """Starts a launcher for a job on the shared lighthouse. Keyword arguments in capitals are variables."""
     launchers = []
 
-    def start(*arguments, script=None, **variables):
+    def start(*arguments, script=None, cwd=None, **variables):
         env = {"LIGHTHOUSE_URL": lighthouse.url, "LIGHTHOUSE_JOB": job, "GLOO_SOCKET_IFNAME": "lo", **variables}
-        launchers.append(Launcher(tmp_path / f"launcher-{len(launchers)}", *arguments, script=script, env=env))
+        directory = tmp_path / f"launcher-{len(launchers)}"
+        launchers.append(Launcher(directory, *arguments, script=script, cwd=cwd, env=env))
         return launchers[-1]
 
     yield start
