@@ -134,6 +134,9 @@ class Service:
 
     async def pulse(self, job: str, call: Pulse) -> diagnosis.PulseAnswer:
         runner = self._runner(job, creates=False)
+        # A pulse rewrites the heartbeat's row, so first read it: the last heartbeat may have gone to another instance.
+        await self._submit(runner, lambda job, now_ms: None, lambda _: None)
+        runner = self._runner(job, creates=False)  # That of a job that does not exist has ended by now.
         return await self._submit(
             runner,
             lambda job, now_ms: pulses.take(job, now_ms, call),

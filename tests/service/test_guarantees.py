@@ -8,7 +8,7 @@ import socket
 import httpx
 import pytest
 
-from lighthouse.core.model.calls import Leave, Preempt
+from lighthouse.core.model.calls import Leave, Preempt, Pulse
 from lighthouse.core.rules import control, history, reports
 from lighthouse.core.views import status
 from lighthouse.store.base import LOG_ENTRIES
@@ -192,3 +192,13 @@ async def test_a_copy_that_is_merely_behind_does_not_bring_back_progress_that_wa
         await present.apply(job, lambda job, now_ms: job.count("writes"))
     link.open.set()
     assert await high_water(away, job) == 8 and "restored" not in await event_kinds(away, job)
+
+
+async def test_a_pulse_keeps_the_heartbeat_that_went_to_another_instance(start, connect, job):
+    one, other = await start(connect()), await start(connect())
+    await configure(one, job)
+    await one.heartbeat(job, beat("a"))
+    await other.pulse(job, Pulse(replica_id="a"))
+    await one.heartbeat(job, beat("a", blocked_s=2))
+    await other.pulse(job, Pulse(replica_id="a"))
+    assert await one.read(job, lambda job, now_ms: job.beats["a"].blocked_ms) == 2000
