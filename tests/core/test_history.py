@@ -157,6 +157,16 @@ def test_a_reset_ends_a_running_quorum_whose_members_cannot_go_on_alone(made_in)
     assert story.waits("a") == "state_void"
 
 
+def test_a_spare_hears_that_its_checkpoint_is_void_when_void_members_fill_the_seats():
+    story, first = trained("a b", 44, max_replicas=2)
+    story.reset()
+    story.ask("a b", 45, committed_quorum_id=first)
+    story.ask("c", 40, committed_quorum_id=first)
+    assert story.waits("c") == "state_void"
+    story.ask("c", 0)
+    assert story.source("a") == "c"
+
+
 def test_a_partly_overwritten_state_is_never_a_source():
     story, first = trained("a b", 10)
     story.ask("a", 10, committed_quorum_id=first, has_state=False)

@@ -28,4 +28,6 @@ class CallerReasons:
             return Wait("set_aside", f"set aside for {left_s:.0f} s more ({aside.reason}); see the job's events")
         if reason.shrink_only:
             return Wait("shrink_only", "the members admit no newcomer for now")
+        if reason.code == "state_void":  # A spare must hear this too, to give up its checkpoint and offer step 0.
+            return reason
         return Wait("spare", "no seat is free; waiting as a spare")
