@@ -165,6 +165,8 @@ class Link:
 
     async def _probe(self):
         process, sender = self.process, {"replica_id": self.process.name, "incarnation": self.process.incarnation}
+        await self.loop.sleep(self.world.chance.uniform(0, 0.5))
+        await process.awake()
         answer = await self._call(lambda service: service.pulse(JOB, Pulse(**sender)), 5)
         if answer and answer.peers:
             peers = {name: self.world.processes[int(address)] for name, address in answer.peers.items()}
@@ -172,7 +174,6 @@ class Link:
             await self.loop.sleep(1.5 * bool(missed))
             await process.awake()
             await self._call(lambda service: service.pulse(JOB, Pulse(**sender, unreachable=missed)), 5)
-        await self.loop.sleep(0.5)
         self.probing = None
 
     def _hear(self, signal):

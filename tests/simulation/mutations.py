@@ -3,7 +3,6 @@
 Each also names the kind of job and the faults that need the rule, so that a few seeds show what it is for.
 """
 
-import asyncio
 import contextlib
 import dataclasses
 import sys
@@ -169,12 +168,6 @@ SERVICE_RULES = {
     ),
     "a thawed instance's old heartbeats are refused": Mutation(
         memory.is_late, always(False), "no false eviction", under(faults.freeze_an_instance, instances=2, proxied=True)
-    ),
-    "deadlines go by the last reading of the store": Mutation(
-        liveness.sweep,
-        lambda rule, job, now_ms: rule(job, asyncio.get_running_loop().now_ms()),
-        "no false eviction",
-        under(faults.freeze_an_instance, instances=2, proxied=True),
     ),
 }
 

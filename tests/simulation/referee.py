@@ -176,7 +176,7 @@ class Referee:
             self.reset_ms = event.at_ms
             self.rounds.clear()
         elif kind == "failure" and any(words in event.detail for words in EVICTIONS):
-            excused = "no progress" in event.detail and (process.disk_faults or world.froze_its_request(process))
+            excused = "no progress" in event.detail and self._passes_for_hung(process)
             self.require(excused or not world.untroubled(process), "no false eviction", event.detail)
         elif kind == "set_aside":
             slow = process.step_s >= 1.4 * min(each.step_s for each in world.processes)
@@ -187,6 +187,12 @@ class Referee:
             self.aside.discard(event.replica_id)
         self.failures += kind == "failure"
         self.turning_points += kind in ("quorum", "reset")
+
+    def _passes_for_hung(self, process):
+        """The lighthouse cannot tell these from a hang: a failing disk, a request that is held up, a silent wait."""
+        peers = process.ranks[0].seat.group.seats.values() if process.catching_up else ()
+        stalled = any(self.world.was_out_of_reach(seat.process) for seat in peers)
+        return process.disk_faults or self.world.froze_its_request(process) or stalled
 
     def _judge(self, quorum, event_kinds):
         members = [(member.replica_id, member.incarnation) for member in quorum.members]

@@ -35,7 +35,7 @@ class Redis:
 
         def roll_back():
             self.memory.jobs, self.memory.born_ms = jobs, born_ms
-            self.world.referee.note_amnesia(known)
+            self.world.referee.note_amnesia(known & self.world.referee.known)
             self.world.referee.lost_writes_ms.append(range(taken_ms - 100, self.world.loop.now_ms()))
 
         return roll_back

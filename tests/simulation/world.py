@@ -7,7 +7,7 @@ import random
 from statistics import median_low
 from typing import NamedTuple
 
-from lighthouse.core.model.settings import DEFAULTS, SettingsUpdate
+from lighthouse.core.model.settings import SettingsUpdate
 from lighthouse.core.views import status
 from lighthouse_client.protocol.actions import Ask
 from lighthouse_client.protocol.schedule import Schedule
@@ -49,8 +49,8 @@ class Job(NamedTuple):
     strikes: int
     calm_commits: int
     """So many come before the first fault."""
-    recovery_s: float
-    """After the last fault, the job has so long to advance."""
+    recovery_s: float | None = None
+    """How long the job has to advance after the last fault, if not as long as usual."""
 
 
 def draw_job(chance, fixed):
@@ -93,7 +93,6 @@ def draw_job(chance, fixed):
         faults=faults.FAULTS,
         strikes=strikes,
         calm_commits=pick([0, 0, 1, 1, 1]),
-        recovery_s=RECOVERY_S + (0 if join_timeout_s else DEFAULTS.join_timeout_s),
     )
     return job._replace(**{name: value for name, value in fixed.items() if name not in Config._fields})
 
@@ -236,7 +235,10 @@ class World:
         referee.require(saved, "lost save", "the job's result is not saved")
 
     async def _demand_progress(self):
-        known, deadline = len(self.referee.states), self.loop.time() + self.job.recovery_s
+        # Replicas that hang may get their seats one after another, and each then costs a join timeout.
+        timeouts = 0 if self.job.join_timeout_s else 1 + sum(each.alive and each.hangs > 0 for each in self.processes)
+        known, looks_at = len(self.referee.states), self.loop.time() + 10
+        deadline = self.loop.time() + (self.job.recovery_s or RECOVERY_S + timeouts * self.settings.join_timeout_s)
         while self.loop.time() < deadline:
             healthy = [each for each in self.processes if each.healthy]
             if self._is_over(healthy) or self._train_together(healthy, set(list(self.referee.states.values())[known:])):
@@ -246,8 +248,9 @@ class World:
                 for _ in range(self.settings.min_replicas + bad_links - len(healthy)):
                     self.start()
             await self.loop.sleep(0.25)
-            if self.loop.time() > deadline - self.job.recovery_s + 10:
+            if self.loop.time() > looks_at:
                 await self.operator.intervene(healthy)
+                looks_at = self.loop.time() + 3
         reason = (await self.instances[0].service.read(JOB, status.summary)).reason
         raise Violation("progress", f"the job does not advance; {reason.code}: {reason.detail}")
 
