@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.model.job import Job, Key, Policy
-from lighthouse.core.model.records import UNGUARDED_KINDS, Event, Meta, Receipt, Record
-from lighthouse.core.rules import history, store_loss
+from lighthouse.core.model.records import UNGUARDED_KINDS, Beat, Event, Meta, Receipt, Record
+from lighthouse.core.rules import history, membership, store_loss
 from lighthouse.core.rules.schedule import Schedule, poll_ms
 from lighthouse.core.views import signals
 from lighthouse.service.health import Health
@@ -174,6 +174,8 @@ class Mirror:
         for key, record in missed.items():
             if not (applied and key in changes):
                 job.load(*key, record)
+            elif isinstance(record, Beat) and isinstance(ours := changes[key], Beat):
+                job.load(*key, membership.keep_overwritten(ours, record))
         self._cursor = synced.cursor  # Last, so that a row that cannot be taken in is not passed over.
         # The store notices an outage only if a sync comes later than promised, and an idle job promises rare syncs.
         # So this instance's own last outage counts too.

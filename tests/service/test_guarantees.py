@@ -194,6 +194,16 @@ async def test_a_copy_that_is_merely_behind_does_not_bring_back_progress_that_wa
     assert await high_water(away, job) == 8 and "restored" not in await event_kinds(away, job)
 
 
+async def test_heartbeats_at_one_instance_do_not_keep_undoing_what_another_writes(start, connect, job):
+    one, other = await start(connect()), await start(connect())
+    await configure(one, job)
+    await one.heartbeat(job, beat("a"))
+    await other.pulse(job, Pulse(replica_id="a", unreachable=["b"]))
+    await one.heartbeat(job, beat("a", progress=1))
+    await one.heartbeat(job, beat("a", progress=2))
+    assert await other.read(job, lambda job, now_ms: job.beats["a"].probe.unreachable) == ("b",)
+
+
 async def test_a_pulse_keeps_the_heartbeat_that_went_to_another_instance(start, connect, job):
     one, other = await start(connect()), await start(connect())
     await configure(one, job)

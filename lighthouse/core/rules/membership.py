@@ -78,6 +78,15 @@ def touch(job: Job, now_ms: int, replica_id: str, age_ms: int = 0) -> None:
         job.put("beat", replica_id, replace(beat, seen_ms=now_ms - age_ms))
 
 
+def keep_overwritten(ours: Beat, theirs: Beat) -> Beat:
+    """For an instance whose heartbeat row has just replaced another instance's, unseen: what its next one must carry.
+
+    Otherwise each heartbeat here would put the same old values back, and a request held there would seem abandoned.
+    """
+    probe = max(filter(None, (ours.probe, theirs.probe)), key=lambda probe: probe.at_ms, default=None)
+    return replace(ours, waited_ms=max(ours.waited_ms, theirs.waited_ms), probe=probe)
+
+
 def find_result(job: Job, replica_id: str, request_id: str) -> HealPlan | None:
     """The quorum that answered this very request, if one of the last few did."""
     if (replica := job.replicas.get(replica_id)) is None:
