@@ -194,4 +194,4 @@ class Scenario(Run):
 
 def files(directory):
     found = (path.relative_to(directory) for path in directory.rglob("*") if path.is_file())
-    return sorted(str(path) for path in found if path.parts[0] != "lighthouse")
+    return sorted(str(path) for path in found if path.parts[0] != "_lighthouse")

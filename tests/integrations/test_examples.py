@@ -18,3 +18,5 @@ def test_replicas_that_begin_with_other_weights_end_alike(scenario, framework, s
     assert [each.exit_code() for each in replicas] == [0, 0], scenario.logs()
     (ending,) = {each.log().rpartition("finished at step ")[2].splitlines()[0] for each in replicas}
     assert ending.startswith("4, digest") and saved in files(scenario.output)
+    folders_with_saves = {path.relative_to(scenario.output).parts[0] for path in scenario.output.rglob("*.distcp")}
+    assert folders_with_saves == {"_lighthouse"}, "push_to_hub() leaves out only names that begin with an underscore"

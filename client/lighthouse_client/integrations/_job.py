@@ -247,7 +247,10 @@ class Job:
 
 
 def _default_checkpoint_dir(directory: str, arguments: Mapping[str, Any]) -> str:
-    """Under the job's name, since unrelated runs often share a framework's directory."""
+    """Under the job's name, since unrelated runs often share a framework's directory.
+
+    The underscore keeps the saves private: Trainer's push_to_hub() uploads every other folder but its own checkpoints.
+    """
     client = arguments.get("client")
     job = client.job if client else os.environ.get("LIGHTHOUSE_JOB", "").strip()
-    return os.path.join(directory, "lighthouse", job)
+    return os.path.join(directory, "_lighthouse", job)
