@@ -25,7 +25,6 @@ from lighthouse_client.integrations._loader import Loader, logger
 from lighthouse_client.training import Options, Replica, StateError
 
 FORMAT_VERSION = 1
-_PREEMPTED_STATUS = 75  # EX_TEMPFAIL, by which lighthouse-run and Slurm scripts know to start the replica again.
 _PROGRESS_INTERVAL_S = 0.2
 
 _REFUSED_ARGUMENTS = {
@@ -66,6 +65,12 @@ def require_one_device(devices: int) -> None:
             f"under an integration a replica is one process on one device, and this one has {devices}. "
             "Start a replica for each device, with `lighthouse-run --replicas N`"
         )
+
+
+def refuse_if_any(subject: str, reasons: Mapping[str, object]) -> None:
+    for reason, applies in reasons.items():
+        if applies:
+            raise ConfigurationError(f"{subject} cannot be a replica: {reason}")
 
 
 class Job:
@@ -195,7 +200,7 @@ class Job:
         if not has_step and replica.stop_reason != "finished":
             # What follows training in a script would evaluate, save or publish a model that is not the job's result.
             logger.warning("this replica's part in the job is over (%s), so its script ends here", replica.stop_reason)
-            raise SystemExit(_PREEMPTED_STATUS if replica.stop_reason == "preempted" else 0)
+            raise SystemExit(os.EX_TEMPFAIL if replica.stop_reason == "preempted" else 0)  # 75: run it again.
         is_writer = replica.rank == 0 and replica.quorum_id > 0  # A warm-up step has no quorum.
         if is_writer != self.is_writer:
             self.is_writer = is_writer
@@ -206,7 +211,7 @@ class Job:
         return has_step
 
     def _begin_epoch(self) -> Event:
-        if self.data_has_moved_on or not self._follows_data:  # Else it goes on from where a job stopped.
+        if self.data_has_moved_on or not self._follows_data:  # Otherwise a resumed job goes on within its epoch.
             self.epoch, self.samples = self._data.epoch, 0
         self._in_epoch = True
         self._reseed()

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.integrations._job import Job, check_arguments, require_one_device
+from lighthouse_client.integrations._job import Job, check_arguments, refuse_if_any, require_one_device
 from lighthouse_client.integrations._lightning_fit import Fit
 from lighthouse_client.integrations._loader import Loader
 
@@ -122,6 +122,4 @@ def _refuse_what_cannot_work(trainer: Trainer) -> None:
         ),
         f"{' and '.join(reshaping)} would change what a step is while the job runs": reshaping,
     }
-    for reason, applies in reasons.items():
-        if applies:
-            raise ConfigurationError(f"this Trainer cannot be a replica: {reason}")
+    refuse_if_any("this Trainer", reasons)

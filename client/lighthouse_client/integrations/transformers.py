@@ -15,7 +15,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.integrations._job import Event, Job, check_arguments, require_one_device
+from lighthouse_client.integrations._job import Event, Job, check_arguments, refuse_if_any, require_one_device
 from lighthouse_client.integrations._loader import Loader
 
 __all__ = ["LighthouseMixin", "LighthouseTrainer"]
@@ -318,6 +318,4 @@ def _refuse_what_cannot_work(trainer: Any) -> None:
         ),
         "it has a training loop of its own": any(loops & vars(kind).keys() for kind in others),
     }
-    for reason, applies in reasons.items():
-        if applies:
-            raise ConfigurationError(f"{type(trainer).__name__} cannot be a replica: {reason}")
+    refuse_if_any(type(trainer).__name__, reasons)
