@@ -24,6 +24,7 @@ from lighthouse.store.base import (
     Synced,
     Write,
 )
+from lighthouse.store.redis_nodes import Command
 
 PREFIX = f"lighthouse:v{FORMAT_VERSION}"
 _CHANNEL = f"{PREFIX}:hints"
@@ -33,7 +34,10 @@ _PROBE_KEY = f"{PREFIX}:{{/}}:probe"
 # counts as new, and a job that it lacks is taken for lost and not for deleted.
 _BORN_TTL_MS = 30_000
 _CONNECTIONS = 32
+_BATCH_SIZE = 64
 _QUIET_S = 5.0
+
+_Batch = dict["asyncio.Future[Any]", Command]
 
 
 class _Script:
@@ -52,6 +56,8 @@ class RedisStore(Store):
         self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(_CONNECTIONS)
         self._sender = secrets.token_hex(4)
+        self._filling: _Batch | None = None
+        self._sending: set[asyncio.Task[None]] = set()
 
     async def sync(self, job: str, cursor: str, write: Write | None, promise_ms: int) -> Synced:
         base = f"{PREFIX}:{{{quote(job, safe='')}}}"
@@ -106,18 +112,42 @@ class RedisStore(Store):
                 await subscription.aclose()
 
     async def close(self) -> None:
+        for task in self._sending:
+            task.cancel()
         # Closing a TLS connection waits for the peer, which may be frozen.
         with contextlib.suppress(RedisError, OSError):
             async with asyncio.timeout(self._timeout_s):
                 await self._nodes.close()
 
     async def _run(self, script: _Script, arguments: list[Any]) -> bytes:
-        async with self._bounded():
-            try:
-                answer: bytes = await self._nodes.execute(arguments[1], "EVALSHA", script.sha, *arguments)
-            except NoScriptError:
-                answer = await self._nodes.execute(arguments[1], "EVAL", script.source, *arguments)
+        answer: bytes | Exception = await self._enqueue(["EVALSHA", script.sha, *arguments])
+        if isinstance(answer, NoScriptError):
+            answer = await self._enqueue(["EVAL", script.source, *arguments])
+        if isinstance(answer, Exception):
+            raise self._failure(answer) if isinstance(answer, RedisError) else answer
         return answer
+
+    def _enqueue(self, command: Command) -> "asyncio.Future[Any]":
+        """The commands of one turn of the event loop share a round trip, which costs far more than a command does."""
+        if self._filling is None or len(self._filling) == _BATCH_SIZE:
+            self._filling = {}
+            task = asyncio.create_task(self._send(self._filling))
+            self._sending.add(task)
+            task.add_done_callback(self._sending.discard)
+        answer: asyncio.Future[Any] = asyncio.Future()
+        self._filling[answer] = command
+        return answer
+
+    async def _send(self, batch: _Batch) -> None:
+        self._filling = None
+        try:
+            async with self._bounded():
+                answers = await self._nodes.execute(list(batch.values()))
+        except Exception as error:
+            answers = [error] * len(batch)
+        for future, answer in zip(batch, answers, strict=True):
+            if not future.done():
+                future.set_result(answer)
 
     @contextlib.asynccontextmanager
     async def _bounded(self, extra_s: float = 0) -> AsyncIterator[None]:

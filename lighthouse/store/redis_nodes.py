@@ -11,9 +11,22 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.exceptions import AskError, ClusterCrossSlotError, ClusterDownError, MovedError, RedisError
 
 Address = tuple[str, int]
+Command = Sequence[Any]
 
 _ASK_NODE_S = 0.5  # Short, so that a frozen node leaves time to ask the next.
 _REDIRECTS = 3
+
+
+async def _pipelined(client: Redis, commands: Sequence[Command]) -> list[Any]:
+    pipeline = client.pipeline(transaction=False)
+    for command in commands:
+        pipeline.execute_command(*command)
+    return await pipeline.execute(raise_on_error=False)
+
+
+def _slot(script: Command) -> int:
+    _, _, _, first_key, *_ = script
+    return key_slot(first_key.encode())
 
 
 class Nodes:
@@ -24,8 +37,9 @@ class Nodes:
     def __init__(self, client: Redis) -> None:
         self._client = client
 
-    async def execute(self, key: str, *command: Any) -> Any:
-        return await self._client.execute_command(*command)
+    async def execute(self, scripts: Sequence[Command]) -> list[Any]:
+        """Run EVAL or EVALSHA commands. Each gives its answer, or the error that Redis answered with."""
+        return await _pipelined(self._client, scripts)
 
     def masters(self) -> list[Redis]:
         return [self._client]
@@ -72,26 +86,18 @@ class ClusterNodes(Nodes):
         self._to_ask = list(seeds)  # Every known node. The first gave the last answer.
         self._owners: list[Address | None] = [None] * REDIS_CLUSTER_HASH_SLOTS
 
-    async def execute(self, key: str, *command: Any) -> Any:
-        slot, asking = key_slot(key.encode()), False
-        if (address := self._owners[slot]) is None:
-            raise ClusterDownError(f"no node is known to serve slot {slot}")
-        for _ in range(_REDIRECTS):
-            try:
-                if not asking:
-                    return await self._at(address).execute_command(*command)
-                pipeline = self._at(address).pipeline(transaction=False)
-                pipeline.execute_command("ASKING")
-                pipeline.execute_command(*command)
-                _, answer = await pipeline.execute(raise_on_error=False)
-                if isinstance(answer, Exception):
-                    raise answer
-                return answer
-            except AskError as redirect:  # The slot is on its way to another node, or has arrived there.
-                address, asking = (redirect.host or address[0], redirect.port), not isinstance(redirect, MovedError)
-                if not asking:
-                    self._owners[slot] = address
-        raise RedisError(f"the nodes do not agree on which of them serves slot {slot}")
+    async def execute(self, scripts: Sequence[Command]) -> list[Any]:
+        by_owner: dict[Address, list[int]] = {}
+        for index, script in enumerate(scripts):
+            if (owner := self._owners[_slot(script)]) is None:
+                raise ClusterDownError(f"no node is known to serve slot {_slot(script)}")
+            by_owner.setdefault(owner, []).append(index)
+        answers: list[Any] = [None] * len(scripts)
+        for owner, indexes in by_owner.items():
+            firsts = await _pipelined(self._at(owner), [scripts[index] for index in indexes])
+            for index, answer in zip(indexes, firsts, strict=True):
+                answers[index] = await self._follow_redirects(scripts[index], owner, answer)
+        return answers
 
     def masters(self) -> list[Redis]:
         return [self._at(address) for address in sorted(filter(None, set(self._owners)))] or [self._at(self._to_ask[0])]
@@ -115,6 +121,17 @@ class ClusterNodes(Nodes):
     async def close(self) -> None:
         for client in self._clients.values():
             await client.aclose()
+
+    async def _follow_redirects(self, script: Command, address: Address, answer: Any) -> Any:
+        redirects = 0
+        while isinstance(answer, AskError):  # The slot is on its way to another node, or has arrived there.
+            if (redirects := redirects + 1) == _REDIRECTS:
+                raise RedisError(f"the nodes do not agree on which of them serves slot {_slot(script)}")
+            address, arrived = (answer.host or address[0], answer.port), isinstance(answer, MovedError)
+            if arrived:
+                self._owners[_slot(script)] = address
+            *_, answer = await _pipelined(self._at(address), [script] if arrived else [["ASKING"], script])
+        return answer
 
     async def _take(self, asked: Address, ranges: list[list[Any]]) -> None:
         known = [asked]

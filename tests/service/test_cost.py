@@ -5,8 +5,10 @@ import contextlib
 
 from lighthouse.core.views import status
 from lighthouse.service.service import Service
+from lighthouse.store.base import JobDamaged, Write
 from lighthouse.store.memory import Memory, MemoryStore
-from tests.service.callers import Link, beat, roles
+from lighthouse.store.redis import RedisStore
+from tests.service.callers import Link, beat, configure, roles
 from tests.simulation.clock import VirtualLoop
 
 JOBS = [f"job {number}" for number in range(120)]
@@ -66,3 +68,29 @@ def test_deadlines_pass_on_time_and_an_instance_without_callers_takes_over_from_
         assert await roles(bystander, "orphaned") == {"a": "dead"}
 
     on_two_instances(story)
+
+
+def test_an_idle_job_costs_a_look_every_15_s():
+    async def story(busy, bystander):
+        await asyncio.gather(*(configure(busy, job) for job in JOBS))
+        await asyncio.sleep(5)
+        bystander.store.syncs = 0
+        await asyncio.sleep(30)
+        assert bystander.store.syncs == 2 * len(JOBS)
+
+    on_two_instances(story)
+
+
+async def test_calls_of_many_jobs_share_round_trips_to_redis_and_one_fails_alone(stack, empty_redis):
+    store = RedisStore(empty_redis.url, timeout_s=30)
+    stack.push_async_callback(store.close)
+    with empty_redis.client() as client:
+        client.set("lighthouse:v1:{damaged}:head", "another program's")
+        await store.sync("first", "", None, 1000)
+        before = client.info("stats")["total_writes_processed"]
+        calls = [store.sync(job, "", Write(f"name\t{job}\n".encode(), 600_000), 1000) for job in ("damaged", *JOBS)]
+        damaged, *written = await asyncio.gather(*calls, return_exceptions=True)
+        assert client.info("stats")["total_writes_processed"] - before < len(JOBS) / 4
+    assert isinstance(damaged, JobDamaged) and all(each.written for each in written)
+    read = await asyncio.gather(*(store.sync(job, "", None, 1000) for job in JOBS))
+    assert [each.missed for each in read] == [f"name\t{job}\n".encode() for job in JOBS]

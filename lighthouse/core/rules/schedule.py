@@ -12,8 +12,8 @@ from lighthouse.core.rules import liveness, preemption, quorum, rounds, set_asid
 from lighthouse.core.rules.diagnosis import links, stragglers, suspicion
 
 _CALM_POLL_MS = 1500
-_IDLE_POLL_MS = 5000
-_UNATTENDED_POLL_MS = 15_000
+_RARE_POLL_MS = 15_000  # For a job that is idle, or whose callers are all elsewhere.
+_RARE_GRID_MS = 100  # Rare looks at many jobs fall together, and so share a round trip to the store.
 
 
 def scan_gap_ms(rows: int) -> int:
@@ -24,7 +24,7 @@ def scan_gap_ms(rows: int) -> int:
 def poll_ms(job: Job) -> int:
     """How often an instance looks at the job when nothing prompts it to."""
     if not job.live and not job.meta.notices and not any(each.status == "live" for each in job.replicas.values()):
-        return _IDLE_POLL_MS
+        return _RARE_POLL_MS
     return _busy_poll_ms(job)
 
 
@@ -58,7 +58,7 @@ class Schedule:
             return self.sweep_due_ms
         attended_until_ms = max(self._called_ms, job.resumed_ms) + 2 * job.settings.heartbeat_timeout_ms
         if not has_callers and job.synced_ms > attended_until_ms:
-            return job.synced_ms + _UNATTENDED_POLL_MS
+            return _on_grid(job.synced_ms + _RARE_POLL_MS)
         if job.asks or job.broken or job.meta.notices or job.meta.claim:
             return self.sweep_due_ms
         # Well within half a heartbeat timeout, after which the store would take the gap for an outage.
@@ -112,7 +112,10 @@ class Schedule:
         self.sweep_by(job.synced_ms + scan_gap_ms(len(job.replicas)))
 
     def _plan_routine(self, job: Job, now_ms: int) -> None:
-        self.sweep_due_ms = self._routine_ms = now_ms + poll_ms(job)
+        wait_ms = poll_ms(job)
+        self.sweep_due_ms = self._routine_ms = (
+            _on_grid(now_ms + wait_ms) if wait_ms == _RARE_POLL_MS else now_ms + wait_ms
+        )
         self._deadline_ms, self._called_since_sweep = NEVER, False
 
     def _sweep(self, job: Job, now_ms: int) -> None:
@@ -140,6 +143,10 @@ class Schedule:
             # Arrivals that keep a large round "nearly ready" must not each pay for a whole decision.
             self._decide_after_ms = now_ms + scan_gap_ms(len(job.asks))
         self._undecided = False
+
+
+def _on_grid(time_ms: int) -> int:
+    return time_ms - time_ms % _RARE_GRID_MS
 
 
 def _busy_poll_ms(job: Job) -> int:
