@@ -24,7 +24,7 @@ from lighthouse.service.health import Health
 from lighthouse.service.mirror import Command, Mirror, Observer
 from lighthouse.service.pauses import Pauses
 from lighthouse.service.runner import Runner, Stream, Waiter
-from lighthouse.store.base import Store, StoreRefused, StoreUnavailable
+from lighthouse.store.base import ANY_JOB, Store, StoreRefused, StoreUnavailable
 
 logger = logging.getLogger("lighthouse")
 T = TypeVar("T")
@@ -392,7 +392,8 @@ class Service:
             try:
                 async for job in self.store.hints():
                     with contextlib.suppress(Refusal):
-                        self._follow(job).wake()
+                        for runner in self.runners.values() if job == ANY_JOB else [self._follow(job)]:
+                            runner.wake()
             except StoreRefused as error:
                 logger.warning("without pub/sub, other instances' changes arrive later: %s", error)
                 pause_s = _REFUSED_SUBSCRIPTION_S

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 LOG_ENTRIES = 512  # An instance that has missed more than the log holds reads the job whole.
 LOG_BYTES = 8 << 20
+ANY_JOB = ""
 
 
 class StoreUnavailable(Exception):
@@ -82,7 +83,10 @@ class Store(ABC):
 
     @abstractmethod
     def hints(self) -> AsyncIterator[str]:
-        """The names of jobs that other instances have changed. Some may be missed."""
+        """The names of jobs that other instances have changed. Some may be missed.
+
+        ANY_JOB comes after a new connection to the store, which may have restarted and lost writes.
+        """
 
     @abstractmethod
     async def close(self) -> None: ...

@@ -15,6 +15,7 @@ from redis.exceptions import NoScriptError, RedisError, ResponseError
 from lighthouse.core.model.records import FORMAT_VERSION
 from lighthouse.store import redis_url
 from lighthouse.store.base import (
+    ANY_JOB,
     LOG_BYTES,
     LOG_ENTRIES,
     JobDamaged,
@@ -56,6 +57,7 @@ class RedisStore(Store):
         self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(_CONNECTIONS)
         self._sender = secrets.token_hex(4)
+        self._has_subscribed = False
         self._filling: _Batch | None = None
         self._sending: set[asyncio.Task[None]] = set()
 
@@ -101,7 +103,11 @@ class RedisStore(Store):
                         raise TimeoutError
                     if pinged := message is None:
                         await subscription.ping()
-                if message is not None and message["type"] == "message":
+                if message is not None and message["type"] == "subscribe":
+                    if self._has_subscribed:
+                        yield ANY_JOB
+                    self._has_subscribed = True
+                elif message is not None and message["type"] == "message":
                     sender, _, job = message["data"].decode(errors="replace").partition(" ")
                     if sender != self._sender:
                         yield job
@@ -112,6 +118,7 @@ class RedisStore(Store):
                 await subscription.aclose()
 
     async def close(self) -> None:
+        self._filling = None
         for task in self._sending:
             task.cancel()
         # Closing a TLS connection waits for the peer, which may be frozen.

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from lighthouse.core.model.calls import Leave, Preempt, Pulse
-from lighthouse.core.rules import control, history, reports
+from lighthouse.core.rules import control, history, reports, schedule
 from lighthouse.core.views import status
 from lighthouse.store.base import LOG_ENTRIES
 from lighthouse.store.redis import RedisStore
@@ -152,7 +152,8 @@ async def train_past_a_snapshot(service, redis):
     return quorum_id
 
 
-async def test_a_copy_that_is_newer_than_a_restored_snapshot_is_written_back(start, own_redis, caplog):
+async def test_a_copy_that_is_newer_than_a_restored_snapshot_is_written_back(start, own_redis, caplog, monkeypatch):
+    monkeypatch.setattr(schedule, "_RARE_POLL_MS", 600_000)  # The restart itself must prompt it.
     service = await start(own_redis.url)
     quorum_id = await train_past_a_snapshot(service, own_redis)
     events = await event_kinds(service, "job")
