@@ -14,9 +14,10 @@ from benchmarks import servers
 from benchmarks.load import raise_open_file_limit, rest_request
 from lighthouse_client.connection import pause_s
 from tests.support.servers import LighthouseServer
+from tests.support.waiting import wait_until
 
 REPLICAS = 3000
-CORES = (0.3, 0.1)
+CORES = (0.5, 0.15)
 WATCHED_S = 20
 _PERIOD_S = 0.1  # Of the throttle, as of a container's CPU limit.
 _PATIENCE_S, _INTERVAL_S = 1.5, 5 / 3  # The client's, in a job of this size with the default heartbeat timeout.
@@ -134,6 +135,7 @@ async def fail_over(doomed: LighthouseServer, survivor: LighthouseServer, cores:
 
 
 def evictions(server: LighthouseServer) -> Counter[str]:
+    wait_until(lambda: server.http.get("/readyz").is_success, "the instance to be ready")
     totals = server.status("bench")["totals"].items()
     return Counter({name.removeprefix("failures:"): int(n) for name, n in totals if name.startswith("failures:")})
 

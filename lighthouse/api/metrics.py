@@ -74,6 +74,7 @@ class Metrics:
         yield GaugeMetricFamily("lighthouse_store_up", "Whether this instance reaches the store.", not service.outage)
         yield GaugeMetricFamily("lighthouse_draining", "Whether this instance is shutting down.", service.draining)
         yield GaugeMetricFamily("lighthouse_held_calls", "Waiting calls and open streams.", service.held_calls)
+        yield GaugeMetricFamily("lighthouse_backlog_seconds", "Time lately spent behind on calls.", service.backlog_s)
         yield _counters("lighthouse_requests", "Calls received.", "route", self.requests)
         yield _counters("lighthouse_request_errors", "Calls answered with an error.", "code", self.errors)
         by_route = HistogramMetricFamily(

@@ -91,6 +91,11 @@ class Service:
         return self._health.outage
 
     @property
+    def backlog_s(self) -> float:
+        """How long this instance has lately been too busy to hear its callers."""
+        return self._pauses.backlog_ms() / 1000
+
+    @property
     def damaged(self) -> dict[str, str]:
         """The jobs that cannot be served, each with the reason."""
         return {name: runner.damage for name, runner in sorted(self.runners.items()) if runner.damage}

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 
+import psutil
 import pytest
 import uvloop
 
@@ -12,6 +13,8 @@ from lighthouse.service.service import Service
 from lighthouse.store.memory import Memory, MemoryStore
 from tests.service.callers import Link, beat, roles
 from tests.simulation.clock import VirtualLoop
+from tests.support.servers import LighthouseServer
+from tests.support.waiting import wait_until
 
 
 def on_one_instance(story):
@@ -43,6 +46,7 @@ def test_neither_silence_nor_a_closed_stream_counts_while_the_instance_is_behind
         async with service.stream("j", beat("gave up")):
             pass
         await hear_only_a(service, behind_s - 2, busy_s=0.5)
+        assert service.backlog_s == pytest.approx(behind_s, abs=1)
         await service.heartbeat("j", beat("gave up"))
         await hear_only_a(service, 4)
         assert not service.runners["j"].job.meta.counters
@@ -86,3 +90,16 @@ def test_all_waiting_connections_are_accepted_within_a_few_turns_of_the_loop():
         assert accepted == len(callers)
 
     uvloop.run(run())
+
+
+def test_an_instance_that_runs_out_of_descriptors_says_so_and_recovers(tmp_path):
+    with LighthouseServer(tmp_path) as server:
+        process = psutil.Process(server.process.pid)
+        process.rlimit(psutil.RLIMIT_NOFILE, (process.num_fds() + 5,) * 2)
+        *callers, last = [socket.create_connection(("127.0.0.1", server.port), timeout=60) for _ in range(12)]
+        wait_until(lambda: "cannot accept connections for now: [Errno 24]" in server.log(), server.log)
+        for caller in callers:
+            caller.close()
+        with last:
+            last.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert last.recv(12) == b"HTTP/1.1 200"
