@@ -106,6 +106,16 @@ def test_a_checkpoint_goes_on_once_the_holders_have_been_silent_for_the_grace_pe
     assert story.source("a") == "x" and story.total("lost_steps") == 4
 
 
+def test_a_checkpoint_goes_on_when_the_holder_hangs_and_no_seat_is_free_for_it():
+    story = Story(max_replicas=1, join_timeout_s=10, progress_grace_s=20)
+    story.keep_beating("a", 44, committed_quorum_id=7)
+    story.ask("x", 40, committed_quorum_id=7)
+    story.wait(29)
+    assert story.waits("x") == "would_lose_progress"
+    story.wait(2)
+    assert story.members == ["x"] and story.total("lost_steps") == 4
+
+
 def test_a_checkpoint_goes_on_at_once_when_the_holders_have_left():
     story, first = trained("a b", 44)
     story.leave("a b", step=46)

@@ -182,7 +182,8 @@ def _absent(job: Job, now_ms: int, started_ms: int, callers: int, shrink_only: b
     names = sorted(job.live - job.asks.keys() - (job.aside - job.sitting))
     members = [name for name in names if name in job.seats]
     room = 0 if shrink_only else (settings.max_replicas or NEVER) - callers - len(members)
-    awaited = members + ([name for name in names if name not in job.seats] if room > 0 else [])
+    outsiders = [name for name in names if name not in job.seats]
+    awaited = members + (outsiders if room > 0 else _ahead_of_callers(job, outsiders))
 
     deadline_ms = max(started_ms, job.resumed_ms, job.meta.broken_ms) + settings.join_timeout_ms
     for name in awaited:
@@ -200,6 +201,14 @@ def _absent(job: Job, now_ms: int, started_ms: int, callers: int, shrink_only: b
     others = sum(name not in job.seats for name in awaited)
     count = len(awaited) - others + min(others, max(room, 0))
     return _Absent(awaited, count, hung, deadline_ms, min((hung_ms[name] for name in awaited), default=NEVER))
+
+
+def _ahead_of_callers(job: Job, names: list[str]) -> list[str]:
+    """The guard on progress waits for these even if no seat is free, so they too must be found if they hang."""
+    top = history.best(job, (ask.state for ask in job.asks.values() if ask.has_state)) if names else None
+    return [
+        name for name in names if top and job.beats[name].has_state and history.newer(job, job.beats[name].state, top)
+    ]
 
 
 def _wait_for_more(job: Job, now_ms: int, members: list[Ask], absent: _Absent, closing: bool) -> Wait | None:
