@@ -28,7 +28,7 @@ class Link:
         self.started, self.silent, self.poked, self.failures = False, False, None, 0
         self.stream = None  # The number of its instance, and its task.
         self.advanced_at, self.probing, self.pace = 0.0, None, None
-        self.asked_until = -math.inf
+        self.asked_until, self.heartbeat_at = -math.inf, None  # Where its oldest unanswered heartbeat went.
 
     def advance(self):
         self.progress, self.advanced_at = self.progress + 1, self.loop.time()
@@ -134,10 +134,12 @@ class Link:
             if body.blocked_s and began > self.advanced_at + PROBE_AFTER_S and not self.probing:
                 self.probing = self.world.spawn(self._probe())
                 self.process.tasks.append(self.probing)
+            self.heartbeat_at = self.heartbeat_at or self.world.instances[number]
             signal = await self._call(
                 lambda service, body=body: service.heartbeat(JOB, body), patience_s, heartbeat=True
             )
             if signal:
+                self.heartbeat_at = None
                 if self.stream and self.stream[0] != number == self.process.instance:
                     self.stream[1].cancel()  # Its instance has stopped answering, and another has answered.
                 self._hear(signal)

@@ -177,6 +177,7 @@ class Referee:
             self.rounds.clear()
         elif kind == "failure" and any(words in event.detail for words in EVICTIONS):
             excused = "no progress" in event.detail and self._passes_for_hung(process)
+            excused = excused or ("was silent" in event.detail and world.froze_its_heartbeat(process))
             self.require(excused or not world.untroubled(process), "no false eviction", event.detail)
         elif kind == "set_aside":
             slow = process.step_s >= 1.4 * min(each.step_s for each in world.processes)

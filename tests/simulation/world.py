@@ -180,6 +180,11 @@ class World:
         frozen = any(each.frozen_at or each.thawed_at > lately for each in self.instances)
         return frozen and self.job.join_timeout_s and process.link.asked_until > lately
 
+    def froze_its_heartbeat(self, process):
+        """Without a proxy, a heartbeat is sent elsewhere only after as long as the early verdict on a freeze takes."""
+        instance = process.link.heartbeat_at
+        return not self.job.proxied and instance and (instance.frozen_at or instance.thawed_at > self.loop.time() - 0.1)
+
     def was_out_of_reach(self, process):
         """Of a peer, now or as long ago as a probe's report is good."""
         lately = self.loop.time() < self.links_mended_at.get(process, -99) + 12
