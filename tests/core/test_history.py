@@ -114,6 +114,8 @@ def test_a_checkpoint_goes_on_when_the_holder_hangs_and_no_seat_is_free_for_it()
     assert story.waits("x") == "would_lose_progress"
     story.wait(2)
     assert story.members == ["x"] and story.total("lost_steps") == 4
+    story.beat("a", 44, committed_quorum_id=7)
+    assert not story.events("returned")
 
 
 def test_a_checkpoint_goes_on_at_once_when_the_holders_have_left():

@@ -21,6 +21,7 @@ class Process:
         self.troubled_at = world.loop.time()
         self.stops_when_odd, self.idle_since = False, None
         self.step_s = world.job.step_s * (world.chance.choice([0.5, 1, 1, 2]) if world.job.config.local_steps else 1)
+        self.first_step_s = self.step_s
         self.whims = {}  # What the script does out of the ordinary, by how many steps it has been given.
         self.link = Link(self)
         own, initial = Group(world, 0, world.job.ranks), State(samples=world.job.samples)

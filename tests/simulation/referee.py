@@ -180,7 +180,7 @@ class Referee:
             excused = excused or ("was silent" in event.detail and world.froze_its_heartbeat(process))
             self.require(excused or not world.untroubled(process), "no false eviction", event.detail)
         elif kind == "set_aside":
-            slow = process.step_s >= 1.4 * min(each.step_s for each in world.processes)
+            slow = process.step_s >= 1.4 * min(each.first_step_s for each in world.processes)
             cause = slow if "computes" in event.detail else world.was_out_of_reach(process)
             self.require(cause, "no false eviction", event.detail)
             self.aside.add(event.replica_id)

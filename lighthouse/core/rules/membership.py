@@ -28,7 +28,9 @@ def heartbeat(job: Job, now_ms: int, call: Heartbeat) -> None:
 
     state = INITIAL if call.observer else history.identify(job, name, call.step, call.committed_quorum_id)
     released = old.blocked_ms > 0 and not call.blocked_s  # The end of a wait for peers counts as progress.
-    moved = state.step != old.state.step or call.progress != old.progress or released
+    # A quorum that gives up a hung holder's state clears it in the row. To report it again is no progress.
+    cleared = replica.status == "hung" and old.state == INITIAL and call.has_state and not old.has_state
+    moved = (state.step != old.state.step and not cleared) or call.progress != old.progress or released
     _write_beat(
         job,
         name,
