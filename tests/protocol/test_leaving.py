@@ -74,7 +74,7 @@ def test_finish_commit_and_break_saves_and_ends_the_job():
     replica = member(save_every=100)
     replica.hears(Commit(finish=True), tallied(finish=1))
     replica.on(Exit(finish=True), SaveAlone)
-    replica.on(Saved(True), Leave(announced=True, finished=True, for_good=True), End(None))
+    replica.on(Saved(True), Leave(announced=True, finished=True, for_good=True), End("finished"))
 
 
 def test_commit_finish_and_break_on_all_members_saves_and_ends_the_job():
@@ -83,7 +83,7 @@ def test_commit_finish_and_break_on_all_members_saves_and_ends_the_job():
     vote = replica.on(Exit(finish=True), Open(None), Exchange).vote
     assert vote.finish and vote.discard and vote.leaving
     replica.on(tallied(present=0, finish=2, discard=2, leaving=2, min_replicas=1), Discard, SaveTogether)
-    replica.on(Saved(True), Leave(announced=True, finished=True, for_good=True), End(None))
+    replica.on(Saved(True), Leave(announced=True, finished=True, for_good=True), End("finished"))
 
 
 @pytest.mark.parametrize(("salvage", "discards"), [(False, True), (True, False)])

@@ -15,7 +15,7 @@ from lighthouse_client.protocol.actions import (
 )
 from lighthouse_client.protocol.events import Exit, Interrupted
 from lighthouse_client.protocol.position import Position
-from lighthouse_client.protocol.trainer import Farewell, Stage, Trainer, Transition, Weights, break_seat
+from lighthouse_client.protocol.trainer import Farewell, Stage, Trainer, Transition, Weights, break_seat, is_sound
 
 
 def depart(trainer: Trainer) -> Transition:
@@ -24,7 +24,10 @@ def depart(trainer: Trainer) -> Transition:
     if farewell.saves:
         return trainer._replace(farewell=farewell._replace(saves=False)), saving.save_alone(trainer)
     for_good = trainer.exiting and trainer.finishing  # The script has called finish(), and then left its loop.
-    return _leave(trainer, Leave(farewell.announced, finished=for_good, for_good=for_good), farewell.reason)
+    # With local steps, the script has left before the sync that would have made the job's result.
+    has_result = for_good and trainer.seat is not None and is_sound(trainer) and not trainer.config.local_steps
+    reason = farewell.reason or ("finished" if has_result else None)
+    return _leave(trainer, Leave(farewell.announced, finished=for_good, for_good=for_good), reason)
 
 
 def bow_out(trainer: Trainer, reason: StopReason | None) -> Transition:

@@ -125,10 +125,7 @@ class Replica:
         self._phase = "closed"
         try:
             orderly = error is None or (isinstance(error, SystemExit) and not error.code)
-            reason = self._driver.exit(orderly=orderly, whole=error is None) or self.stop_reason
-            # finish() and then `break`. Under DiLoCo that comes before the sync which would make the job's result.
-            broke_off = error is None and self._driver.finishing and isinstance(self._context.sync, GradientAveraging)
-            self._note_end(reason or ("finished" if broke_off and self._context.link.offer.has_state else None))
+            self._note_end(self._driver.exit(orderly=orderly, whole=error is None) or self.stop_reason)
             launchers.tell_launcher(self.stop_reason)
         finally:
             self._driver.close()
