@@ -182,6 +182,19 @@ async def test_a_copys_progress_is_kept_though_another_instance_has_written_to_t
     assert await fresh.read("job", lambda job, now_ms: (job.settings.join_timeout_s, "b" in job.live)) == (7, True)
 
 
+async def test_a_copys_progress_is_kept_though_another_instance_has_made_the_wiped_job_anew(start, own_redis):
+    service = await start(link := Link(RedisStore(own_redis.url)))
+    await train_past_a_snapshot(service, own_redis)
+    link.open.clear()
+    own_redis.wipe()
+    fresh = await start(own_redis.url)
+    await fresh.heartbeat("job", beat("b"))
+    link.open.set()
+    await until(lambda: not service.outage)
+    assert "restored" in await event_kinds(service, "job")
+    assert await high_water(fresh, "job") == 106
+
+
 async def test_a_copy_that_is_merely_behind_does_not_bring_back_progress_that_was_given_up(start, connect, job):
     away, present = await start(link := Link(connect())), await start(connect())
     await configure(away, job)

@@ -67,6 +67,7 @@ class Operator:
         """Redis restarts from a snapshot. What one instance had seen just before must not be lost, if that stays up."""
         world, referee = self.world, self.referee
         roll_back, losses = world.redis.snapshot(), referee.store_losses
+        founded = bool(losses or world.redis.memory.jobs)  # If not, the loss of the job passes for its deletion.
         await world.loop.sleep(age_s)
         meanwhile()
         instance = world.chance.choice(world.instances)
@@ -89,7 +90,7 @@ class Operator:
         await self._read(instance, _progress)  # The instance notices the loss in one call, and mends it by the next.
         after = await self._read(instance, _progress)
         undisturbed = (instance.service, referee.store_losses, referee.turning_points) == (service, losses + 1, turns)
-        if before and after and undisturbed:
+        if before and after and founded and undisturbed:
             referee.check_restored(before, after, whole=len(world.instances) == 1)
 
     async def intervene(self, healthy):

@@ -65,7 +65,8 @@ def recall_copy(job: Job, now_ms: int, copy: Meta) -> None:
 
     It changes nothing if the copy was merely behind. `copy.high_water` must cover the copy's heartbeats too.
     """
-    if not job.exists or job.meta.created_ms != copy.created_ms:
+    # A job that was made anew had been deleted, unless the store has been emptied since the copy's job was made.
+    if not job.exists or (job.meta.created_ms != copy.created_ms and job.store_born_ms <= copy.created_ms):
         return
     before = job.meta
     if copy.memo.revision > job.meta.memo.revision:
