@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from heapq import nsmallest
+from operator import attrgetter
 from typing import Literal
 
 from lighthouse.core.model.calls import described
@@ -349,7 +350,7 @@ def _failed_ms(job: Job, wait: Wait) -> int | None:
 
 def _stalled_ms(job: Job, now_ms: int, step: int) -> int:
     """How long ago the job was last seen at another step, as far back as the samples go."""
-    samples = sorted(job.samples.values(), key=lambda sample: -sample.at_ms)
+    samples = sorted(job.samples.values(), key=attrgetter("at_ms"), reverse=True)
     since_ms = now_ms
     for sample in samples:
         if sample.max_step != step and sample.members:
