@@ -18,7 +18,7 @@ from tests.support.waiting import wait_until
 
 REPLICAS = 3000
 CORES = (0.5, 0.15)
-WATCHED_S = 20
+THROTTLED_S, RECOVERY_S = 18, 10
 _PERIOD_S = 0.1  # Of the throttle, as of a container's CPU limit.
 _PATIENCE_S, _INTERVAL_S = 1.5, 5 / 3  # The client's, in a job of this size with the default heartbeat timeout.
 
@@ -123,15 +123,15 @@ async def fail_over(doomed: LighthouseServer, survivor: LighthouseServer, cores:
     throttling = asyncio.create_task(asyncio.to_thread(throttle, survivor, cores, stop))
     try:
         doomed.kill()
-        settled_s, _ = await asyncio.gather(settle(replicas, WATCHED_S), asyncio.sleep(WATCHED_S))
+        settled_s, _ = await asyncio.gather(settle(replicas, THROTTLED_S), asyncio.sleep(THROTTLED_S))
     finally:
         stop.set()
         await throttling
-    await settle(replicas, 10)
+    recovered_s = await settle(replicas, RECOVERY_S)
     evicted = await asyncio.to_thread(evictions, survivor) - before
     for task in tasks:
         task.cancel()
-    return {"settled_s": settled_s, "evictions": evicted}
+    return {"settled_s": settled_s, "recovered_s": recovered_s, "evictions": evicted}
 
 
 def evictions(server: LighthouseServer) -> Counter[str]:
@@ -155,8 +155,9 @@ def measure() -> dict[str, Any]:
 
 
 def report(results: dict[str, Any]) -> list[list[str]]:
-    rows = [["The other's cores", "False evictions", "All are served again after"]]
+    rows = [["The other's cores", "False evictions", "All are served after", "Back on a whole core, after"]]
     for cores, each in results.items():
         evicted = ", ".join(f"{count} {cause}" for cause, count in each["evictions"].items()) or "0"
-        rows.append([cores, evicted, f"{each['settled_s']:.1f} s" if each["settled_s"] else f"Over {WATCHED_S} s"])
+        waits = [(each["settled_s"], THROTTLED_S), (each["recovered_s"], RECOVERY_S)]
+        rows.append([cores, evicted, *(f"{wait_s:.1f} s" if wait_s else f"Over {limit} s" for wait_s, limit in waits)])
     return rows
