@@ -22,7 +22,7 @@ def member(rank: int, size: int, pipe: Connection) -> None:
         pipe.send(RendezvousServer(HOST).address)
     group = None
     while True:
-        address, name, group_module.SPARSE_FROM = pipe.recv()
+        address, name, _ = pipe.recv()
         started_s = time.process_time()
         if group is not None:
             group.close()
@@ -41,7 +41,7 @@ def main() -> None:
     processes = [fork.start(member, rank, len(pipes), theirs) for rank, (_, theirs) in enumerate(pipes)]
     try:
         address = pipes[0][0].recv()
-        for label, sparse_from in (("sparse", 2), ("every pair", len(pipes) + 1)):
+        for label, sparse_from in (("sparse", 2),):
             turns = []
             for turn in range(1 + arguments.turns):
                 started = time.monotonic()

@@ -23,6 +23,7 @@ from tests.training import gpu_model
 
 HOST = "127.0.0.1"
 PATIENCE_S = 60
+SMALL, LARGE = 100, 200_000  # Sums of so many floats go over the tree, and over gloo.
 needs_gpu = pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a GPU")
 ON_GPU = [pytest.param(kind, marks=[pytest.mark.gpu, needs_gpu]) for kind in ("cuda-gloo", "cuda-nccl")]
 _names = itertools.count()

@@ -1,17 +1,22 @@
 """What groups over gloo promise beyond test_group_contract.py. This process is rank 0, and the others are real."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import tomllib
+import types
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 import pytest
@@ -20,13 +25,15 @@ import torch.distributed as dist
 from packaging.requirements import Requirement
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.training.collectives import backend, gloo_store
-from lighthouse_client.training.collectives import group as group_module
+from lighthouse_client.net.address import split_address
+from lighthouse_client.training.collectives import backend, gloo, gloo_store, small_sums
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer
 from lighthouse_client.training.errors import PeerError
 from tests.training.members import (
     HOST,
+    LARGE,
+    SMALL,
     Cluster,
     Member,
     abort,
@@ -92,26 +99,76 @@ def test_the_first_abort_is_final_even_before_connecting(cluster):
             call()
 
 
-def announced_only(cluster: Cluster, name: str) -> Member:
-    """A rank 1 that has published its address and is waiting for rank 0's."""
-    member = cluster.member()
-    member.begin(join, cluster.server.address, name, 1, 2, HOST, "cpu")
-    wait_until(lambda: cluster.server.get(f"{name}/0/1"))
-    return member
+def start_a_large_sum(own: Any) -> None:
+    own.pending = own.group.all_reduce(torch.ones(LARGE))
 
 
 @pytest.mark.parametrize("fault", [Member.freeze, Member.kill])
-def test_a_member_lost_after_the_addresses_were_exchanged(cluster, monkeypatch, fault):
-    monkeypatch.setattr(group_module, "CONNECT_TIMEOUT_S", 0.05)
+def test_a_member_lost_after_it_gave_gloo_its_address(cluster, monkeypatch, fault):
+    monkeypatch.setattr(gloo, "CONNECT_TIMEOUT_S", 0.5)
     # Which side dials depends on the ports, so try until both cases are all but certain.
-    for attempt in range(6):
-        fault(announced_only(cluster, f"half-{attempt}"))
-        group = Group(cluster.server.address, f"half-{attempt}", 0, 2, host=HOST, device=CPU)
-        with contextlib.suppress(PeerError):
-            group.connect()
-            assert fault is Member.freeze, "only a frozen member's kernel still accepts connections"
-        group.close()
+    for _ in range(6):
+        group = cluster.form(victim := cluster.member())
+        victim.call(start_a_large_sum)
+        wait_until(lambda group=group: cluster.server.get(f"{group._name}/all/0/1"))
+        fault(victim)
+        pending = group.all_reduce(torch.ones(LARGE))
+        if fault is Member.freeze:
+            threading.Timer(0.05, group.abort, ["the quorum is broken"]).start()
+        with pytest.raises(PeerError):
+            pending.wait()
     wait_until(lambda: group_threads() == 0)
+
+
+def test_small_sums_need_no_gloo_group_and_a_message_needs_one_only_at_its_two_ends(cluster):
+    group = cluster.form(receiver := cluster.member(), cluster.member())
+    assert cluster.everyone(reduce) == [6, 6, 6]
+    assert cluster.everyone(gloo_groups) == [0, 0, 0]
+    receiver.begin(receive_one)
+    group.send(torch.tensor([7.0]), 1, 0).wait()
+    assert receiver.result() == 7
+    assert cluster.everyone(gloo_groups) == [1, 1, 0]
+
+
+def gloo_groups(own: Any) -> int:
+    return len(own.group._backend._parts)
+
+
+def receive_one(own: Any) -> float:
+    own.group.recv(tensor := torch.zeros(1), 0, 0).wait()
+    return tensor.item()
+
+
+def test_small_sums_of_different_sizes_fail_and_say_so(cluster):
+    group = cluster.form(other := cluster.member())
+    other.begin(reduce, 5)
+    with pytest.raises(PeerError, match="rank 1 sums a tensor of another size"):
+        group.all_reduce(torch.ones(4)).wait()
+    with pytest.raises(PeerError):
+        other.result()
+
+
+def test_a_stranger_at_the_listener_is_not_taken_for_a_member(cluster):
+    group = Group(cluster.server.address, "scanned", 0, 2, host=HOST, device=CPU)
+    with ThreadPoolExecutor() as pool, contextlib.closing(group):
+        connecting = pool.submit(group.connect)
+        wait_until(lambda: cluster.server.get("scanned/tree/0"))
+        for words in (b"", b"GET / HTTP/1.1\r\n\r\n"):
+            with socket.create_connection(split_address(cluster.server.get("scanned/tree/0").decode())) as stranger:
+                stranger.sendall(words)
+        (other := cluster.member()).call(join, cluster.server.address, "scanned", 1, 2, HOST, "cpu")
+        connecting.result()
+        other.begin(reduce)
+        assert reduce(types.SimpleNamespace(group=group)) == other.result() == 3
+
+
+def test_a_small_sum_that_is_interrupted_in_its_work_never_passes_for_done(cluster, monkeypatch):
+    group = cluster.form(cluster.member())
+    monkeypatch.setattr(small_sums, "_receive", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        group.all_reduce(torch.ones(4))
+    with pytest.raises(PeerError, match="interrupted"):
+        group.all_reduce(torch.ones(4)).wait()
 
 
 def test_an_abort_releases_the_other_members(cluster):
@@ -123,19 +180,20 @@ def test_an_abort_releases_the_other_members(cluster):
             pending.wait()
 
 
-def reduce_and_close(own: Any) -> float:
-    total = reduce(own, 100_000)
+def reduce_and_close(own: Any, size: int) -> float:
+    total = reduce(own, size)
     own.group.close()
     return total
 
 
-def test_a_member_that_closes_after_a_collective_does_not_fail_it_for_the_others(cluster):
+@pytest.mark.parametrize("size", [SMALL, 100_000, LARGE])
+def test_a_member_that_closes_after_a_collective_does_not_fail_it_for_the_others(cluster, size):
     others = [cluster.member(), cluster.member()]
     for _ in range(10):
         group = cluster.form(*others)
         for member in others:
-            member.begin(reduce_and_close)
-        group.all_reduce(torch.ones(100_000)).wait()
+            member.begin(reduce_and_close, size)
+        group.all_reduce(torch.ones(size)).wait()
         group.close()
         assert [member.result() for member in others] == [6, 6]
 
@@ -169,6 +227,7 @@ def footprint(own: Any) -> tuple[int, int, int]:
         own.pool, own.kept, own.pendings = ThreadPoolExecutor(1), [], []
     wait_until(lambda: group_threads() == 0)
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Each new thread may get an arena of its own, which keeps freed pages.
     process = psutil.Process()
     return process.num_threads(), process.num_fds(), process.memory_info().rss
 
@@ -177,6 +236,8 @@ def join_many(own: Any, address: str, name: str) -> None:
     """Connect as rank 1, and leave the earlier groups open."""
     own.groups = [*getattr(own, "groups", []), Group(address, name, 1, 2, host=HOST, device=CPU)]
     own.groups[-1].connect()
+    if len(own.groups) % 2:  # The others leave the survivor's gloo groups half made.
+        own.groups[-1].recv(torch.ones(1), 0, 1)
 
 
 def test_200_failures_leak_nothing_and_print_nothing(cluster, tmp_path):
@@ -192,7 +253,7 @@ def test_200_failures_leak_nothing_and_print_nothing(cluster, tmp_path):
         peer = cluster.member() if stage in ("kill", "freeze") else idle
         survivor.call(join_in_background, cluster.server.address, f"leak-{number}")
         if stage == "connect":
-            wait_until(lambda number=number: cluster.server.get(f"leak-{number}/0/0"))
+            wait_until(lambda number=number: cluster.server.get(f"leak-{number}/tree/0"))
         else:
             peer.call(join_many, cluster.server.address, f"leak-{number}")
         survivor.call(suffer, stage)
@@ -277,14 +338,14 @@ def fork_a_worker(own: Any) -> tuple[int, str]:
     return worker, own.server.address
 
 
-def test_a_forked_worker_does_not_keep_a_killed_members_sockets_open(cluster):
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_a_forked_worker_does_not_keep_a_killed_members_sockets_open(cluster, size):
     group = cluster.form(trainer := cluster.member())
+    assert cluster.everyone(partial(reduce, size=size)) == [3, 3]
     worker, address = trainer.call(fork_a_worker)
     try:
-        trainer.begin(reduce)
-        group.all_reduce(torch.ones(4)).wait()
-        assert trainer.result() == 3, "the fork must not disturb the parent"
-        pending = group.all_reduce(torch.ones(4))
+        assert cluster.everyone(partial(reduce, size=size)) == [3, 3], "the fork must not disturb the parent"
+        pending = group.all_reduce(torch.ones(size))
         trainer.kill()
         with pytest.raises(PeerError):
             pending.wait()
@@ -312,6 +373,7 @@ threading.Thread(target=wait_for_nobody, daemon=True).start()
 group = member("exit")
 group.connect()
 group.all_reduce(torch.ones(1000))
+group.all_reduce(torch.ones(1000), provisional=True)
 group.recv(torch.ones(1000), 1, 0)
 if os.fork() == 0:
     sys.exit(0)
@@ -338,6 +400,7 @@ def test_the_declared_range_of_torch_is_the_one_that_is_not_warned_of(caplog):
 
 
 def test_a_gloo_with_other_private_names_is_named_and_not_retried(cluster, monkeypatch):
+    gloo.check_gloo.cache_clear()
     monkeypatch.setattr(dist, "ProcessGroupGloo", type("NewerGloo", (), {}))
     with pytest.raises(ConfigurationError, match=r"gloo of torch .* '_Options'.* Install torch 2.10 to 2.14"):
         cluster.invite(absent=1).connect()

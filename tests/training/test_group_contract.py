@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.transport import ProcessGroupTransport, Transfer
-from tests.training.members import ON_GPU, abort, group_threads, reduce, running_cluster, wait_until
+from tests.training.members import LARGE, ON_GPU, SMALL, abort, group_threads, reduce, running_cluster, wait_until
 
 
 @pytest.fixture(params=["cpu", "staged-model", "nccl-model", *ON_GPU])
@@ -66,8 +67,13 @@ def test_a_state_is_relayed_from_the_source_through_one_healer_to_the_next(clust
     assert healers == [source, source]
 
 
+def start_to_receive(own):
+    own.pending = own.group.recv(ones(own.group, 9), 0, 0)
+
+
 def test_a_tensor_that_the_library_refuses_fails_at_the_wait(cluster):
-    group = cluster.form(cluster.member())
+    group = cluster.form(other := cluster.member())
+    other.call(start_to_receive)
     pending = group.send(ones(group, 18).view(3, 6)[:, ::2], 1, 0)
     with pytest.raises(PeerError, match=r"contiguous|dense"):
         pending.wait()
@@ -90,11 +96,13 @@ def test_a_dead_rendezvous_fails_the_connect(cluster):
         cluster.invite(absent=1).connect()
 
 
-def test_a_killed_member_fails_everyone_and_the_survivors_regroup(cluster):
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_a_killed_member_fails_everyone_and_the_survivors_regroup(cluster, size):
     survivor, victim = cluster.member(), cluster.member()
     group = cluster.form(survivor, victim)
-    survivor.begin(reduce)
-    pending = group.all_reduce(ones(group))
+    assert cluster.everyone(partial(reduce, size=size)) == [6, 6, 6]
+    survivor.begin(reduce, size)
+    pending = group.all_reduce(ones(group, size))
     victim.kill()
     if cluster.kind == "cuda-nccl":  # Over NVLink, only the lighthouse tells of a death.
         group.abort("the quorum is broken")

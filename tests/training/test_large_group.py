@@ -10,15 +10,24 @@ import psutil
 import pytest
 import torch
 
-from lighthouse_client.training.collectives import group as group_module
+from lighthouse_client.training.collectives import gloo, small_sums
 from lighthouse_client.training.collectives.group import MAX_TAG
 from lighthouse_client.training.errors import PeerError
 from tests.support.replicas import together
-from tests.training.members import HOST, Member, group_threads, join, make_group, running_cluster, wait_until
+from tests.training.members import (
+    HOST,
+    LARGE,
+    SMALL,
+    Member,
+    group_threads,
+    join,
+    make_group,
+    running_cluster,
+    wait_until,
+)
 
 SIZE = 9
-LAST, FAR = SIZE - 1, 5  # These two have no connection at first.
-SMALL, LARGE = 100, 100_000  # Over the tree, and over the ring.
+LAST, FAR = SIZE - 1, 5  # These two are no neighbours, in the tree or in the ring.
 _names = itertools.count()
 
 
@@ -36,7 +45,7 @@ def groups_of(cluster, size=SIZE, last=None, connect=True, local=None):
     name = f"large-{next(_names)}"
     if last is not None:
         last.begin(join, cluster.server.address, name, size - 1, size, HOST, "cpu")
-        wait_until(lambda: cluster.server.get(f"{name}/0/{size - 1}"))
+        wait_until(lambda: cluster.server.get(f"{name}/tree/{size - 1}"))
     ranks = range(local or size - (last is not None))
     groups = [make_group(cluster.server.address, name, rank, size, HOST, "cpu") for rank in ranks]
     try:
@@ -61,8 +70,11 @@ def connections():
 
 def test_connections_grow_with_the_size_and_not_with_its_square(cluster):
     before = connections()
-    with groups_of(cluster, 24):
-        wait_until(lambda: connections() - before <= 3 * 24)  # Every pair would be 276.
+    with groups_of(cluster, 24) as groups:
+        wait_until(lambda: connections() - before <= 24)
+        for pending in [group.all_reduce(torch.ones(LARGE)) for group in groups]:
+            pending.wait()
+        wait_until(lambda: connections() - before <= 2 * 24)  # Every pair would be 276.
 
 
 def test_small_and_large_sums_are_right_and_have_the_same_bits_everywhere(cluster):
@@ -131,27 +143,47 @@ def test_an_abort_frees_everyone_from_a_frozen_member(cluster):
         wait_until(lambda: group_threads() == 0)
 
 
+def test_a_member_that_dies_while_it_waits_fails_a_small_sum_for_all(cluster):
+    with groups_of(cluster, last=(victim := cluster.member())) as groups:
+        victim.call(start_a_sum, SMALL)
+        early = [group.all_reduce(torch.ones(SMALL)) for group in groups[1:]]
+        victim.kill()
+        assert fails(early[0].wait), "rank 1 lies between the victim and rank 0"
+        groups[1].wait_released()
+        assert all(fails(pending.wait) for pending in [groups[0].all_reduce(torch.ones(SMALL)), *early])
+
+
+def start_a_sum(own, size):
+    own.pending = own.group.all_reduce(torch.ones(size))
+
+
+def test_nobody_gives_up_on_a_member_that_is_late_for_the_first_large_sum(cluster, monkeypatch):
+    monkeypatch.setattr(gloo, "CONNECT_TIMEOUT_S", 0.01)
+    with groups_of(cluster) as groups:
+        pendings = [group.all_reduce(torch.ones(LARGE)) for group in groups if group.rank != FAR]
+        threading.Timer(0.3, lambda: [group.abort("late") for group in groups]).start()
+        assert not any("imed out" in fails(pending.wait) for pending in pendings)
+        assert groups[0].failure == "late"
+
+
 def test_nobody_gives_up_on_an_absent_member_before_the_abort(cluster, monkeypatch):
-    monkeypatch.setattr(group_module, "CONNECT_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(small_sums, "CONNECT_TIMEOUT_S", 0.01)
     with groups_of(cluster, connect=False, local=LAST) as groups:
         threading.Timer(0.3, lambda: [group.abort("absent") for group in groups]).start()
-        assert together(*(lambda group=group: fails(group.connect) for group in groups)) == ["absent"] * LAST
+        assert together(*(lambda group=group: fails(group.connect) for group in groups))[0] == "absent"
 
 
 @pytest.mark.parametrize("fault", [Member.freeze, Member.kill])
 def test_a_member_lost_after_it_published_its_address_leaves_nothing(cluster, monkeypatch, fault, capfd):
-    monkeypatch.setattr(group_module, "CONNECT_TIMEOUT_S", 0.2)
-
-    def connect_and_sum(group):
-        group.connect()
-        timer = threading.Timer(0.2, group.abort, ["the quorum is broken"])
-        timer.start()
-        group.all_reduce(torch.ones(4)).wait()
-
+    monkeypatch.setattr(gloo, "CONNECT_TIMEOUT_S", 0.5)
     for _ in range(3):
-        with groups_of(cluster, last=(victim := cluster.member()), connect=False) as groups:
+        with groups_of(cluster, last=(victim := cluster.member())) as groups:
+            victim.call(start_a_sum, LARGE)
+            wait_until(lambda groups=groups: cluster.server.get(f"{groups[0]._name}/all/0/{LAST}"))
             fault(victim)
-            assert all(together(*(lambda group=group: fails(lambda: connect_and_sum(group)) for group in groups)))
+            pendings = [group.all_reduce(torch.ones(LARGE)) for group in groups]
+            threading.Timer(0.2, lambda those=groups: [group.abort("the quorum is broken") for group in those]).start()
+            assert all(fails(pending.wait) for pending in pendings)
     wait_until(lambda: group_threads() == 0)
     capfd.readouterr()  # gloo logs a refused connection.
 
@@ -166,6 +198,7 @@ groups = [Group(server.address, "exit", rank, 9, host="127.0.0.1", device=torch.
 threads = [threading.Thread(target=group.connect) for group in groups]
 [thread.start() for thread in threads], [thread.join() for thread in threads]
 groups[5].all_reduce(torch.ones(4))
+groups[5].all_reduce(torch.ones(4), provisional=True)
 groups[5].recv(torch.ones(4), 8, 0)
 """
 

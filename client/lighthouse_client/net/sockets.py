@@ -16,10 +16,8 @@ class Listener:
     """Runs `serve(connection)` in a thread for each connection, and closes the connection afterwards."""
 
     def __init__(self, host: str, serve: Callable[[socket.socket], None], *, name: str, max_connections: int) -> None:
-        family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        self._socket = socket.create_server(address, family=family, backlog=max_connections)
-        forks.hide(self._socket)
-        self.address = join_address(host, self._socket.getsockname()[1])
+        self._socket = listen(host, backlog=max_connections)
+        self.address = address_of(self._socket, host)
         self._serve = serve
         self._max_connections = max_connections
         self._connections: set[socket.socket] = set()
@@ -39,12 +37,11 @@ class Listener:
     def _accept(self) -> None:
         while not self._closed.is_set():
             try:
-                connection, _ = self._socket.accept()
+                connection = accept(self._socket)
             except OSError:
                 # Out of descriptors, most likely. Trying again at once would spin.
                 self._closed.wait(0.05)
                 continue
-            forks.hide(connection)
             with self._lock:
                 if self._closed.is_set() or len(self._connections) >= self._max_connections:
                     connection.close()
@@ -58,7 +55,6 @@ class Listener:
     def _run(self, connection: socket.socket) -> None:
         try:
             with contextlib.suppress(OSError):
-                _tune(connection)
                 self._serve(connection)
         finally:
             self._forget(connection)
@@ -126,6 +122,26 @@ class Dialer:
             self.disconnect()
             raise
         return connection
+
+
+def listen(host: str, *, backlog: int) -> socket.socket:
+    """On a free port."""
+    family, _, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    listener = socket.create_server(address, family=family, backlog=backlog)
+    forks.hide(listener)
+    return listener
+
+
+def address_of(listener: socket.socket, host: str) -> str:
+    return join_address(host, listener.getsockname()[1])
+
+
+def accept(listener: socket.socket) -> socket.socket:
+    connection, _ = listener.accept()
+    forks.hide(connection)
+    with contextlib.suppress(OSError):  # The caller has hung up already, which its first read will show.
+        _tune(connection)
+    return connection
 
 
 def hang_up(connection: socket.socket) -> None:

@@ -5,6 +5,7 @@ import functools
 import queue
 import re
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -82,11 +83,13 @@ class Launcher:
     After `stop()`, and after a job has raised, it runs no more of them.
     """
 
+    _NAME = "lighthouse-launcher"
+
     def __init__(self, on_error: Callable[[str], None]) -> None:
         self.stopped = False
         self._on_error = on_error
         self._jobs: queue.Queue[Callable[[], None]] = queue.Queue()
-        self._thread = threading.Thread(target=self._run, name="lighthouse-launcher", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=self._NAME, daemon=True)
         self._thread.start()
 
     @property
@@ -106,6 +109,12 @@ class Launcher:
 
     def join(self) -> None:
         self._thread.join()
+
+    @classmethod
+    def join_all(cls, deadline: float) -> None:
+        for thread in threading.enumerate():
+            if thread.name == cls._NAME:
+                thread.join(max(deadline - time.monotonic(), 0))
 
     def _run(self) -> None:
         while not self.stopped:

@@ -11,12 +11,13 @@ gloo has no working abort, so this file leans on three things that it does do:
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import socket
 import struct
 import threading
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -27,7 +28,6 @@ from lighthouse_client.net import forks
 from lighthouse_client.training.collectives.backend import (
     BACKSTOP,
     CONNECT_TIMEOUT_S,
-    Backend,
     Operation,
     describe,
     torch_internals,
@@ -35,28 +35,49 @@ from lighthouse_client.training.collectives.backend import (
 from lighthouse_client.training.collectives.gloo_store import GlooStore, address_key
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient
 
+RING_ONLY_FROM = 8
+"""Smaller groups connect every pair. Larger ones can only sum."""
+
 _UNANSWERED_TAG = 2**31 - 1  # A message with tag t uses 2t, and its receipt 2t + 1.
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
-class GlooBackend(Backend):
-    """Connects to all members, or only to `peers`, which must include rank 0 and the neighbours in the ring."""
+@functools.cache
+def check_gloo(host: str) -> None:
+    """Raise ConfigurationError now if no group could be made later."""
+    with torch_internals("gloo"):
+        _make(dist.HashStore(), 0, 1, host, lazy=False)._set_default_timeout(BACKSTOP)
+
+
+def _make(store: dist.Store, rank: int, size: int, host: str, *, lazy: bool) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._timeout = timedelta(seconds=CONNECT_TIMEOUT_S)
+    options._devices = [gloo.create_device(hostname=host, lazy_init=lazy)]
+    try:
+        return gloo(store, rank, size, options)
+    finally:
+        options._devices = []  # After a failure the device must not go on accepting connections.
+
+
+class GlooGroup:
+    """`members` are the ranks by which errors name its members. All other ranks here are places among those."""
 
     def __init__(
         self,
         client: RendezvousClient,
         name: str,
+        members: Sequence[int],
         rank: int,
-        size: int,
         host: str,
         on_error: Callable[[str], None],
-        peers: Collection[int] | None = None,
     ) -> None:
         self._client = client
-        self._rank, self._size, self._host = rank, size, host
+        self._members, self._rank, self._host = members, rank, host
         self._on_error = on_error
-        self._lazy = peers is not None
-        self._peers = [each for each in range(size) if each != rank] if peers is None else sorted(peers)
+        size = len(members)
+        self._lazy = size >= RING_ONLY_FROM
+        self._peers = sorted({(rank - 1) % size, (rank + 1) % size} if self._lazy else set(range(size)) - {rank})
         self._store = GlooStore(client, name, rank, self._peers)
         self._group: Any = None
         self._options = dist.AllreduceOptions()
@@ -69,28 +90,20 @@ class GlooBackend(Backend):
         # written at once unless the socket is full, so keeping the latest ones is enough.
         self._receipts: deque[dist.Work] = deque(maxlen=4096)
 
-    def connect(self, on_all_present: Callable[[], None]) -> None:
-        self._store.on_all_present = on_all_present
+    def connect(self) -> None:
         forks.hide_library_sockets(self, self._store.listeners)
-        with torch_internals("gloo"):
-            gloo: Any = dist.ProcessGroupGloo
-            options = gloo._Options()
-            # Later than the group's own deadline, since an interrupted connect ends more quietly.
-            options._timeout = timedelta(seconds=CONNECT_TIMEOUT_S + 10)
-            options._devices = [gloo.create_device(hostname=self._host, lazy_init=self._lazy)]
-            try:
-                group = gloo(self._store, self._rank, self._size, options)
-                if self._lazy:
-                    self._connect_peers(group)
-            finally:
-                # After a failure the device must not go on accepting connections for pairs that are gone.
-                self._store.own_address = None
-                options._devices = []
-                self._client.close()
-            self._group = group
-            group._set_default_timeout(BACKSTOP)
+        try:
+            group = _make(self._store, self._rank, len(self._members), self._host, lazy=self._lazy)
+            if self._lazy:
+                self._connect_peers(group)
+        finally:
+            self._store.own_address = None
+            self._client.close()
+        group._set_default_timeout(BACKSTOP)
+        self._group = group
 
     def interrupt_connect(self) -> None:
+        """From another thread, once the rendezvous is aborted: make `connect` end soon."""
         if (address := self._store.stop()) is None:
             return
         with self._lock, contextlib.suppress(OSError):
@@ -99,7 +112,7 @@ class GlooBackend(Backend):
                 self._stand_ins.append(socket.create_connection(address.listener, timeout=0.1))
                 self._stand_ins[-1].sendall(struct.pack("n", number))
 
-    def all_reduce(self, tensor: torch.Tensor, provisional: bool) -> Operation:
+    def all_reduce(self, tensor: torch.Tensor) -> Operation:
         # An alias of its own, by which the operation can tell when it is the memory's last user.
         alias = tensor.detach()
         return _Collective(self._group.allreduce([alias], self._options), alias)
@@ -132,15 +145,14 @@ class GlooBackend(Backend):
         with self._lock:
             for stand_in in self._stand_ins:
                 stand_in.close()
-        self._store.on_all_present = None
         forks.stop_hiding(self)
 
     def _connect_peers(self, group: Any) -> None:
         """Open now each connection that a lazy group will use. Later, an abort could not safely interrupt it."""
         # Rank 0 waits for all, so that the open-ended wait for an absent member is in the rendezvous.
-        if self._rank:
-            self._store.get("present")
-        self._store.wait([address_key(peer) for peer in self._peers])
+        # The peers come last: until then, `interrupt_connect` knows that gloo is not dialling.
+        far = (address_key(each) for each in range(2, len(self._members) - 1))
+        self._store.wait([*(["present"] if self._rank else far), *map(address_key, self._peers)])
         if not self._rank:
             self._store.set("present", b"")
         for peer in self._peers:  # All go in the order of rank, so no two wait for each other.
@@ -169,7 +181,7 @@ class GlooBackend(Backend):
                 if message.receipt_tag is not None:
                     self._receipts.append(self._group.send([_NOTHING], peer, message.receipt_tag))
             except RuntimeError as error:
-                message.error = f"lost rank {peer}: {describe(error)}"
+                message.error = f"lost rank {self._members[peer]}: {describe(error)}"
                 self._on_error(message.error)
             message.finish()
 

@@ -4,7 +4,7 @@ import functools
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -61,7 +61,6 @@ class GlooStore(RendezvousStore):
         super().__init__(client, prefix)
         self.listeners: list[Endpoint] = []
         self.own_address: MemberAddress | None = None
-        self.on_all_present: Callable[[], None] | None = None
         self._rank = rank
         self._absent = {rank, *peers}
         self._stopped = False
@@ -95,5 +94,3 @@ class GlooStore(RendezvousStore):
                 self.listeners.append(address.listener)
                 if int(member) == self._rank:
                     self.own_address = address
-            if not self._absent and self.on_all_present is not None:
-                self.on_all_present()

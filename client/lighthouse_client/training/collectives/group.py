@@ -22,15 +22,15 @@ from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training.collectives.backend import (
     CONNECT_TIMEOUT_S,
     Backend,
+    Launcher,
     Operation,
     describe,
     warn_of_untested_torch,
 )
-from lighthouse_client.training.collectives.gloo import GlooBackend
 from lighthouse_client.training.collectives.gpu import Gpu
 from lighthouse_client.training.collectives.nccl import NcclBackend
+from lighthouse_client.training.collectives.on_demand import OnDemandBackend
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient
-from lighthouse_client.training.collectives.sparse import SPARSE_FROM, SparseGlooBackend
 from lighthouse_client.training.collectives.staged import StagedBackend
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.state.tensors import indexed
@@ -158,8 +158,8 @@ class Group:
         """Start to sum `tensor` over the members, in place. Never raises: errors surface in `wait()`.
 
         Over NCCL a member's abort can look like success, so each sum is confirmed, which holds up later launches.
-        A `provisional` sum is not: trust it only once a later sum that is not provisional has succeeded. All members
-        must pass the same value.
+        A `provisional` sum is not: trust it only once a later sum that is not provisional has succeeded. Only a
+        provisional sum is sure to run at full speed before anyone waits for it. All members must pass the same value.
         """
         if self.size == 1:
             return Pending(self, None, self.failure)
@@ -248,8 +248,8 @@ class Group:
         place = (self._client, self._name, self.rank, self.size)
         if self.backend == "nccl":
             return NcclBackend(*place, Gpu(self.device), self.abort)
-        gloo = (SparseGlooBackend if self.size >= SPARSE_FROM else GlooBackend)(*place, self._host, self.abort)
-        return StagedBackend(gloo, Gpu(self.device), self.abort) if Gpu.holds(self.device) else gloo
+        on_host = OnDemandBackend(*place, self._host, self.abort)
+        return StagedBackend(on_host, Gpu(self.device), self.abort) if Gpu.holds(self.device) else on_host
 
     def _start_keeper(self) -> Backend:
         backend = self._make_backend()
@@ -328,6 +328,7 @@ def _close_all() -> None:
         keeper.join(max(deadline - time.monotonic(), 0))
         if keeper.is_alive():
             _never_destroy(group)
+    Launcher.join_all(deadline)  # One may still be leaving a connect that was interrupted.
 
 
 def _disown_all() -> None:
