@@ -10,9 +10,12 @@ import torch
 from lighthouse_client.training.state.tensor_bytes import digest
 
 CPU = torch.device("cpu")
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_dtensor(value: object) -> bool:
+    if type(value) in _ORDINARY:
+        return False
     # The import is slow, and nobody holds a DTensor without having made it.
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return kind is not None and isinstance(value, kind)

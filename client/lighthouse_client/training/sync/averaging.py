@@ -208,6 +208,8 @@ class GradientAveraging(Synchronizer):
             if from_ddp is not None:
                 self._from_ddp[id(parameter)] = from_ddp
             bucket.note_ready(parameter)
+            if not bucket.is_ready:
+                return
             while len(self._pending) < len(self._buckets) and (turn := self._buckets[len(self._pending)]).is_ready:
                 with torch.no_grad():
                     self._launch(group, turn)
@@ -239,7 +241,7 @@ class GradientAveraging(Synchronizer):
         if self._tail.counts != len(numbers):
             self._make_tail(self._tail_bucket.parameters, len(numbers))
         self._tail_bucket.fill(weight)
-        check = (commits, self.layout()) if present else None
+        check = (commits, self._describe() if resend.stale else self._layout) if present else None
         pending = [*self._pending, self._tail.launch(channel, numbers, check, gives_buffers=gives_buffers)]
         self._pending = []
         try:

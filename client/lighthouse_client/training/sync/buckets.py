@@ -5,14 +5,14 @@ directly, and these buffers are thrown away with the group.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress, repeat
 
 import torch
 
 from lighthouse_client.training.errors import StateError
 from lighthouse_client.training.state.tensors import checksum_all, local
 
-_LARGE_ELEMENTS = 2**18
+_LARGE_ELEMENTS = 2**14  # For each parameter, on average.
 _ALIGNED_ELEMENTS = 16
 
 
@@ -55,21 +55,27 @@ class Bucket:
         self.flat = flat
         self.views = views
         self.weight = 0.0
+        # Known ahead, since a GPU may be idle while the methods below loop over the parameters.
+        self._ordinary = all(type(each) is torch.nn.Parameter and not each.is_complex() for each in parameters)
 
     def fill(self, weight: float, stand_ins: Mapping[int, torch.Tensor] | None = None) -> None:
         """`stand_ins` are read in place of the gradients of the parameters with those ids."""
-        self.weight, stand_ins = weight, stand_ins or {}
-        gradients = [stand_ins.get(id(each), each.grad) for each in self.parameters] if weight else []
-        given = [(view, plain(each)) for view, each in zip(self.views, gradients, strict=False) if each is not None]
-        if len(given) < len(self.views):  # The loss of an empty batch is NaN, and 0 times that is too.
+        self.weight = weight
+        gradients = [each.grad for each in self.parameters] if weight else []
+        if stand_ins:
+            gradients = [stand_ins.get(id(each), own) for each, own in zip(self.parameters, gradients, strict=False)]
+        views, given = self.views, [each for each in gradients if each is not None]
+        if len(given) < len(views):  # The loss of an empty batch is NaN, and 0 times that is too.
+            views = [view for view, each in zip(views, gradients, strict=False) if each is not None]
             self.flat.zero_()
+        given = given if self._ordinary else [plain(each) for each in given]
         # One pass over memory on a CPU, and two launches in all on a GPU.
-        large = self.flat.is_cpu and self.flat.numel() >= _LARGE_ELEMENTS
-        if large and all(view.dtype == each.dtype for view, each in given):
-            for view, each in given:
+        large = self.flat.is_cpu and self.flat.numel() >= _LARGE_ELEMENTS * len(given)
+        if large and all(each.dtype == self.flat.dtype for each in given):
+            for view, each in zip(views, given, strict=True):
                 torch.mul(each, weight, out=view)
         elif given:
-            copy_all(*zip(*given, strict=True))
+            copy_all(views, given)
             self.flat.mul_(weight)
 
     def spread(self, used: Sequence[float], scale: float) -> None:
@@ -77,18 +83,21 @@ class Bucket:
         if scale != 1:
             self.flat.mul_(scale)
         targets, sources = [], []
-        for parameter, view, users in zip(self.parameters, self.views, used, strict=True):
+        for parameter, view, users, lent in zip(self.parameters, self.views, used, self._lend(), strict=False):
             if not (users and scale):
                 parameter.grad = None
-            elif not self._lend(parameter, view):
+            elif lent and parameter.dtype is view.dtype:  # The script may have cast its model since.
+                parameter.grad = view.data  # With a version counter of its own.
+            else:
                 if (gradient := parameter.grad) is None:
                     gradient = parameter.grad = torch.zeros_like(parameter)
-                targets.append(plain(gradient))
+                targets.append(gradient if self._ordinary else plain(gradient))
                 sources.append(view)
         copy_all(targets, sources)
 
-    def _lend(self, parameter: torch.Tensor, view: torch.Tensor) -> bool:
-        return False
+    def _lend(self) -> Iterable[bool]:
+        """For each parameter, whether it gets this bucket's own memory as its gradient."""
+        return repeat(False)
 
 
 class EarlyBucket(Bucket):
@@ -104,6 +113,12 @@ class EarlyBucket(Bucket):
         self.sent: list[object] = []
         """`versions()` when it was sent."""
         self._lends = lends
+        self._fits = [
+            type(each) is torch.nn.Parameter
+            and (each.dtype, each.device, each.stride()) == (view.dtype, view.device, view.stride())
+            for each, view in zip(parameters, self.views, strict=True)
+        ]
+        self._device, self._on_cpu = device, device.type == "cpu"
         self._holders: int | None = None  # Of its memory, before that was lent.
         # On a CPU, each replaced gradient is freed only as its successor arrives, and the next one reuses its pages.
         # Freed all at once they go back to the system, and faulting them in again costs more than the all-reduce.
@@ -115,10 +130,10 @@ class EarlyBucket(Bucket):
         return len(self.ready) == len(self.parameters)
 
     def note_ready(self, parameter: torch.Tensor) -> None:
-        self.ready.add(id(parameter))
-        self._replaced.pop(id(parameter), None)
+        self.ready.add(key := id(parameter))
+        self._replaced.pop(key, None)
         self.sent = []  # If it has gone already, this is a second backward pass.
-        if (stream := current_stream(self.flat.device)) is not None:
+        if (stream := current_stream(self._device)) is not None:
             self._streams.add(stream)
 
     def fill(self, weight: float, stand_ins: Mapping[int, torch.Tensor] | None = None) -> None:
@@ -137,20 +152,17 @@ class EarlyBucket(Bucket):
     def versions(self, audit: bool) -> list[object]:
         """Differs once a gradient has changed. A change through `.data` shows only in an audit, which reads them."""
         gradients = [parameter.grad for parameter in self.parameters]
-        marks = [None if each is None else (id(each), each._version + plain(each)._version) for each in gradients]
-        return [*marks, audit and checksum_all(each for each in gradients if each is not None)]
+        given = [each for each in gradients if each is not None]
+        versions = [each._version for each in (given if self._ordinary else (*given, *map(plain, given)))]
+        return [list(map(id, gradients)), versions, audit and checksum_all(given)]
 
-    def spread(self, used: Sequence[float], scale: float) -> None:
-        self._holders = _holders_of(self.flat) if self._lends else None
-        super().spread(used, scale)
-
-    def _lend(self, parameter: torch.Tensor, view: torch.Tensor) -> bool:
-        fits = (parameter.dtype, parameter.device, parameter.stride()) == (view.dtype, view.device, view.stride())
-        if lent := self._lends and fits and type(parameter) is torch.nn.Parameter:
-            if view.is_cpu:
-                self._replaced[id(parameter)] = parameter.grad
-            parameter.grad = view.data  # With a version counter of its own.
-        return lent
+    def _lend(self) -> Iterable[bool]:
+        if not self._lends:
+            return repeat(False)
+        self._holders = _holders_of(self.flat)
+        if self._on_cpu:
+            self._replaced = {id(each): each.grad for each in compress(self.parameters, self._fits)}
+        return self._fits
 
 
 def _allocate(parameters: list[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, list[torch.Tensor]]:
