@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 from tests.harness import history, journal, trainer
@@ -135,7 +136,9 @@ class Run:
         wait_until(lambda: all(each.last("begin").get("step", -1) >= step for each in processes), self.logs)
 
     def records(self):
-        return [record for process in self.processes for record in process.records()]
+        """Up to one moment: the journal that is read last may else hold a commit whose offers the first lacked."""
+        now = time.monotonic()
+        return [record for process in self.processes for record in process.records() if record["at"] <= now]
 
     def logs(self):
         return "\n".join(f"--- {each.name}\n{each.log()[-3000:]}" for each in self.processes[-8:])

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+from unittest import mock
 
 import pytest
 
@@ -15,17 +16,21 @@ from tests.support.waiting import wait_until
 def train_on_a_bad_disk(script):
     """A trap at "write" or "list" hangs that operation, or with the action "refuse" fails it."""
 
+    def impatiently(call, point):
+        """Only a write that is in the trap is soon overdue, and not one that a busy machine slows."""
+        with mock.patch.object(saving, "_OVERDUE_FLOOR_S", 1.0):
+            return call(point)
+
     def trapped(point, call, number):
         def operation(target):
             ours = isinstance(target, int) or str(target).startswith(str(script.replica["checkpoint_dir"]))
-            if ours and trainer.trap(point) in ("refuse", "once"):
+            if ours and impatiently(trainer.trap, point) in ("refuse", "once"):
                 raise OSError(number, os.strerror(number))
             return call(target)
 
         return operation
 
     os.fsync, os.listdir = trapped("write", os.fsync, errno.ENOSPC), trapped("list", os.listdir, errno.ESTALE)
-    saving._OVERDUE_FLOOR_S = 1.0
     trainer.train(script)
 
 
