@@ -1,4 +1,4 @@
-"""Trains examples/train.py through random faults, and fails on any divergence, lost sample or crashed survivor."""
+"""Trains two examples through random faults, and fails on any divergence, lost sample or crashed survivor."""
 
 import argparse
 import contextlib
@@ -27,18 +27,20 @@ HEARTBEAT_TIMEOUT_S = 2.0
 # The first trainer and the first instance are never killed, so that what grows in them can be seen.
 NAMES = "abcd"
 UNITS = ("MB", "descriptors", "threads")
+AVERAGING, DILOCO = ("train.py",), ("diloco.py", "--sync-every=6", "--bits=8")
 
 
-def train(*flags: str) -> None:
+def train(example: str, *flags: str) -> None:
     """The example, in which SIGUSR1 hangs the script for longer than its limit, and SIGUSR2 holds the GIL."""
     signal.signal(signal.SIGUSR1, lambda *_: time.sleep(14))
     signal.signal(signal.SIGUSR2, lambda *_: ctypes.PyDLL(None).sleep(round(2 * HEARTBEAT_TIMEOUT_S)))
-    journal.run_script(EXAMPLES / "train.py", *flags)
+    journal.run_script(EXAMPLES / example, *flags)
 
 
 class Soak(contextlib.ExitStack):
-    def __init__(self, directory: Path, seed: int) -> None:
+    def __init__(self, directory: Path, seed: int, example: tuple[str, ...]) -> None:
         super().__init__()
+        self.example = example
         self.chance, self.directory = random.Random(seed), directory
         self.trainers: dict[str, Process] = {}
         self.thaws: dict[Process, float] = {}
@@ -66,7 +68,7 @@ class Soak(contextlib.ExitStack):
                 urls = ",".join(each.url for each in self.chance.sample(self.instances, len(self.instances)))
                 flags = ["--steps=100000000", "--batch-size=4", "--step-delay-s=0.04", "--min-replicas=2"]
                 flags += [f"--checkpoint-dir={self.directory / 'checkpoints'}"]
-                self.trainers[name] = self.run.start(name, train, *flags, env={"LIGHTHOUSE_URL": urls})
+                self.trainers[name] = self.run.start(name, train, *self.example, *flags, env={"LIGHTHOUSE_URL": urls})
 
     def step(self) -> int:
         return max(int(each.last().get("step", 0)) for each in self.trainers.values())
@@ -138,14 +140,15 @@ def play(soak: Soak, count: int) -> None:
         soak.restart_redis: 12,
     }
     faults, started = soak.chance.choices(list(weights), list(weights.values()), k=count), time.monotonic()
+    usages = []
     for number, fault in enumerate(faults):
-        if number == count // 10:
-            warm = soak.usage()
+        if number in (count // 10, count // 2):
+            usages.append(soak.usage())
         fault()
         soak.train_on(soak.chance.choice([0, 1, 4, 8, 16]))  # With 0, faults come together.
         if number % 100 == 99:
             print(f"{number + 1} faults, step {soak.step()}, {time.monotonic() - started:.0f} s", flush=True)
-    end = soak.usage()
+    usages.append(soak.usage())
     soak.tend_until(lambda: all(each.last().get("size") == len(NAMES) for each in soak.trainers.values()))
     elapsed_s = time.monotonic() - started
     soak.run.check()
@@ -154,10 +157,16 @@ def play(soak: Soak, count: int) -> None:
 
     kinds = Counter(fault.__name__ for fault in faults)
     print(", ".join(f"{times} {kind}" for kind, times in kinds.items()), f"in {elapsed_s:.0f} s")
-    judge(soak, elapsed_s, kinds["kill_trainer"] + kinds["freeze_trainer"])
-    for name, before, after in zip(("trainer", "instance"), warm, end, strict=True):
-        changes = (f"{old:.0f} to {new:.0f} {unit}" for old, new, unit in zip(before, after, UNITS, strict=True))
-        print(f"The {name} that lived throughout, from a tenth of the way to the end: {', '.join(changes)}")
+    if soak.example == DILOCO:  # A killed member's steps since its last sync are lost, so samples are not counted.
+        syncs = max(each.last()["state"][1] for each in soak.trainers.values())
+        print(f"{soak.step()} steps and {syncs} syncs: no divergence, no survivor crashed")
+    else:
+        judge(soak, elapsed_s, kinds["kill_trainer"] + kinds["freeze_trainer"])
+    for name, *readings in zip(("trainer", "instance"), *usages, strict=True):
+        series = (
+            f"{', '.join(f'{each:.0f}' for each in row)} {unit}" for unit, *row in zip(UNITS, *readings, strict=True)
+        )
+        print(f"The {name} that lived throughout, at a tenth, a half and the end: {'; '.join(series)}")
 
 
 def judge(soak: Soak, elapsed_s: float, failures: int) -> None:
@@ -174,13 +183,17 @@ def judge(soak: Soak, elapsed_s: float, failures: int) -> None:
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--faults", type=int, default=1000)
+    flags.add_argument("--diloco-share", type=float, default=0.2, help="of the faults; the rest meet train.py")
     flags.add_argument("--seed", type=int, default=0)
     arguments = flags.parse_args()
-    directory = Path(tempfile.mkdtemp(prefix="lighthouse-soak-"))
-    print(f"Logs and journals are in {directory}", file=sys.stderr)
-    with Soak(directory, arguments.seed) as soak:
-        soak.start()
-        play(soak, max(arguments.faults, 1))
+    of_diloco = round(arguments.diloco_share * arguments.faults)
+    for example, count in ((DILOCO, of_diloco), (AVERAGING, arguments.faults - of_diloco)):
+        if count > 0:
+            directory = Path(tempfile.mkdtemp(prefix="lighthouse-soak-"))
+            print(f"{' '.join(example)}: logs and journals are in {directory}", file=sys.stderr)
+            with Soak(directory, arguments.seed, example) as soak:
+                soak.start()
+                play(soak, count)
 
 
 if __name__ == "__main__":

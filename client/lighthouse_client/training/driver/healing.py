@@ -120,7 +120,7 @@ class Healing:
     def _report_heal(self, source: int, size: int, seconds: float) -> None:
         self._context.link.add(heals=1, heal_bytes=size, heal_s=seconds)
         if self._context.ranks.rank == 0:
-            text = "healed to step %d from replica rank %d: %d bytes in %.3f s (%.1f MB/s)"
+            text = "healed to step %d from rank %d: %d bytes in %.3f s (%.1f MB/s)"
             logger.info(text, self._context.stored.loaded.step, source, size, seconds, size / seconds / 1e6)
 
     def _on_overwrite(self) -> None:

@@ -116,7 +116,7 @@ class Seating:
 
     def report_seat(self, action: actions.ReportSeat) -> None:
         if self._context.ranks.rank == 0:
-            logger.info("in quorum %d as replica %d of %d, at step %d", *action.deal, self._context.position.step)
+            logger.info("in quorum %d as rank %d of %d, at step %d", *action.deal, self._context.position.step)
 
     def report_mismatch(self, action: actions.ReportMismatch) -> None:
         if action.odd:
