@@ -14,6 +14,7 @@ from lighthouse.core.model.calls import MAX_INTEGER, MAX_REPLICAS, JobName, Pree
 from lighthouse.core.model.errors import invalid
 from lighthouse.core.model.job import EVENTS_KEPT, Job
 from lighthouse.core.model.settings import JobSettings, SettingsUpdate
+from lighthouse.core.rules import control
 from lighthouse.core.views import status
 from lighthouse.service.service import Service
 
@@ -165,7 +166,11 @@ def steering(service: Service, torchft: TorchftJob | None) -> APIRouter:
         """Have a replica's process exit at once."""
         await service.order(job, call.replica_id, "kill", key)
         if torchft and job == torchft.name:
-            await torchft.kill(call.replica_id)
+            # The delivery has its own receipt, so that a repeat tries again only if the first one failed.
+            sent = f"kill-sent {call.replica_id} {key}" if key else None
+            if not await service.read(job, lambda job, now_ms: sent in job.receipts):
+                await torchft.kill(call.replica_id)
+                await service.apply(job, lambda job, now_ms: control.keep_receipt(job, now_ms, sent))
         return Done(f"{call.replica_id} was told to exit")
 
     @router.delete("/{job}")

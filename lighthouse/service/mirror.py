@@ -90,7 +90,9 @@ class Mirror:
                 if changes:
                     done = await self._sync(changes, turn, timely=slow_attempts < _SLOW_ATTEMPTS)
                 else:
-                    done = fresh or await self._sync({}) or cursor == self._cursor
+                    if not fresh:
+                        await self._sync({})
+                    done = cursor == self._cursor
                 if done:
                     if self._replaced is replaced:
                         self._replaced = None

@@ -296,10 +296,12 @@ class Service:
 
     async def _order(self, name: str, what: str, key: str | None, act: Command) -> None:
         read_at = asyncio.get_running_loop().time()
+        # An order with no key needs a receipt too, since a write whose answer is lost may be applied again.
+        receipt = _receipt(what, key or next(self._request_ids))
 
         def once(job: Job, now_ms: int) -> None:
             self._pauses.check_order(read_at)
-            control.once(job, now_ms, _receipt(what, key), act)
+            control.once(job, now_ms, receipt, act)
 
         await self._submit(self._runner(name, creates=False), once, lambda _: None)
 

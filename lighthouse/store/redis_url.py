@@ -53,7 +53,7 @@ def connect(url: str, password: str | None, max_connections: int) -> Nodes:
     """It makes no connection yet. Raises ValueError, which never quotes a password."""
     parts = _split(url)
     options: dict[str, Any] = {
-        # One retry replaces a connection that went stale while idle. A write that is sent twice is refused as stale.
+        # One retry replaces a connection that went stale while idle. A guarded write sent twice is refused as stale.
         "retry": Retry(NoBackoff(), 1, supported_errors=(RedisConnectionError,)),
         "max_connections": max_connections,
         "socket_timeout": None,  # The store bounds each call as a whole.

@@ -19,6 +19,19 @@ def trained(names, step, **settings):
     return story, first
 
 
+@pytest.mark.parametrize("order", ["b c", "c b"])
+def test_a_member_that_missed_one_commit_carries_the_job_beside_a_newcomer_at_its_step(order):
+    story = Story(min_replicas=2)
+    first = story.gather("a b", 0)
+    story.ask("c", 0)
+    story.ask("a", 1, committed_quorum_id=first)
+    story.ask("b", 0, commit_failures=1)
+    assert story.job.quorum.one_behind == ("b",)
+    story.leave("a")
+    story.ask(order, 0, commit_failures=1)
+    assert story.members == ["b", "c"]
+
+
 def test_a_step_committed_alone_loses_to_the_same_step_redone(made_in):
     story, first = trained("a b c", 10)
     story.ask("b c", 10, commit_failures=1, **made_in(first))

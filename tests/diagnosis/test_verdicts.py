@@ -58,6 +58,19 @@ def test_a_frozen_rank_costs_the_same_and_is_named():
     assert story.roles["b"] == "hung" and failures(story) == ["b lost its rank 1, which fell silent"]
 
 
+def test_a_held_call_gets_no_seat_until_its_frozen_rank_is_back():
+    story = Story(min_replicas=2)
+    story.ask("a", 0)
+    story.beat("a", 0, lost_rank={"rank": 1, "silent_s": 6.0})
+    story.wait(3)
+    story.ask("b", 0)
+    story.wait(1)
+    assert story.members == [] and failures(story) == ["a lost its rank 1, which fell silent"]
+    story.beat("a", 0)
+    story.wait(1)
+    assert story.members == ["a", "b"]
+
+
 @pytest.mark.parametrize("case", ["timeout set", "needed", "released client", "long steps", "one still works"])
 def test_otherwise_silence_gets_the_whole_heartbeat_timeout(case):
     story = training(**{"timeout set": {"heartbeat_timeout_s": 5.0}, "needed": {"min_replicas": 3}}.get(case, {}))

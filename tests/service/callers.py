@@ -61,6 +61,7 @@ class Link(Store):
         self.down = False
         self.unhealthy = False  # Only the health check fails.
         self.answers_to_lose = 0
+        self.resends = False  # Each guarded write goes twice, as when a connection drops before the answer.
         self.last_sync = math.inf  # The number of the last that gets through.
         self.open = asyncio.Event()
         self.open.set()
@@ -72,6 +73,8 @@ class Link(Store):
         if self.down or self.syncs > self.last_sync:
             raise StoreUnavailable("the link is down")
         await asyncio.sleep(self.delay_s)
+        if self.resends and write and write.guarded:
+            await self.store.sync(job, cursor, write, promise_ms)
         synced = await self.store.sync(job, cursor, write, promise_ms)
         if synced.written and write.guarded and self.answers_to_lose:
             self.answers_to_lose -= 1

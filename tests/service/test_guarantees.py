@@ -8,7 +8,10 @@ import socket
 import httpx
 import pytest
 
+from lighthouse.api.app import App
+from lighthouse.api.job_routes import TorchftJob
 from lighthouse.core.model.calls import Leave, Preempt, Pulse
+from lighthouse.core.model.errors import Refusal
 from lighthouse.core.rules import control, history, reports, schedule
 from lighthouse.core.views import status
 from lighthouse.store.base import LOG_ENTRIES
@@ -33,6 +36,32 @@ async def high_water(service, job):
 
 async def event_kinds(service, job):
     return [event.kind for event in await service.read(job, lambda job, now_ms: status.events(job, 0, 500))]
+
+
+async def test_an_order_with_no_key_acts_once_though_its_write_is_resent(start, connect, job):
+    service = await start(link := Link(connect()))
+    await configure(service, job)
+    link.resends = True
+    await service.reset(job)
+    assert (await event_kinds(service, job)).count("reset") == 1
+    assert await refusal(service.delete(job)) is None
+
+
+async def test_a_kill_reaches_a_torchft_trainer_once_for_each_key(start, connect, job):
+    service, outcomes, sent = await start(connect()), [None, Refusal("unavailable", "it cannot be reached")], []
+
+    async def kill(replica_id):
+        if failure := outcomes.pop():
+            raise failure
+        sent.append(replica_id)
+
+    await configure(service, job)
+    await service.heartbeat(job, beat("a"))
+    transport = httpx.ASGITransport(App(service, torchft=TorchftJob(job, kill)))
+    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+        order = {"url": f"/v1/jobs/{job}/kill", "json": {"replica_id": "a"}, "headers": {"Idempotency-Key": "one"}}
+        assert [(await http.post(**order)).status_code for _ in range(3)] == [503, 200, 200]
+    assert sent == ["a"]
 
 
 @pytest.mark.parametrize("name", ORDERS)

@@ -17,6 +17,10 @@ def once(job: Job, now_ms: int, receipt: str | None, act: Callable[[Job, int], o
         return
     require(job)
     act(job, now_ms)
+    keep_receipt(job, now_ms, receipt)
+
+
+def keep_receipt(job: Job, now_ms: int, receipt: str | None) -> None:
     if receipt is not None:
         if len(job.receipts) >= RECEIPTS_KEPT:
             job.put("receipt", min(job.receipts, key=lambda name: job.receipts[name].at_ms), None)

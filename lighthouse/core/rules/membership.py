@@ -116,6 +116,8 @@ def ask(job: Job, now_ms: int, call: QuorumRequest, request_id: str, first_ms: i
 
     _admit(job, now_ms, call, observer=False)
     if job.replicas[name].status != "live":
+        if job.beats[name].lost_rank:  # The held call is filed once a heartbeat says that the rank is back.
+            return
         _revive(job, now_ms, name)
     if job.meta.protocol != call.protocol:
         _refile_asks(job)

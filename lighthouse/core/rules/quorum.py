@@ -242,12 +242,12 @@ def _guard_progress(job: Job, now_ms: int, members: list[Ask], mark: StateId) ->
     state = history.best(job, (ask.state for ask in whole))
     if state is None:
         return Wait("state_void", "the job was reset, and every caller holds a state from before; start one at step 0")
-    # `carries` depends only on these three values, and a large job has few combinations of them, so cache it.
-    kinds: dict[tuple[StateId, StateId, bool], bool] = {}
-    carriers = set()
+    # `carries` depends only on these four values, and a large job has few combinations of them, so cache it.
+    kinds: dict[tuple[StateId, StateId, bool, bool], bool] = {}
+    carriers, one_behind = set(), set(job.quorum.one_behind if job.quorum else ())
     for ask in whole:
         if seat := job.seats.get(ask.replica_id):
-            kind = (ask.state, seat.state, ask.restarted)
+            kind = (ask.state, seat.state, ask.restarted, ask.replica_id in one_behind)
             if kind not in kinds:
                 kinds[kind] = history.carries(job, ask, mark)
             if kinds[kind]:
