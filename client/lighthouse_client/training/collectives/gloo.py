@@ -23,6 +23,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store
 
 from lighthouse_client.net import forks
 from lighthouse_client.training.collectives.backend import (
@@ -46,10 +47,10 @@ _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 def check_gloo(host: str) -> None:
     """Raise ConfigurationError now if no group could be made later."""
     with torch_internals("gloo"):
-        _make(dist.HashStore(), 0, 1, host, lazy=False)._set_default_timeout(BACKSTOP)
+        _make(HashStore(), 0, 1, host, lazy=False)._set_default_timeout(BACKSTOP)
 
 
-def _make(store: dist.Store, rank: int, size: int, host: str, *, lazy: bool) -> Any:
+def _make(store: Store, rank: int, size: int, host: str, *, lazy: bool) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._timeout = timedelta(seconds=CONNECT_TIMEOUT_S)
