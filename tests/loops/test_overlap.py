@@ -146,3 +146,14 @@ def test_a_bucket_waits_for_every_stream_that_made_one_of_its_gradients(monkeypa
         bucket.note_ready(parameter)
     bucket.fill(1)
     assert (len(fsdp), len(autograd)) == (0, 1) and autograd[0] is fsdp
+
+
+def test_a_gradient_follows_a_memory_format_that_changes_after_its_bucket_was_laid_out():
+    """A fused optimizer pairs elements by their place in memory, and does not check the strides."""
+    layer = nn.Conv2d(4, 4, 3, bias=False)
+    bucket = buckets.EarlyBucket([layer.weight], torch.device("cpu"), lends=True)
+    layer.to(memory_format=torch.channels_last)(torch.randn(2, 4, 8, 8)).sum().backward()
+    expected = layer.weight.grad.clone()
+    bucket.fill(1)
+    bucket.spread([1], 1)
+    assert layer.weight.grad.stride() == layer.weight.stride() and torch.equal(layer.weight.grad, expected)

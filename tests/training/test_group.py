@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import errno
 import gc
 import os
+import resource
 import signal
 import socket
 import subprocess
@@ -25,6 +27,7 @@ import torch.distributed as dist
 from packaging.requirements import Requirement
 
 from lighthouse_client import ConfigurationError
+from lighthouse_client.net import sockets
 from lighthouse_client.net.address import split_address
 from lighthouse_client.training.collectives import backend, gloo, gloo_store, small_sums
 from lighthouse_client.training.collectives.group import Group
@@ -160,6 +163,29 @@ def test_a_stranger_at_the_listener_is_not_taken_for_a_member(cluster):
         connecting.result()
         other.begin(reduce)
         assert reduce(types.SimpleNamespace(group=group)) == other.result() == 3
+
+
+@pytest.mark.parametrize("fault", ["a late greeting", "no descriptor left"])
+def test_a_connection_that_cannot_be_taken_fails_the_member_that_made_it(cluster, monkeypatch, fault):
+    if fault == "a late greeting":
+        monkeypatch.setattr(sockets, "read_exactly", mock.Mock(side_effect=TimeoutError))
+    else:
+        refusing = mock.Mock(wraps=sockets, **{"accept.side_effect": OSError(errno.EMFILE, "Too many open files")})
+        monkeypatch.setattr(small_sums, "sockets", refusing)
+    parent, child = (Group(cluster.server.address, "late", rank, 2, host=HOST, device=CPU) for rank in (0, 1))
+    with ThreadPoolExecutor() as pool, contextlib.closing(parent), contextlib.closing(child):
+        pool.submit(parent.connect)
+        assert isinstance(pool.submit(child.connect).exception(timeout=60), PeerError)
+
+
+def test_a_group_raises_the_limit_on_open_files_for_its_members(cluster):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, limits[1]))
+    try:
+        cluster.form(cluster.member())
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 1016
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_small_sum_that_is_interrupted_in_its_work_never_passes_for_done(cluster, monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import resource
 import select
 import socket
 import threading
@@ -122,6 +123,14 @@ class Dialer:
             self.disconnect()
             raise
         return connection
+
+
+def allow_open_files(count: int) -> None:
+    """Raise this process's soft limit to `count`, as far as its hard limit allows. The usual one is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def listen(host: str, *, backlog: int) -> socket.socket:

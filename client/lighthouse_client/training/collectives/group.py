@@ -1,8 +1,8 @@
 """The process group of one quorum.
 
 - The first failure, or `abort()`, is final: every unfinished and later operation raises PeerError.
-- No caller blocks inside gloo or NCCL for long. One thread for each group, its keeper, makes the calls that
-  can: it connects, watches for failures, closes the connections and destroys the group.
+- No caller blocks inside gloo or NCCL for long. One thread for each group, its keeper, connects it, watches for
+  failures, closes the connections and destroys the group. Other calls that can block go to a `Launcher`.
 - On a GPU an operation follows the work already queued on the launching thread's current stream. Its tensor must
   not be written until it has finished, and may then be used on any stream.
 - The group holds the tensor of an operation until the library is done with it.

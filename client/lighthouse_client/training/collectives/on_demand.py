@@ -12,12 +12,15 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from lighthouse_client.net.sockets import Dialer
+from lighthouse_client.net.sockets import Dialer, allow_open_files
 from lighthouse_client.training.collectives.backend import Backend, Launcher, Operation
 from lighthouse_client.training.collectives.gloo import GlooGroup, check_gloo
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient
 from lighthouse_client.training.collectives.small_sums import SmallSums
 from lighthouse_client.training.errors import PeerError
+
+_FILES_PER_PEER = 8  # A gloo group of two takes five, and the rendezvous up to three.
+_FILES_FOR_THE_SCRIPT = 1000
 
 
 class OnDemandBackend(Backend):
@@ -34,6 +37,7 @@ class OnDemandBackend(Backend):
 
     def connect(self, on_all_present: Callable[[], None]) -> None:
         check_gloo(self.host)
+        allow_open_files(_FILES_FOR_THE_SCRIPT + _FILES_PER_PEER * self._size)  # A heal's source meets every healer.
         self.small_sums.connect()
 
     def interrupt_connect(self) -> None:

@@ -1,6 +1,6 @@
 """The ranks of one replica, and the few things that they must agree on.
 
-They talk over a small gloo group of their own, so that nothing here is ordered among the script's collectives.
+They talk over a small group of their own, so that nothing here is ordered among the script's collectives.
 """
 
 import json

@@ -145,12 +145,20 @@ class SmallSums:
         absent = {self._greeting(rank): rank for rank in children}
         while absent:
             yield listener, select.POLLIN, self._parent | self._children
-            with contextlib.suppress(OSError):
+            try:
                 self._sockets.append(connection := sockets.accept(listener))
+            except (BlockingIOError, ConnectionAbortedError):
+                continue
+            except OSError as error:
+                raise PeerError(f"cannot accept a member's connection: {error}") from None
+            try:
                 connection.settimeout(_GREETING_S)
-                if (rank := absent.pop(sockets.read_exactly(connection, 16), None)) is not None:
-                    connection.setblocking(False)
-                    self._children = dict(sorted((self._children | {rank: connection}).items()))
+                rank = absent.pop(sockets.read_exactly(connection, 16))
+            except (OSError, KeyError):
+                sockets.hang_up(connection)  # If it is a member that greets too late, it must not wait for ever.
+            else:
+                connection.setblocking(False)
+                self._children = dict(sorted((self._children | {rank: connection}).items()))
 
     def _sum(self, values: np.ndarray) -> _Waits:
         own, size, children = values.view(np.uint8).data, _SIZE.pack(values.nbytes), self._children

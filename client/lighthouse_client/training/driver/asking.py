@@ -57,7 +57,7 @@ class Asking:
             if ranks.rank == 0:
                 answer = find_out()
                 ranks.broadcast(answer)
-            while answer is None:  # Rank 0 sends None while it waits, so that no wait here outlasts gloo's timeout.
+            while answer is None:  # Rank 0 sends None while it waits, and so notices a rank that has died.
                 answer = ranks.broadcast(None)
         return _event_for(answer)
 

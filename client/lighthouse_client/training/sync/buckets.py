@@ -86,7 +86,8 @@ class Bucket:
         for parameter, view, users, lent in zip(self.parameters, self.views, used, self._lend(), strict=False):
             if not (users and scale):
                 parameter.grad = None
-            elif lent and parameter.dtype is view.dtype:  # The script may have cast its model since.
+            # The script may have cast its model since, or changed its memory format.
+            elif lent and parameter.dtype is view.dtype and parameter.stride() == view.stride():
                 parameter.grad = view.data  # With a version counter of its own.
             else:
                 if (gradient := parameter.grad) is None:
