@@ -20,6 +20,7 @@ from lighthouse.cli import main
 from lighthouse.service.service import Service
 from lighthouse.store.memory import MemoryStore
 from lighthouse_client.launch.cli import _parser as launcher_parser
+from lighthouse_client.training.checkpoints.export import _parser as export_parser
 
 RELEASED, ADDED = (Path(__file__).with_name(name) for name in ("released.txt", "added.txt"))
 MODULES = [f"lighthouse_client{suffix}" for suffix in ("", ".training", ".training.transport", ".elastic")]
@@ -30,7 +31,7 @@ REQUIRED = " (required)"  # Ends a fact that every caller must act on. Its first
 
 
 def facts():
-    return {*_python(), *_commands(), *_launcher(), *_routes()}
+    return {*_python(), *_commands(), *_client_commands(), *_routes()}
 
 
 def read(path):
@@ -124,8 +125,9 @@ def _commands():
                 yield f"{path} reads {each.envvar}"
 
 
-def _launcher():
-    return (f"lighthouse-run takes {word}" for each in launcher_parser()._actions for word in each.option_strings)
+def _client_commands():
+    for name, parser in (("lighthouse-run", launcher_parser()), ("lighthouse-export", export_parser())):
+        yield from (f"{name} takes {word}" for each in parser._actions for word in each.option_strings)
 
 
 def _routes():

@@ -67,12 +67,17 @@ def export_weights(
     return chosen.step
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(prog="lighthouse-export", description="Write a save's model weights to one file.")
     flags.add_argument("directory", help="a job's checkpoint_dir, as a path or a URL, or one save's folder")
     flags.add_argument("out", nargs="?", metavar="out.safetensors", help="the file to write")
     flags.add_argument("--step", type=int, help="the save to take; by default the newest")
     flags.add_argument("--list", action="store_true", help="list the saves, newest first, and write nothing")
+    return flags
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    flags = _parser()
     given = flags.parse_intermixed_args(arguments)
     if given.list == (given.out is not None):
         flags.error("give either a file to write, or --list")
