@@ -253,3 +253,13 @@ def test_by_a_setting_a_replica_that_keeps_failing_waits_longer_each_time():
             story.wait(1.5)
             story.ask("a", 5, incarnation="0")
         assert story.members == ["a", "b"]
+
+
+def test_a_failure_does_not_cut_a_stragglers_wait_short():
+    story = training(max_replicas=3, replace_straggler_after_s=1.0, rejoin_backoff_s=2.0)
+    story.keep_beating("b", 20, **paced(0.25))
+    story.ask("d", 0)
+    story.wait(3)
+    story.silence("b")
+    story.wait(30)
+    assert len(failures(story)) == len(story.events("set_aside")) == 1 and not story.events("readmitted")

@@ -57,7 +57,8 @@ async def test_keys_carry_a_version_a_tag_and_an_expiry_and_none_leak(start, emp
         assert sorted(key.decode() for key in client.scan_iter()) == [born, *keys]
         assert client.ttl(born) > 0 and all(client.ttl(key) > service.policy.job_ttl_s for key in keys)
         await service.delete("a {b}")
-        assert not client.exists(keys[2]) and all(0 < client.ttl(key) <= 60 for key in keys[:2])
+        assert [row.partition(b":")[0] for row in client.hkeys(keys[2])] == [b"receipt"]
+        assert all(0 < client.ttl(key) <= 60 for key in keys)
 
 
 @pytest.mark.parametrize(

@@ -227,7 +227,7 @@ async def test_a_deleted_job_is_gone_from_every_instance(start, connect, job):
     await first.delete(job)
     assert await refusal(task) == "unknown_job"
     await until(lambda: not first.runners and not second.runners)
-    assert await first.store.jobs() == []
+    assert await second.read_all(lambda job, now_ms: job.name) == []
 
 
 async def test_an_instance_that_was_away_does_not_bring_a_deleted_job_back(start, job):

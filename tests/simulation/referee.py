@@ -34,6 +34,7 @@ class Referee:
         self.orders_given, self.orders_done = Counter(), Counter()
         self.store_losses = self.turning_points = 0  # The second counts new quorums and resets.
         self.aside = set()  # The replica ids that have been set aside with cause.
+        self.faults_of = Counter()  # By replica id.
         self.holders = {}  # By replica id, the process that the store has under it.
 
     def note_amnesia(self, still_known):
@@ -182,11 +183,14 @@ class Referee:
         elif kind == "set_aside":
             slow = process.step_s >= 1.4 * min(each.first_step_s for each in world.processes)
             cause = slow if "computes" in event.detail else world.was_out_of_reach(process)
+            if "broken a quorum" in event.detail:
+                cause = self.faults_of[event.replica_id] >= 2
             self.require(cause, "no false eviction", event.detail)
             self.aside.add(event.replica_id)
         elif kind == "readmitted":
             self.aside.discard(event.replica_id)
         self.failures += kind == "failure"
+        self.faults_of[event.replica_id] += kind in ("failure", "set_aside")
         self.turning_points += kind in ("quorum", "reset")
 
     def _passes_for_hung(self, process):

@@ -34,10 +34,10 @@ def begin(job: Job, now_ms: int, name: str, reason: str, why: str, first_wait_ms
 
 def note_failure(job: Job, now_ms: int, name: str) -> None:
     """A member has broken its quorum. With `rejoin_backoff_s`, only the first time costs it no wait."""
-    if not job.settings.rejoin_backoff_s:
+    if not job.settings.rejoin_backoff_s or name in job.aside:  # A wait that has begun must not be cut short.
         return
     if times := _times_so_far(job, now_ms, name):
-        why = f"it has broken a quorum {times + 1} times"
+        why = f"it has broken a quorum, which makes {times + 1} faults"
         begin(job, now_ms, name, "failures", why, round(job.settings.rejoin_backoff_s * 500))
     else:
         job.update_replica(name, aside=Aside(now_ms, "", 1))
