@@ -18,6 +18,7 @@ Figures = dict[str, float]
 LONG_TRANSFER_MB = 100  # With the rest of the state, what the link carries in ten steps' computation.
 STEADY_STEPS = 12
 MANY = 64
+_MANY = "{kill_s:.2f} s, and {worst_s:.2f} s at worst"
 _LONG = "{rejoin_s:.2f} s over {heal_steps} steps, and at most {longest_s:.2f} s in one"
 
 
@@ -89,9 +90,16 @@ def rejoin(current: Job, survivors: list[Process], name: str) -> Figures:
     }
 
 
-def kill_among(system: str, loop: Loop, size: int) -> Figures:
+def kill_among(system: str, loop: Loop, size: int, tries: int = 1) -> Figures:
+    """The median try. Each leaves the job one replica smaller, and the middle one meets `size` of them."""
     with job(system, loop, slow=False) as current:
-        return kill(current, current.launch([f"{number:02}" for number in range(size)]))
+        processes, costs = current.launch([f"{number:02}" for number in range(size + tries // 2)]), []
+        for _ in range(tries):
+            current.run.together(*processes, steps=2)
+            costs.append(kill(current, processes))
+            processes.pop()
+    costs.sort(key=lambda cost: cost["kill_s"])
+    return costs[tries // 2] | {"worst_s": costs[-1]["kill_s"]}
 
 
 def kill_and_rejoin(system: str, loop: Loop, *, slow: bool = True) -> Figures:
@@ -109,7 +117,7 @@ def measure() -> dict[str, Any]:
     results = {name: {system: trial(system) for system in (OURS, DEFAULTS)} for name, trial in both.items()}
     compiling = Loop(width=100, first_pass_s=10, warm_up_steps=1)
     results["warm_up"] = {system: kill_and_rejoin(system, compiling, slow=False) for system in (OURS, DEFAULTS)}
-    results["many"] = {OURS: kill_among(OURS, Loop(width=100, min_replicas=MANY - 1, plain=True), MANY)}
+    results["many"] = {OURS: kill_among(OURS, Loop(width=100, min_replicas=MANY - 3, plain=True), MANY, tries=5)}
     return results
 
 
@@ -126,7 +134,7 @@ def report(results: dict[str, Any]) -> list[list[str]]:
             lambda f: f"{1 - (f['kill_s'] + f['rejoin_s']) / 60:.1%}",
         ),
         ("A newcomer whose first pass takes 10 s", "warm_up", "{rejoin_s:.2f} s".format_map),
-        (f"A kill among {MANY} replicas with 0.5 s steps, in the plain loop", "many", "{kill_s:.2f} s".format_map),
+        (f"A kill among {MANY} replicas with 0.5 s steps, in the plain loop", "many", _MANY.format_map),
     ]
     names = (OURS, DEFAULTS)
     return [["Measure", *names]] + [

@@ -242,13 +242,15 @@ class World:
     async def _demand_progress(self):
         # Replicas that hang may get their seats one after another, and each then costs a join timeout.
         timeouts = 0 if self.job.join_timeout_s else 1 + sum(each.alive and each.hangs > 0 for each in self.processes)
-        known, looks_at = len(self.referee.states), self.loop.time() + 10
+        known, started, looks_at = len(self.referee.states), len(self.processes), self.loop.time() + 10
         deadline = self.loop.time() + (self.job.recovery_s or RECOVERY_S + timeouts * self.settings.join_timeout_s)
         while self.loop.time() < deadline:
             healthy = [each for each in self.processes if each.healthy]
             if self._is_over(healthy) or self._train_together(healthy, set(list(self.referee.states.values())[known:])):
                 return
-            if not any(each.stop_reason == "already_finished" for each in self.processes):
+            # A scheduler starts no more once a replacement has found the job complete.
+            complete = any(each.stop_reason == "finished" for each in self.processes[started:])
+            if not complete and not any(each.stop_reason == "already_finished" for each in self.processes):
                 bad_links = sum(link.issubset(healthy) for link in self.bad_links)
                 for _ in range(self.settings.min_replicas + bad_links - len(healthy)):
                     self.start()
