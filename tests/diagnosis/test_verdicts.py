@@ -213,6 +213,19 @@ def test_of_members_that_cannot_reach_each_other_the_fewest_are_set_aside(bad, l
     assert aside or "cannot reach each other" in story.status.reason.detail
 
 
+def test_a_straggler_comes_back_if_a_bad_link_cannot_be_mended_without_it():
+    story = training(min_replicas=3, max_replicas=3, replace_straggler_after_s=1.0)
+    story.keep_beating("b", 20, **paced(0.25))
+    story.ask("d", 0)
+    story.wait(3)
+    for name in "abc":
+        story.ask(name, 20, store_address=f"{name}:1")
+    story.keep_beating("d", 20)
+    assert story.members == ["a", "c", "d"]
+    cut(story, "a c d", "ad")
+    assert story.job.aside == {"d"} and "cannot go on without it" in story.events("readmitted")[0].detail
+
+
 def test_in_a_large_job_the_member_that_nobody_reaches_is_set_aside():
     names = " ".join("abcdefghijklmn")
     story = training(names)

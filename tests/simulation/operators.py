@@ -105,8 +105,10 @@ class Operator:
             for each in [each for each in members if each.hangs]:
                 each.exit()
         offering = [each for each in healthy if each.sound and each.ranks[0].trainer.weights is not Weights.CATCHING_UP]
-        states = [each.state.id for each in offering] + [save.memories[0].state.id for save in world.disk]
         memo = await service.read(JOB, lambda job, now_ms: job.meta.memo)
+        saves = sorted(save.memories[0].state.id for save in world.disk)
+        hidden = bool(saves) and history.is_void(memo, saves[-1].quorum_id)  # A void save hides all older ones.
+        states = [each.state.id for each in offering] + ([] if hidden else saves)
         states = [state for state in states if not history.is_void(memo, state.quorum_id)]
         if code in ("would_lose_progress", "no_state", "state_void") and not self.referee.valid(states):
             await self.order("reset", then=world.start)

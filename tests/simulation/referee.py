@@ -131,7 +131,8 @@ class Referee:
         self.reached[rank.process] = max(self.reached.get(rank.process, INITIAL), state_id)
         if config.save_every and not config.local_steps and parent.id.step % config.save_every == 0 and parent.parent:
             # A due save goes with a saver that fails, also with one that has yet to heal to that step.
-            tried = parent in self.save_attempts or self.failures > self.failures_before[parent]
+            forgotten = parent.id.quorum_id < min(self.amnesia_ms, quorum_id)  # Its quorum's failure has no event.
+            tried = parent in self.save_attempts or self.failures > self.failures_before[parent] or forgotten
             self.require(tried, "lost save", f"nobody has tried to save {parent.id}")
         return state
 
@@ -146,7 +147,8 @@ class Referee:
         self.require(whole_batch, "exactly once", f"without salvage, a step is committed by places {places} alone")
         return tuple(sample for sample in dealt if sample not in dropped) + parent.samples[len(dealt) :]
 
-    def read_write(self, write):
+    def read_write(self, write, missed):
+        """`missed`: the heartbeats that other instances have written, and that this write's maker had not seen."""
         records = []
         for (kind, name), record in rows.decode(write.rows).items():
             if record is not None:
@@ -161,7 +163,8 @@ class Referee:
             if kind == "quorum" and not write.restores:
                 rebuilt = " ".join(event.detail for event in events if event.kind == "recovered")
                 if f"quorum {quorum.quorum_id} " not in rebuilt:
-                    self._judge(quorum, {event.kind for event in events})
+                    unseen = {row.state for (kind, _), row in rows.decode(missed).items() if kind == "beat" and row}
+                    self._judge(quorum, {event.kind for event in events}, unseen)
 
     def _read_event(self, event):
         world, kind = self.world, event.kind
@@ -199,7 +202,7 @@ class Referee:
         stalled = any(self.world.was_out_of_reach(seat.process) for seat in peers)
         return process.disk_faults or self.world.froze_its_request(process) or stalled
 
-    def _judge(self, quorum, event_kinds):
+    def _judge(self, quorum, event_kinds, unseen):
         members = [(member.replica_id, member.incarnation) for member in quorum.members]
         same = self.memberships.setdefault(quorum.quorum_id, members) == members
         self.require(same, "one membership", f"quorum {quorum.quorum_id} now has {members}")
@@ -222,7 +225,8 @@ class Referee:
                 continue
             if _origin(state) is not _origin(winner) and _origin(state) in map(_origin, self.mourned):
                 continue  # A history that began at step 0 is given up as a whole, however far it turns out to have got.
-            owned_up = "progress_lost" in event_kinds or (len(lost) == 1 and "step_redone" in event_kinds)
+            redone = len(lost) == 1 and ("step_redone" in event_kinds or (state not in held and state.id in unseen))
+            owned_up = "progress_lost" in event_kinds or redone
             self.require(owned_up or not lost, "silent loss", f"{len(lost)} steps up to {state.id} go unmentioned")
             self.mourned.update(lost)
             self.require(winner.id.step or len(lost) < 2 or state in held, "guard", f"step 0 displaces {state.id}")

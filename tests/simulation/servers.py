@@ -60,7 +60,7 @@ class Connection(MemoryStore):
         self._check()
         synced = await super().sync(job, cursor, write, promise_ms)
         if synced.written:
-            self.world.referee.read_write(write)
+            self.world.referee.read_write(write, synced.missed)
         await self.world.loop.sleep(self.world.latency_s())
         self._check()  # The write stands, though its answer is lost.
         return synced

@@ -32,6 +32,14 @@ def begin(job: Job, now_ms: int, name: str, reason: str, why: str, first_wait_ms
     job.record(now_ms, "set_aside", f"{name} is set aside for {wait_ms / 1000:g} s: {why}", name)
 
 
+def end(job: Job, now_ms: int, name: str) -> None:
+    aside = job.replicas[name].aside
+    assert aside is not None
+    job.update_replica(name, aside=Aside(now_ms, "", aside.times))
+    why = "its time aside is over" if now_ms >= aside.until_ms else "the job cannot go on without it"
+    job.record(now_ms, "readmitted", f"{name} may have a seat again: {why}", name)
+
+
 def note_failure(job: Job, now_ms: int, name: str) -> None:
     """A member has broken its quorum. With `rejoin_backoff_s`, only the first time costs it no wait."""
     if not job.settings.rejoin_backoff_s or name in job.aside:  # A wait that has begun must not be cut short.
@@ -52,9 +60,7 @@ def sweep(job: Job, now_ms: int) -> int:
         aside = job.replicas[name].aside
         assert aside is not None
         if needed or now_ms >= aside.until_ms:
-            job.update_replica(name, aside=Aside(now_ms, "", aside.times))
-            why = "its time aside is over" if now_ms >= aside.until_ms else "the job cannot go on without it"
-            job.record(now_ms, "readmitted", f"{name} may have a seat again: {why}", name)
+            end(job, now_ms, name)
         else:
             due_ms = min(due_ms, aside.until_ms)
     return due_ms

@@ -52,7 +52,12 @@ def bad_links(job: Job, now_ms: int) -> set[Link]:
 def sweep(job: Job, now_ms: int) -> None:
     if job.aside & job.sitting or not (links := bad_links(job, now_ms)):
         return
-    for name in _fewest(job, links):
+    if not (chosen := _fewest(job, links)):
+        # A slow or unsteady member is better than none. Once it is a spare, the next sweep has more choice.
+        for name in sorted(job.aside):
+            if (aside := job.replicas[name].aside) and aside.reason != "unreachable":
+                set_aside.end(job, now_ms, name)
+    for name in chosen:
         peers = [peer for link in links if name in link for peer in link if peer != name]
         liveness.break_quorum(job, now_ms)
         why = f"it and {name_some(peers)} cannot reach each other"
