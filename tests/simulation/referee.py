@@ -175,7 +175,9 @@ class Referee:
             self.require(self.orders_done[kind] <= self.orders_given[kind], "acts once", event.detail)
         if kind == "left":  # Its last state may be written off in this very write.
             gone = [each for each in world.processes if each.name == event.replica_id and each.link.silent]
-            self.known.update(each.state.id for each in gone[-1:] if each.state.id.step == event.step)
+            for each in gone[-1:]:  # It may only have claimed a checkpoint.
+                states = (each.state.id, StateId(*each.ranks[0].trainer.offer.state_id))
+                self.known.update(state for state in states if state.step == event.step)
         elif kind == "reset":
             self.reset_ms = event.at_ms
             self.rounds.clear()
