@@ -32,6 +32,15 @@ def test_a_member_that_missed_one_commit_carries_the_job_beside_a_newcomer_at_it
     assert story.members == ["b", "c"]
 
 
+def test_falling_back_on_a_save_of_an_abandoned_history_counts_the_lost_steps():
+    story, first = trained("a b", 12)
+    story.leave("b")
+    story.ask("a", 12, committed_quorum_id=first)
+    story.beat("a", 14, committed_quorum_id=story.quorum_id)
+    story.ask("a", 13, committed_quorum_id=first, commit_failures=1)
+    assert story.members == ["a"] and story.total("lost_steps") == 2
+
+
 def test_a_step_committed_alone_loses_to_the_same_step_redone(made_in):
     story, first = trained("a b c", 10)
     story.ask("b c", 10, commit_failures=1, **made_in(first))

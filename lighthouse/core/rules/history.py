@@ -134,6 +134,8 @@ def carries(job: Job, ask: Ask, mark: StateId) -> bool:
         return False
     if not newer(job, mark, ask.state):
         return True
+    if 0 < ask.state.quorum_id < mark.quorum_id == last.quorum_id and ask.state.step > last.state.step:
+        return False  # It has fallen back on the save of a history that the last quorum left behind.
     return mark.quorum_id in (last.quorum_id, last.state.quorum_id) and ask.state.step >= mark.step - 1
 
 
