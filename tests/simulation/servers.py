@@ -13,6 +13,7 @@ from lighthouse.store.memory import Memory, MemoryStore
 from tests.simulation.clock import OWNER, settle
 
 JOB = "simulated"
+ECHO_S = 2.5  # How long after a call its copy may still be open.
 MARKED_DOWN_S = 4.5  # How long the proxy's checks take to find a frozen instance.
 
 
@@ -110,6 +111,8 @@ class Instance:
         if self.frozen_at is not None:
             self.world.note(f"* instance {self.world.instances.index(self)} thaws")
             self.thawed_at = self.world.loop.time()
+            if self.world.lossy_at > self.frozen_at - ECHO_S:  # Calls that were sent twice have been lying here.
+                self.world.lossy_at = self.thawed_at
         self.frozen_at, self.freezes_in_a_sync = None, False
         self.world.loop.thaw(self)
 
@@ -186,7 +189,7 @@ async def call(caller, make, timeout_s, *, held=False, heartbeat=False):
     else:
         loop.call_later(world.latency_s(), arrive, proxy.choose() if proxy else world.instances[number], answer)
         if world.lossy and chance.random() < 0.2:  # A proxy sends it again, late, and nobody reads the answer.
-            echo, delay_s = loop.create_future(), chance.uniform(0, 2)
+            echo, delay_s = loop.create_future(), chance.uniform(0, ECHO_S - 0.5)
             loop.call_later(delay_s, arrive, chance.choice(world.instances), echo)
             loop.call_later(delay_s + 0.5, echo.cancel)
     timer = loop.call_later(timeout_s, lambda: settle(answer, Refusal("unavailable", "timed out")))
