@@ -249,8 +249,7 @@ class World:
             if self._is_over(healthy) or self._train_together(healthy, set(list(self.referee.states.values())[known:])):
                 return
             # A scheduler starts no more once a replacement has found the job complete.
-            complete = any(each.stop_reason == "finished" for each in self.processes[started:])
-            if not complete and not any(each.stop_reason == "already_finished" for each in self.processes):
+            if not any(each.stop_reason in ("finished", "already_finished") for each in self.processes[started:]):
                 bad_links = sum(link.issubset(healthy) for link in self.bad_links)
                 for _ in range(self.settings.min_replicas + bad_links - len(healthy)):
                     self.start()
