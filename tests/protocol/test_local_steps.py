@@ -89,8 +89,9 @@ def test_a_newcomer_asks_again_if_syncs_out_of_turn_have_made_its_target_too_low
     replica = Story(local_steps=True, schedule=Schedule(sync_every=3))
     assert replica.joins(10).target == 4
     at_9 = START._replace(quorum_id=1, commits=4, step=9, origin=(9, 4))
-    replica.hears(granted(2, rank=1, at=at_9, heal=True, closing=True), Done(), compared(0, must_block=1), Loaded(at_9))
-    assert replica.on(compared(), Ask).target == 5
+    replica.hears(granted(2, rank=1, at=at_9, heal=True, closing=True), Done(), compared(0, must_block=1))
+    assert replica.on(Loaded(at_9), Compare).row.not_done
+    assert replica.on(compared(not_done=1), Ask).target == 5
 
 
 def test_a_discarded_local_step_is_this_replicas_alone():

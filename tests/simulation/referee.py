@@ -1,6 +1,7 @@
 """The invariants. The referee knows what really descends from what, and reads every write that reaches the store."""
 
 from collections import Counter
+from functools import reduce
 
 from lighthouse.core.model.records import INITIAL, StateId
 from lighthouse.store import rows
@@ -82,7 +83,8 @@ class Referee:
         elif outcome.reason == "finished":
             self.hand_out(rank, "shown")
             called = any(each.finishing for other in self.world.processes for each in other.ranks)
-            done = called or rank.data_ended or (process.total is not None and memory.step >= process.total)
+            step = max(memory.step, rank.trainer.position.origin[0])  # A slow member's save has the last sync in it.
+            done = called or rank.data_ended or (process.total is not None and step >= process.total)
             self.require(done, "finish", f"{process.name} is told that it has finished, at step {memory.step}")
             self.finished |= called or rank.data_ended or process.total == job.total
         self.finished |= outcome == actions.End("already_finished")
@@ -244,9 +246,15 @@ class Referee:
         first = _first(winner)
         return first not in (None, _first(other)) and any(first.id.quorum_id in span for span in self.lost_writes_ms)
 
+    def best(self):
+        """The id of the state that no other beats."""
+        states = self.valid(self.states)
+        return reduce(lambda top, each: each if _beats(each, top) else top, states).id if states else None
+
     def valid(self, ids):
-        """The states that no reset has voided."""
-        return [self.states[each] for each in ids if each.step and each.quorum_id > self.reset_ms]
+        """The states that no reset has voided. A store that has lost a reset may have let a void one go on."""
+        states = [self.states[each] for each in ids if each.step and each.quorum_id > self.reset_ms]
+        return [each for each in states if _first(each).id.quorum_id > self.reset_ms] if self.reset_ms else states
 
 
 def _beats(state, other):

@@ -88,6 +88,7 @@ class Instance:
         self.world, self.service, self.task = world, None, None
         self.calls = {}  # Each task that serves a call, and where its answer goes.
         self.frozen_at, self.thawed_at, self.freezes_in_a_sync = None, -math.inf, False
+        self._losses_before = 0  # Of the store, when this instance froze.
         self._context = contextvars.Context()
         self._context.run(OWNER.set, self)
 
@@ -105,13 +106,16 @@ class Instance:
         """Its connections stay open, and the calls that come meanwhile are read when it thaws."""
         self.world.note(f"* instance {self.world.instances.index(self)} freezes")
         self.frozen_at, self.freezes_in_a_sync = self.world.loop.time(), False
+        self._losses_before = self.world.referee.store_losses
         self.world.loop.freeze(self)
 
     def thaw(self):
         if self.frozen_at is not None:
             self.world.note(f"* instance {self.world.instances.index(self)} thaws")
             self.thawed_at = self.world.loop.time()
-            if self.world.lossy_at > self.frozen_at - ECHO_S:  # Calls that were sent twice have been lying here.
+            # A stream that closes now passes for its replica's latest if it is a copy, or the store has lost that.
+            forgot = self.world.referee.store_losses > self._losses_before
+            if forgot or self.world.lossy_at > self.frozen_at - ECHO_S:
                 self.world.lossy_at = self.thawed_at
         self.frozen_at, self.freezes_in_a_sync = None, False
         self.world.loop.thaw(self)

@@ -26,6 +26,13 @@ def test_the_invariants_hold_and_the_job_advances(first):
     assert commits > 500
 
 
+@pytest.mark.parametrize("seed", [15702, 27072, 41072, 46385, 47095])
+def test_a_seed_that_needs_a_rare_rule(seed):
+    world = World(seed)
+    world.run()
+    assert world.referee.states
+
+
 @pytest.mark.parametrize("rule", MUTATIONS)
 def test_taking_out_a_rule_is_caught(rule):
     mutation = MUTATIONS[rule]

@@ -263,8 +263,10 @@ class World:
     def _is_over(self, healthy):
         """The job has finished. Only those who came too late for its state may still be waiting."""
         waiting = (isinstance(each.ranks[0].trainer.awaiting, Ask) for each in healthy)
-        newest = max(self.referee.states, default=None)
-        return self.referee.finished and all(waiting) and not any(p.sound and p.state.id == newest for p in healthy)
+        if not (self.referee.finished and all(waiting)):
+            return False
+        best = self.referee.best()
+        return not any(each.sound and each.state.id == best for each in healthy)
 
     def _train_together(self, healthy, fresh_states):
         newest_id = max(self.referee.groups, default=(0, 0))[0]

@@ -68,9 +68,6 @@ def decide(trainer: Trainer) -> Transition:
         return asking.ask(trainer)
     if trainer.seated.stage is not Stage.READY:
         return seating.take_next_stage(trainer)
-    if trainer.seated.asked_to_close and trainer.seated.quorum.closing and not done:
-        # Under DiLoCo, the state that it has since loaded may have had more syncs than its steps alone would give.
-        return trainer._replace(wanted=True), []
     return leaving.close_down(trainer) if done or trainer.seated.quorum.closing else _train(trainer)
 
 

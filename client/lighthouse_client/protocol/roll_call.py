@@ -33,6 +33,8 @@ class Row(NamedTuple):
     heals: int = False
     follows: int = False
     """The member has applied every commit since its rolling heal began, so the pieces that it has are still good."""
+    not_done: int = False
+    """The member asked for this closing quorum, but the state that it has loaded since leaves it steps to do."""
     rolls: int = False
     """The member can take part in a rolling heal."""
     layout: int = 0
@@ -56,6 +58,7 @@ class Reading(NamedTuple):
     must_block: int = 0
     """A heal cannot roll."""
     pieces_left: int = 0
+    not_done: int = 0
 
 
 def read(rows: Sequence[Row], own_rank: int) -> Reading:
@@ -68,6 +71,7 @@ def read(rows: Sequence[Row], own_rank: int) -> Reading:
         unusable=bool(odd_layouts),
         must_block=not all(row.rolls for row in rows) or len(holders) < max(row.min_replicas for row in rows),
         pieces_left=any(row.heals and not row.complete for row in rows),
+        not_done=any(row.not_done for row in rows),
     )
 
 

@@ -130,7 +130,8 @@ def on_compared(trainer: Trainer, event: Compared) -> Transition:
         return trainer._replace(seat=seat._replace(stage=Stage.HEAL)), []
 
     seat = seat._replace(stage=Stage.READY, trainers=event.trainers, salvage=event.salvageable)
-    trainer, actions = note_mismatch(trainer._replace(seat=seat), reading)
+    trainer = trainer._replace(seat=seat, wanted=trainer.wanted or reading.not_done > 0)
+    trainer, actions = note_mismatch(trainer, reading)
     if trainer.wanted:
         futile = seat.quorum.heal and trainer.weights is Weights.ODD
         return trainer._replace(futile_heals=trainer.futile_heals + futile), actions
@@ -186,4 +187,6 @@ def _row_after_heal(trainer: Trainer) -> Row:
         # In the middle of a step, buffers and generators rightly differ.
         weights=NO_DIGEST if not wanted or catching_up or checked or trainer.deal else 0,
         heals=catching_up,
+        # Under DiLoCo, a state may have had more syncs than its steps alone would give.
+        not_done=seat.asked_to_close and seat.quorum.closing and not trainer.ends_within(0),
     )

@@ -88,6 +88,16 @@ def _check_metadata(job: Job, call: QuorumRequest) -> None:
         raise Refusal("too_much_metadata", f"checkpoint_metadata: {detail}; see --max-metadata-per-job")
 
 
+def _trains_on(target_step: int | None, finished: StateId) -> bool:
+    return target_step is None or target_step > finished.step
+
+
+def _holder_waits_to_train(job: Job, finished: StateId) -> bool:
+    """As when a replica with a lower total has finished the job while the others were out of reach."""
+    holders = (ask for ask in job.asks.values() if ask.has_state and not history.newer(job, finished, ask.state))
+    return any(_trains_on(ask.target_step, finished) for ask in holders)
+
+
 def check_finished(job: Job, call: QuorumRequest) -> None:
     finished = job.meta.finished
     if finished is None:
@@ -95,10 +105,11 @@ def check_finished(job: Job, call: QuorumRequest) -> None:
     state = StateId(call.committed_quorum_id or finished.quorum_id, call.step)
     behind = not call.has_state or history.newer(job, finished, state)
     if job.meta.finished_early:
-        trains_on = call.target_step is None or call.target_step > finished.step
+        trains_on = _trains_on(call.target_step, finished)
         refused = (behind and not _holder_sits(job, finished)) if _sits(job, call) else (behind or trains_on)
     else:
         refused = behind and not job.sitting and (call.target_step or 0) <= finished.step
+        refused = refused and not (call.target_step is None and _holder_waits_to_train(job, finished))
     if refused:
         advice = f"to run it again, use another job name or `{reports.command('reset', job)}`"
         raise Refusal("finished", f"job {job.name} finished at {reports.job_step_text(job, finished.step)}; {advice}")

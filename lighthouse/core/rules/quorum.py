@@ -195,7 +195,9 @@ def _absent(job: Job, now_ms: int, started_ms: int, callers: int, shrink_only: b
         if beat.seen_ms < job.resumed_ms:
             deadline_ms = max(deadline_ms, job.resumed_ms + settings.heartbeat_timeout_ms)
 
-    hung_ms = {name: max(deadline_ms, job.beats[name].progress_ms + settings.join_timeout_ms) for name in awaited}
+    # Time spent waiting for a quorum is no hang, though the request may just have been dropped to be filed anew.
+    active_ms = {name: max(job.beats[name].progress_ms, job.beats[name].waited_ms) for name in awaited}
+    hung_ms = {name: max(deadline_ms, active_ms[name] + settings.join_timeout_ms) for name in awaited}
     hung = [name for name in awaited if hung_ms[name] <= now_ms]
     awaited = [name for name in awaited if hung_ms[name] > now_ms]
     others = sum(name not in job.seats for name in awaited)
