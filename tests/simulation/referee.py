@@ -228,6 +228,7 @@ class Referee:
             if state.id.quorum_id < self.amnesia_ms and winner.id > state.id:
                 continue
             if _origin(state) is not _origin(winner) and _origin(state) in map(_origin, self.mourned):
+                self.mourned.update(lost)
                 continue  # A history that began at step 0 is given up as a whole, however far it turns out to have got.
             redone = len(lost) == 1 and ("step_redone" in event_kinds or (state not in held and state.id in unseen))
             owned_up = "progress_lost" in event_kinds or redone
