@@ -13,6 +13,7 @@ from lighthouse_client.messages import Quorum
 from lighthouse_client.net.address import advertised_host
 from lighthouse_client.protocol import actions, events, roll_call
 from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading, Row
+from lighthouse_client.training.collectives.gloo import check_gloo
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousServer
 from lighthouse_client.training.driver.context import Context
@@ -61,6 +62,8 @@ class Seating:
     def open(self) -> None:
         context = self._context
         self.host = advertised_host(context.options.advertise_address, context.client.url)
+        if context.state.device.type == "cpu" or context.options.backend == "gloo":
+            check_gloo(self.host)  # In the first group, all other members would wait for it.
         self._server = RendezvousServer(self.host)
         context.transport.open(self.host)
         context.ranks.connect(self._server.address, self.host, context.state.device)
