@@ -47,7 +47,7 @@ def train(step_s=0.05, spread=1, options=None, arguments=None):
     with Replica(model, optimizer, options=Options(**options or {}), **arguments or {}) as replica:
         for step in replica.steps():
             journal.write("begin", step=step)
-            misbehave(trap("forward") or "", replica)
+            misbehave(trap("forward", step) or "", replica)
             factor = float(slow.read_text() or 1) if slow.exists() else 1
             time.sleep(step_s * factor * random.uniform(1, spread))
             optimizer.zero_grad()
