@@ -153,6 +153,10 @@ def _lost_steps(job: Job, state: StateId, winner: StateId) -> int:
     # If the stored forks do not link the two states, assume that they parted at the lowest step of any later fork.
     since_id = min(filter(None, (state.quorum_id, winner.quorum_id)), default=NEVER)
     guess = min((winner.step, *(fork.state.step for fork in forks if fork.quorum_id > since_id)))
+    # The winner's unknown ancestors are older than its oldest known one, so it has nothing of any newer quorum here.
+    oldest_id = min(_ancestry(parents, winner), default=NEVER)
+    oldest_id = 0 if oldest_id in parents and not parents[oldest_id].step else oldest_id
+    guess = min((guess, *(parents[each].step for each in line if each > oldest_id and each in parents)))
     counted = [step for fork in forks if fork.counted.step for step in shared_with(fork.counted)]
     return max(state.step - max((*(shared_with(winner) or [guess]), *counted)), 0)
 
