@@ -205,16 +205,24 @@ def record_quorum(job: Job, now_ms: int, quorum: Quorum, mark: StateId, carried:
                 job, now_ms, _lost_steps(job, mark, winner), f"nobody holds step {mark.step} any more", winner.step
             )
         lower_high_water(job, winner)
-    origins = job.meta.memo.origins
     if winner.step == 0 and not carried:
-        revise(job, now_ms, origins=(*origins, quorum.quorum_id)[-MARKS_KEPT:])
-    elif winner.quorum_id and (younger := [origin for origin in origins if origin > winner.quorum_id]):
-        # An older history has won over one begun at step 0. This quorum's commits will have higher ids than that
-        # younger origin, and would be taken for its descendants unless the younger history is voided.
-        void(job, now_ms, younger[0], quorum.quorum_id)
-        job.update(displaced_step=0)
+        revise(job, now_ms, origins=(*job.meta.memo.origins, quorum.quorum_id)[-MARKS_KEPT:])
+    fork = Fork(quorum.quorum_id, winner, counted)
+    displace(job, now_ms, fork)
     _count_displaced(job, now_ms, winner)
-    job.update(forks=(*job.meta.forks, Fork(quorum.quorum_id, winner, counted))[-FORKS_KEPT:])
+    job.update(forks=(*job.meta.forks, fork)[-FORKS_KEPT:])
+
+
+def displace(job: Job, now_ms: int, fork: Fork) -> None:
+    """If a quorum went on from a state that is older than some history begun at step 0, void that history.
+
+    The quorum's commits have higher ids than that younger origin, and would be taken for its descendants.
+    """
+    memo = job.meta.memo
+    if younger := [origin for origin in memo.origins if 0 < fork.state.quorum_id < origin < fork.quorum_id]:
+        void(job, now_ms, younger[0], fork.quorum_id)
+        if all(high != fork.quorum_id for _, high in memo.voids):
+            job.update(displaced_step=0)
 
 
 def record_loss(job: Job, now_ms: int, steps: int, why: str, step: int, replica_id: str | None = None) -> None:

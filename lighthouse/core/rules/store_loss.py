@@ -58,6 +58,8 @@ def recall_memo(job: Job, now_ms: int, memo: Memo) -> None:
     )
     if merged != memo:  # One revision must never stand for two different memos.
         history.revise(job, now_ms)
+    for fork in job.meta.forks:  # The memo may name an origin that these quorums did not know of.
+        history.displace(job, now_ms, fork)
 
 
 def recall_copy(job: Job, now_ms: int, copy: Meta) -> None:
