@@ -6,7 +6,6 @@ Nothing is answered from a copy with uncommitted changes.
 """
 
 import asyncio
-import dataclasses
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -63,7 +62,8 @@ class Mirror:
         self._cursor = ""
         self._deferred = False
         self._replaced: Meta | None = None  # Of a copy that the store's rows replaced: see store_loss.recall_copy.
-        self._clock = _loop_clock()
+        self._loop = asyncio.get_running_loop()  # Kept, since each lookup is a system call before Python 3.12.
+        self._clock = _clock_of(self._loop)
         self._store_ms = 0
         self._store_ms_at = self._clock()
 
@@ -188,7 +188,7 @@ class Mirror:
     def _reached_ms(self) -> int:
         """Since when this instance has had the store, by the store's clock."""
         at, (last_at, last_ms) = self._health.reached_at, self._reached
-        reached_ms = self._store_ms - int((asyncio.get_running_loop().time() - at) * 1000)
+        reached_ms = self._store_ms - int((self._loop.time() - at) * 1000)
         self._reached = (at, min(reached_ms, last_ms) if at == last_at else reached_ms)
         return self._reached[1]
 
@@ -206,14 +206,14 @@ class Mirror:
         synced = await self._call(found.cursor, Write(copy, self._ttl_ms(), hint=True, restores=True))
         if not synced.written:
             whole = synced.missed if synced.whole else found.missed + synced.missed
-            return dataclasses.replace(synced, whole=True, missed=whole)
+            return replace(synced, whole=True, missed=whole)
         lost = "the last writes to this job" if found.cursor else "this job"
         detail = f"the store had lost {lost}; this instance wrote its own copy back"
         self._observer.event(job.name, Event(0, synced.now_ms, "restored", detail))
         # Heartbeats that came in between are in the store only where the copy had no such row.
         kept = rows.decode(synced.missed).items() if synced.missed else ()
         written = rows.decode(copy) if kept else {}
-        return dataclasses.replace(synced, missed=rows.encode({key: row for key, row in kept if key not in written}))
+        return replace(synced, missed=rows.encode({key: row for key, row in kept if key not in written}))
 
     async def _call(self, cursor: str, write: Write | None) -> Synced:
         job, started, failed = self.job, self._clock(), True
@@ -241,7 +241,6 @@ def _promise_ms(job: Job) -> int:
     return max(job.settings.heartbeat_timeout_ms // 2, 2 * poll_ms(job))
 
 
-def _loop_clock() -> Callable[[], float]:
+def _clock_of(loop: asyncio.AbstractEventLoop) -> Callable[[], float]:
     """The event loop's clock, so that a simulated loop brings its own. uvloop's is too coarse to time a call."""
-    loop = asyncio.get_running_loop()
     return time.monotonic if type(loop).__module__.startswith("uvloop") else loop.time

@@ -9,7 +9,9 @@ not count as a replica's silence.
 
 import asyncio
 import math
+import time
 from collections import deque
+from collections.abc import Callable
 
 from lighthouse.core.model.errors import Refusal
 
@@ -24,6 +26,7 @@ _LONGEST_BACKLOG_S = 60.0  # An instance that never catches up must still find t
 
 class Pauses:
     def __init__(self) -> None:
+        self._clock: Callable[[], float] = time.monotonic  # The loop's, once the ticks have begun.
         self._ticked_at = math.inf
         self._caught_up_at = -math.inf
         self.crowded_jobs = 0  # Those with more calls than a batch takes, as when the store is slow.
@@ -31,9 +34,9 @@ class Pauses:
         self._behind_s = deque([0.0], maxlen=_TICKS_TO_CALL_AGAIN)
 
     async def watch(self) -> None:
-        clock, ticks_left = asyncio.get_running_loop().time, 0
+        self._clock, ticks_left = asyncio.get_running_loop().time, 0
         while True:
-            self._ticked_at = clock()
+            self._ticked_at = self._clock()
             await asyncio.sleep(_TICK_S)
             if behind_s := self._behind_since_tick_s():
                 self._behind_s[-1] += behind_s
@@ -43,7 +46,7 @@ class Pauses:
                 self._caught_up_at, ticks_left = math.inf, _TICKS_TO_CATCH_UP
             elif ticks_left:
                 ticks_left -= 1
-                self._caught_up_at = math.inf if ticks_left else clock()
+                self._caught_up_at = math.inf if ticks_left else self._clock()
 
     def backlog_ms(self) -> int:
         """How long this instance has been behind of late, which is how much longer its callers get."""
@@ -57,5 +60,5 @@ class Pauses:
             raise Refusal("unavailable", f"{why}; the order was not carried out: send it again")
 
     def _behind_since_tick_s(self) -> float:
-        since_s = max(asyncio.get_running_loop().time() - self._ticked_at, 0.0)
+        since_s = max(self._clock() - self._ticked_at, 0.0)
         return since_s if self.crowded_jobs or since_s > _TICK_S + _LATE_S else 0.0

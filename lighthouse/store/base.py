@@ -12,7 +12,8 @@ the cursor alone keeps them right.
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 LOG_ENTRIES = 512  # An instance that has missed more than the log holds reads the job whole.
 LOG_BYTES = 8 << 20
@@ -31,14 +32,12 @@ class JobDamaged(Exception):
     """What the store holds of one job is not what a lighthouse writes."""
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
+class Turn(Struct, frozen=True, gc=False):
     waiting_since_ms: int
     length_ms: int
 
 
-@dataclass(frozen=True, slots=True)
-class Write:
+class Write(Struct, frozen=True, gc=False):
     rows: bytes  # Lines of "key<TAB>value". An empty value deletes the row.
     ttl_ms: int
     guarded: bool = True  # False: it cannot make another instance's decision stale.
@@ -49,8 +48,7 @@ class Write:
     timely: bool = False  # Refuse it if it has missed any write, and its cursor is older than the promise is long.
 
 
-@dataclass(frozen=True, slots=True)
-class Synced:
+class Synced(Struct, frozen=True, gc=False):
     written: bool
     now_ms: int
     resumed_ms: int  # When the job was last synced later than promised, which means after an outage.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import secrets
 from collections.abc import AsyncIterator
@@ -50,6 +51,11 @@ class _Script:
 _SYNC, _BORN = _Script("sync.lua"), _Script("born.lua")
 
 
+@functools.lru_cache(maxsize=10_000)
+def _keys(job: str) -> tuple[str, ...]:
+    return tuple(f"{PREFIX}:{{{quote(job, safe='')}}}:{part}" for part in ("head", "rows", "log"))
+
+
 class RedisStore(Store):
     def __init__(self, url: str, *, password: str | None = None, timeout_s: float = 2.0) -> None:
         self.description = f"Redis at {redis_url.redact(url)}"
@@ -62,8 +68,7 @@ class RedisStore(Store):
         self._sending: set[asyncio.Task[None]] = set()
 
     async def sync(self, job: str, cursor: str, write: Write | None, promise_ms: int) -> Synced:
-        base = f"{PREFIX}:{{{quote(job, safe='')}}}"
-        arguments: list[Any] = [3, f"{base}:head", f"{base}:rows", f"{base}:log", cursor, promise_ms, self._sender]
+        arguments: list[Any] = [3, *_keys(job), cursor, promise_ms, self._sender]
         if write is not None:
             flags = "g" * write.guarded + "h" * write.hint + "r" * write.restores + "e" * write.erases
             flags += "t" * write.timely

@@ -5,10 +5,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import hiredis
 from redis.asyncio import Redis
 from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
-from redis.exceptions import AskError, ClusterCrossSlotError, ClusterDownError, MovedError, RedisError
+from redis.exceptions import AskError, ClusterCrossSlotError, ClusterDownError, MovedError, RedisError, ResponseError
 
 Address = tuple[str, int]
 Command = Sequence[Any]
@@ -18,10 +19,25 @@ _REDIRECTS = 3
 
 
 async def _pipelined(client: Redis, commands: Sequence[Command]) -> list[Any]:
-    pipeline = client.pipeline(transaction=False)
-    for command in commands:
-        pipeline.execute_command(*command)
-    return await pipeline.execute(raise_on_error=False)
+    """The library's own pipeline encodes each argument in Python, which is a tenth of what a heartbeat costs."""
+    request = b"".join([hiredis.pack_command(tuple(command)) for command in commands])
+    connection = await client.connection_pool.get_connection()
+
+    async def exchange() -> list[Any]:
+        await connection.send_packed_command(request)
+        answers = []
+        for _ in commands:
+            try:
+                answers.append(await connection.read_response())  # It disconnects on any other error, or if cancelled.
+            except ResponseError as error:
+                answers.append(error)
+        return answers
+
+    try:
+        answers: list[Any] = await connection.retry.call_with_retry(exchange, lambda _: connection.disconnect())
+        return answers
+    finally:
+        await client.connection_pool.release(connection)
 
 
 def _slot(script: Command) -> int:
