@@ -31,6 +31,8 @@ class Operation(ABC):
     finished = False
     error: str | None = None
     """Text, because an exception's traceback would keep the library's threads and sockets alive."""
+    wait_slice_s = 0.01
+    """A finished operation ends a wait at once. This bounds how late a signal or an abort is noticed."""
 
     @abstractmethod
     def wait(self, timeout_s: float) -> bool:

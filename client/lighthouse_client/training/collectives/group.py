@@ -37,8 +37,6 @@ from lighthouse_client.training.state.tensors import indexed
 
 MAX_TAG = 2**30 - 3
 
-# A finished operation ends a wait at once. This bounds how late a signal or an abort is noticed.
-_WAIT_SLICE_S = 0.01
 _WATCH_INTERVAL_S = 0.05
 _RELEASE_TIMEOUT_S = 30.0
 # A half-built NCCL communicator cannot be released for minutes, and the job must not wait for that.
@@ -59,8 +57,8 @@ class Pending:
 
     def wait(self) -> None:
         """Block until the operation has finished, as the host sees it. After a PeerError its tensor is garbage."""
-        while not self._settle(_WAIT_SLICE_S):
-            pass
+        while (operation := self._operation) is not None:
+            self._settle(operation.wait_slice_s)
         if self._error is not None:
             raise PeerError(self._error)
 

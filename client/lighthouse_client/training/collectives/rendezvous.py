@@ -12,6 +12,7 @@ import threading
 import time
 from collections import OrderedDict
 from datetime import timedelta
+from weakref import WeakValueDictionary
 
 from torch._C._distributed_c10d import Store
 
@@ -38,7 +39,9 @@ class RendezvousServer:
     def __init__(self, host: str) -> None:
         self._values: OrderedDict[bytes, bytes] = OrderedDict()
         self._stored_bytes = 0
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        # By key, so that a value wakes only those who wait for it. In a new group, all members set one and wait.
+        self._arrivals: WeakValueDictionary[bytes, threading.Condition] = WeakValueDictionary()
         self._closed = False
         self._listener = Listener(host, self._serve, name="lighthouse-rendezvous", max_connections=MAX_CONNECTIONS)
         self.address = self._listener.address
@@ -47,33 +50,36 @@ class RendezvousServer:
         self._store(_checked(key, value), value)
 
     def get(self, key: str) -> bytes | None:
-        with self._changed:
+        with self._lock:
             return self._values.get(key.encode())
 
     def take(self, key: str) -> bytes | None:
         """Get a value, and delete it."""
-        with self._changed:
+        with self._lock:
             value = self._values.pop(key.encode(), None)
             self._stored_bytes -= len(value or b"")
             return value
 
     def close(self) -> None:
         self._listener.close()
-        with self._changed:
+        with self._lock:
             self._closed = True
-            self._changed.notify_all()
+            for arrival in self._arrivals.values():
+                arrival.notify_all()
 
     def _store(self, key: bytes, value: bytes) -> None:
-        with self._changed:
+        with self._lock:
             self._stored_bytes += len(value) - len(self._values.pop(key, b""))
             self._values[key] = value
             while len(self._values) > MAX_KEYS or self._stored_bytes > MAX_STORED_BYTES:
                 self._stored_bytes -= len(self._values.popitem(last=False)[1])
-            self._changed.notify_all()
+            if (arrival := self._arrivals.get(key)) is not None:
+                arrival.notify_all()
 
     def _wait(self, key: bytes, timeout_s: float) -> bytes | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._closed or key in self._values, min(timeout_s, _LONGEST_WAIT_S))
+        with self._lock:
+            arrival = self._arrivals.setdefault(key, threading.Condition(self._lock))
+            arrival.wait_for(lambda: self._closed or key in self._values, min(timeout_s, _LONGEST_WAIT_S))
             return self._values.get(key)
 
     def _serve(self, connection: socket.socket) -> None:

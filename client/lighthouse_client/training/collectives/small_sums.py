@@ -183,6 +183,8 @@ class SmallSums:
 
 
 class _Sum(Operation):
+    wait_slice_s = 0.25  # A signal interrupts this wait, and an abort ends it by closing the connections.
+
     def __init__(self, sums: SmallSums, work: _Waits) -> None:
         self.work = work
         self._sums = sums
