@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
 from benchmarks import recovery_loops, servers
@@ -102,16 +102,21 @@ def kill_among(system: str, loop: Loop, size: int, tries: int = 1) -> Figures:
     return costs[tries // 2] | {"worst_s": costs[-1]["kill_s"]}
 
 
-def kill_and_rejoin(system: str, loop: Loop, *, slow: bool = True) -> Figures:
+def kill_and_rejoin(system: str, loop: Loop, *, slow: bool = True, tries: int = 1) -> Figures:
+    """The median of each figure."""
     with job(system, loop, slow=slow) as current:
-        processes = current.launch(["a", "b", "c"])
-        return kill(current, processes) | rejoin(current, processes[:-1], "c")
+        *survivors, _ = current.launch(["a", "b", "c"])
+        costs = [
+            kill(current, [*survivors, current.run.processes[-1]]) | rejoin(current, survivors, "c")
+            for _ in range(tries)
+        ]
+    return {name: median(cost[name] for cost in costs) for name in costs[0]}
 
 
 def measure() -> dict[str, Any]:
     both: dict[str, Callable[[str], Figures]] = {
         "kill": lambda system: kill_among(system, Loop(compute_s=1.0, width=100), 3),
-        "slow": lambda system: kill_and_rejoin(system, Loop()),
+        "slow": lambda system: kill_and_rejoin(system, Loop(), tries=5),
         "long": lambda system: kill_and_rejoin(system, Loop(frozen_mb=LONG_TRANSFER_MB)),
     }
     results = {name: {system: trial(system) for system in (OURS, DEFAULTS)} for name, trial in both.items()}
