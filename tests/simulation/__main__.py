@@ -38,7 +38,8 @@ def main():
     gc.freeze()
     gc.disable()  # A world is garbage only once it has ended, so each is collected then.
     started, failures = time.monotonic(), 0
-    with multiprocessing.Pool(arguments.processes) as pool:
+    # Workers inherit this module and the collector's settings only by a fork, which is not Python 3.14's default.
+    with multiprocessing.get_context("fork").Pool(arguments.processes) as pool:
         seeds = range(arguments.first, arguments.first + arguments.seeds)
         for done, failure in enumerate(pool.imap(failure_of, seeds, chunksize=20), start=1):
             if failure:
