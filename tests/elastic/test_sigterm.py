@@ -117,6 +117,7 @@ def test_another_thread_may_stop_a_watch_but_not_start_one():
 
 def test_a_watch_of_other_signals_hears_those_alone_and_gives_each_back():
     story = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
         also = queue.Queue()
         other = SigtermWatch(lambda: also.put(1), ["usr1", signal.SIGINT])
         watch.start(), other.start()
