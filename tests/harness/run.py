@@ -1,5 +1,6 @@
 """A job of real trainer processes, to which tests and benchmarks do harm."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -42,7 +43,8 @@ class Process:
 
     def send(self, number):
         if self.process.is_alive():
-            os.kill(self.process.pid, number)
+            with contextlib.suppress(ProcessLookupError):  # The fork server reaps a process before it tells us.
+                os.kill(self.process.pid, number)
 
     def kill(self):
         self.harmed = True
