@@ -93,7 +93,7 @@ class Rolling:
         seating, rank = self._seating, self._seating.group.rank
         self._source = self._rows[rank].source if self._rows[rank].heals else rank
         healers = [each for each, row in enumerate(self._rows) if row.heals and row.source == self._source]
-        self._total, self._pace = total, _Pace()
+        self._total, self._pace.bytes_per_s = total, None
         if self._serves:
             self._done = min(self._rows[each].pieces for each in healers)
         own_rank, members = self._context.ranks.rank, [self._source, *healers]
@@ -119,9 +119,8 @@ class Rolling:
 
     def stop(self) -> None:
         """The script has reached its commit, so no further piece is begun."""
-        if self._thread is not None:
-            self._pace.step_s = time.monotonic() - self._pace.step_started
-            self._committing.set()
+        self._pace.step_s = time.monotonic() - self._pace.step_started
+        self._committing.set()
 
     def pause(self) -> None:
         """Under DiLoCo, an inner update runs beside the pieces. None is copied until `resume`, or it could be torn."""
@@ -140,6 +139,7 @@ class Rolling:
             with self._context.link.blocked():
                 self._thread.join()
             self._thread = None
+        self._pace.step_started = time.monotonic()  # Steps without pieces are timed too, to pace a heal's first step.
 
     def close(self) -> None:
         if self._channel is not None:
