@@ -18,7 +18,7 @@ class Process:
         self.alive, self.stop, self.stop_reason, self.receiving = True, Stop.NONE, None, False
         # How many faults of each kind are on it. A cut is from the lighthouse, and an isolation from its peers.
         self.freezes = self.hangs = self.cuts = self.isolations = self.disk_faults = 0
-        self.troubled_at = world.loop.time()
+        self.troubled_at, self.started_ms = world.loop.time(), world.loop.now_ms()
         self.stops_when_odd, self.idle_since = False, None
         self.step_s = world.job.step_s * (world.chance.choice([0.5, 1, 1, 2]) if world.job.config.local_steps else 1)
         self.first_step_s = self.step_s

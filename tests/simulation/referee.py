@@ -25,7 +25,7 @@ class Referee:
         self.known = set()  # The ids that the store has been told of, and has not lost since.
         self.mourned = set()  # The states whose loss an event has owned up to.
         self.groups, self.memberships, self.rounds = {}, {}, {}
-        self.reset_ms = self.amnesia_ms = 0
+        self.reset_ms = self.amnesia_ms = self.wiped_ms = 0
         self.lost_writes_ms = []
         self.reached = {}  # The newest state that each process has held.
         self.save_attempts, self.preempted = set(), set()
@@ -218,7 +218,7 @@ class Referee:
         kept = set(winner.line())
         held = self.valid(member.state for member in quorum.members if member.has_state)
         for state in held:
-            rightly = state is winner or not _beats(state, winner) or self._origin_lost(winner, state)
+            rightly = state is winner or not _beats(state, winner) or self._origin_lost(winner, state, quorum)
             self.require(rightly, "abandoned history", f"{winner.id} beat {state.id}")
 
         known = self.valid(self.known)
@@ -242,10 +242,16 @@ class Referee:
                 unmourned = process.state.parent not in self.mourned
                 self.require(not (ahead and unmourned and process.state.id not in self.known), "guard", process.name)
 
-    def _origin_lost(self, winner, other):
-        """The store has lost the write that said that the winner began at step 0, so it passes for a descendant."""
-        first = _first(winner)
-        return first not in (None, _first(other)) and any(first.id.quorum_id in span for span in self.lost_writes_ms)
+    def _origin_lost(self, winner, other, quorum):
+        """The store has lost the write that said that the winner began at step 0, so it passes for a descendant.
+
+        After a wipe the members tell the store again, unless all of them have started since.
+        """
+        if (first := _first(winner)) in (None, _first(other)):
+            return False
+        started_ms = min(self.world.processes[int(member.incarnation)].started_ms for member in quorum.members)
+        untold = first.id.quorum_id < self.wiped_ms <= started_ms
+        return untold or any(first.id.quorum_id in span for span in self.lost_writes_ms)
 
     def best(self):
         """The id of the state that no other beats."""

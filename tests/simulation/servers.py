@@ -44,6 +44,7 @@ class Redis:
     def wipe(self):
         self.memory.jobs, self.memory.born_ms = {}, None
         self.world.referee.note_amnesia(set())
+        self.world.referee.wiped_ms = self.world.loop.now_ms()
 
 
 class Connection(MemoryStore):
