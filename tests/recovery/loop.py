@@ -26,6 +26,7 @@ class Loop:
     http: bool = False
     fsdp: bool = False
     update: str = "plain"
+    samples: int = SAMPLES
     sampler: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
 
@@ -46,7 +47,7 @@ class Training:
         self.state = {"scheduler": self.scheduler, "scaler": self.scaler, "ema": self.ema}
 
     def backward(self, samples):
-        inputs = torch.arange(1, 9).double().mul(torch.tensor(samples)[:, None]).sin()
+        inputs = torch.arange(1, 9).double().mul(torch.tensor(samples)[:, None] + 1).sin()
         self.scaler.scale((self.model(inputs)[:, 0] - inputs[:, :3].prod(1)).square().mean()).backward()
 
     @torch.no_grad()
@@ -100,7 +101,7 @@ def train(loop):
     with journal.JournaledReplica(
         training.model, training.optimizer, training.state, update=update, options=options
     ) as replica:
-        sampler = ElasticSampler(replica, SAMPLES, 4, **loop.sampler)
+        sampler = ElasticSampler(replica, loop.samples, 4, **loop.sampler)
         for step in replica.steps():
             if trap("forward", step) == "break":
                 break

@@ -33,7 +33,7 @@ def assert_as_one_process(run, process):
     wait_until(lambda: process.last("reported") and process.last()["at"] > process.last("reported")["at"], run.logs)
     step, *result = torch.load(f"{process.journal_path}.pt")
     torch.testing.assert_close(tuple(result), loop.plain_process(run.records(), step), atol=1e-7, rtol=0)
-    history.check_each_sample_once(run.records(), loop.SAMPLES)
+    history.check_each_sample_once(run.records(), run.script.samples)
 
 
 @pytest.mark.parametrize("http", [False, True])
@@ -51,6 +51,17 @@ def test_a_kill_and_two_rejoins_redo_no_step_and_train_as_one_process_would(run,
     for newcomer in newcomers:
         assert_rolled(newcomer)
     assert_as_one_process(run, newcomers[0])
+
+
+@pytest.mark.parametrize(("point", "action"), [("commit", "kill"), ("forward", "break")])
+def test_a_step_whose_only_samples_were_a_lost_members_is_done_again(run, point, action):
+    members = start(run, "abc", samples=1)  # Each step is like the short one that ends an epoch.
+    (lost,) = [each for each in members if each.last("begin")["samples"]]
+    others = [each for each in members if each is not lost]
+    lost.set_trap(point, action)
+    lost.await_trap()
+    run.together(*others)
+    assert_as_one_process(run, others[0])
 
 
 def test_a_rolling_heal_outlives_its_source_and_another_healer(run):

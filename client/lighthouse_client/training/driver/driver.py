@@ -164,6 +164,7 @@ class Driver:
         link.offer, link.script_step = trainer.offer, None if trainer.claim else trainer.position.step
 
     def _run_update(self) -> None:
+        outline.wake_scalers(self.context.state)
         if self._update is not None:
             with self._interruptible(spoils=True):
                 self._update()
@@ -171,7 +172,6 @@ class Driver:
     def _follow(self) -> None:
         """The replica is catching up, and applies a step of the others' that its script has not seen."""
         try:
-            outline.wake_scalers(self.context.state)
             self._run_update()
         except Exception as error:  # It may use something that only the script's first step would have made.
             self._rolling.give_up(f"update() raised {error!r}")

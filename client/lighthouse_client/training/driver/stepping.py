@@ -27,6 +27,10 @@ from lighthouse_client.training.sync.weighing import ABSENT, Share
 _BOW_OUT_S = 30.0  # Beyond this, the others' step is cheaper to redo than to wait for.
 
 
+def _discarded(outcome: events.Tallied) -> events.Tallied:
+    return dataclasses.replace(outcome, sums=outcome.sums._replace(discard=1))
+
+
 class Stepping:
     def __init__(self, context: Context, seating: Seating, saving: Saving, rolling: Rolling) -> None:
         self.deal: actions.Deal | None = None
@@ -182,13 +186,16 @@ class Stepping:
                 outcome = dataclasses.replace(outcome, reading=reading)
         if not isinstance(outcome, events.Tallied) or outcome.sums.discard:
             return outcome
+        somebody_is_missing = outcome.sums.present < action.dealt_to * context.ranks.size
+        if context.source is not None and somebody_is_missing and not tally.weights.total:
+            return _discarded(outcome)  # All samples were that member's, and an update needs some.
         with self._waiting():
             failed, failure = tally.agree_on_slots(self._seating.channel)
         if failed:
             return self._seating.failed(failure)
         self.checks.rates(context.sync)
         context.sync.scale = context.sync.weighing.scale_for(tally.weights)
-        return outcome if tally.conclude() else dataclasses.replace(outcome, sums=outcome.sums._replace(discard=1))
+        return outcome if tally.conclude() else _discarded(outcome)
 
     def _send_gradients(self, action: actions.Exchange) -> events.Event:
         sync, channel, vote = self._context.sync, self._seating.channel, self._with_overflow(action.vote)

@@ -140,7 +140,7 @@ def bundle(pieces: Iterable[Piece], *, copy_unsteady: bool) -> dict[str, Any]:
 
 
 def wake_scalers(state: TrainingState) -> None:
-    """A GradScaler refuses to step before it has scaled a loss, and a replica that is catching up has had none."""
+    """A GradScaler refuses to step before it has scaled a loss, which a replica without samples has not."""
     for scaler in state.extra.values():
         if isinstance(scaler, torch.amp.GradScaler):
             scaler.scale(torch.zeros((), device=state.device))
