@@ -98,6 +98,12 @@ def _holder_waits_to_train(job: Job, finished: StateId) -> bool:
     return any(_trains_on(ask.target_step, finished) for ask in holders)
 
 
+def _holder_displaces(job: Job, finished: StateId) -> bool:
+    """After a wipe, a history that began earlier beats the one that finished, and has yet to get as far."""
+    states = (ask.state for ask in job.asks.values() if ask.has_state)
+    return any(state.step < finished.step and history.newer(job, state, finished) for state in states)
+
+
 def check_finished(job: Job, call: QuorumRequest) -> None:
     finished = job.meta.finished
     if finished is None:
@@ -110,6 +116,7 @@ def check_finished(job: Job, call: QuorumRequest) -> None:
     else:
         refused = behind and not job.sitting and (call.target_step or 0) <= finished.step
         refused = refused and not (call.target_step is None and _holder_waits_to_train(job, finished))
+        refused = refused and not _holder_displaces(job, finished)
     if refused:
         advice = f"to run it again, use another job name or `{reports.command('reset', job)}`"
         raise Refusal("finished", f"job {job.name} finished at {reports.job_step_text(job, finished.step)}; {advice}")
