@@ -22,7 +22,6 @@ from lighthouse_client.training.driver.saving import Saving
 from lighthouse_client.training.driver.seating import Seating
 from lighthouse_client.training.driver.stepping import Stepping
 from lighthouse_client.training.errors import ReplicaError, StateError
-from lighthouse_client.training.state import outline
 
 _FOR_THE_SCRIPT = (actions.Step, actions.Answer, actions.End)
 
@@ -164,7 +163,7 @@ class Driver:
         link.offer, link.script_step = trainer.offer, None if trainer.claim else trainer.position.step
 
     def _run_update(self) -> None:
-        outline.wake_scalers(self.context.state)
+        self.context.state.wake_scalers()
         if self._update is not None:
             with self._interruptible(spoils=True):
                 self._update()

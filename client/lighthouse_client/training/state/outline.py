@@ -139,13 +139,6 @@ def bundle(pieces: Iterable[Piece], *, copy_unsteady: bool) -> dict[str, Any]:
     return {"model": model, "frozen": frozen}
 
 
-def wake_scalers(state: TrainingState) -> None:
-    """A GradScaler refuses to step before it has scaled a loss, which a replica without samples has not."""
-    for scaler in state.extra.values():
-        if isinstance(scaler, torch.amp.GradScaler):
-            scaler.scale(torch.zeros((), device=state.device))
-
-
 def _large_tensors(tree: dict[str, Any]) -> list[tuple[Path, torch.Tensor]]:
     shards = ((path, local(tensor).detach()) for path, tensor in tensors_by_path(tree))
     return [(path, shard) for path, shard in shards if shard.nbytes > LARGE_BYTES]

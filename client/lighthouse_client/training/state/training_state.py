@@ -148,6 +148,12 @@ class TrainingState:
         for parameter in self.parameters:
             parameter.grad = None
 
+    def wake_scalers(self) -> None:
+        """A GradScaler refuses to step before it has scaled a loss, which a replica without samples has not."""
+        for scaler in self.extra.values():
+            if isinstance(scaler, torch.amp.GradScaler):
+                scaler.scale(torch.zeros((), device=self.device))
+
     def check_not_unscaled(self) -> None:
         """A scaler that has looked at this replica's own gradients would skip steps that its peers take."""
         for scaler in self.extra.values():
