@@ -44,7 +44,7 @@ class Training:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-3, foreach=False)
         self.scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 5, 0.99)
         self.scaler = torch.amp.GradScaler("cpu", init_scale=4, enabled=not fsdp)
-        self.state = {"scheduler": self.scheduler, "scaler": self.scaler, "ema": self.ema}
+        self.state = {"scheduler": self.scheduler, "scalers": [self.scaler], "ema": self.ema}
 
     def backward(self, samples):
         inputs = torch.arange(1, 9).double().mul(torch.tensor(samples)[:, None] + 1).sin()

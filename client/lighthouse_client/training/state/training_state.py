@@ -55,6 +55,7 @@ class TrainingState:
         self.device = next((indexed(local(each).device) for each in self.parameters if each.is_cuda), CPU)
         self._script_rates = _first_rates(optimizer.param_groups)
         self._job_rates = self._script_rates
+        self._entries_woken = 0
 
     def optimizers(self) -> dict[Path, torch.optim.Optimizer]:
         """Every optimizer, by the path of its state in the tree."""
@@ -150,8 +151,9 @@ class TrainingState:
 
     def wake_scalers(self) -> None:
         """A GradScaler refuses to step before it has scaled a loss, which a replica without samples has not."""
-        for scaler in self.extra.values():
-            if isinstance(scaler, torch.amp.GradScaler):
+        if self._entries_woken != len(self.extra):  # The search reads every list in `state`, so not in each step.
+            self._entries_woken = len(self.extra)
+            for scaler in self.scalers():
                 scaler.scale(torch.zeros((), device=self.device))
 
     def check_not_unscaled(self) -> None:
