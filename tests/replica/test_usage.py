@@ -87,6 +87,24 @@ def test_calls_out_of_order_are_explained(replica_with):
                 replica.commit()
 
 
+@pytest.mark.parametrize("hold", [lambda scaler: scaler, lambda scaler: {"main": [scaler]}], ids=["plain", "nested"])
+def test_a_scaler_that_unscales_before_the_commit_is_refused(lighthouse, job, hold):
+    model, state = torch.nn.Linear(2, 2), {"scaler": hold(torch.amp.GradScaler("cpu"))}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with Replica(model, optimizer, state, client=LighthouseClient(lighthouse.url, job)) as replica:
+        for step in replica.steps(2):
+            scaler = torch.amp.GradScaler("cpu")
+            state["scaler"] = hold(scaler)  # A script may replace what is in its state.
+            scaler.scale(model(torch.rand(4, 2)).sum()).backward()
+            if step == 1:
+                scaler.unscale_(optimizer)
+                with pytest.raises(ConfigurationError, match=r"unscale_.*after commit"):
+                    replica.commit()
+                break
+            assert replica.commit()
+    assert step == 1
+
+
 def test_a_discarded_step_comes_again_with_its_buffers_restored(replica_with):
     model, replica = replica_with()
     votes, steps = [True, False, True, True], []

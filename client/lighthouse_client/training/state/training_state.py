@@ -16,6 +16,7 @@ from lighthouse_client.training.state.tree import Path
 from lighthouse_client.training.state.wrappers import PlainNames
 
 T = TypeVar("T")
+_NESTING = (MutableMapping, list, tuple)
 
 
 class Part(Protocol):
@@ -55,7 +56,8 @@ class TrainingState:
         self.device = next((indexed(local(each).device) for each in self.parameters if each.is_cuda), CPU)
         self._script_rates = _first_rates(optimizer.param_groups)
         self._job_rates = self._script_rates
-        self._entries_woken = 0
+        self._holders: list[Any] = []
+        self._scalers: list[torch.amp.GradScaler] = []
 
     def optimizers(self) -> dict[Path, torch.optim.Optimizer]:
         """Every optimizer, by the path of its state in the tree."""
@@ -67,6 +69,13 @@ class TrainingState:
 
     def scalers(self) -> list[torch.amp.GradScaler]:
         return [each for _, each in _find(torch.amp.GradScaler, self.extra, ()) if each.is_enabled()]
+
+    def _known_scalers(self) -> list[torch.amp.GradScaler]:
+        """For use in every step. A search reads every list in `state`, so it is repeated only when an entry is new."""
+        holders = [each for each in self.extra.values() if isinstance(each, (torch.amp.GradScaler, *_NESTING))]
+        if list(map(id, holders)) != list(map(id, self._holders)):
+            self._holders, self._scalers = holders, self.scalers()
+        return self._scalers
 
     def bare_shards(self) -> dict[Path, torch.Tensor]:
         """Where the parts keep plain tensors that are cut as a parameter is, with that parameter.
@@ -151,18 +160,15 @@ class TrainingState:
 
     def wake_scalers(self) -> None:
         """A GradScaler refuses to step before it has scaled a loss, which a replica without samples has not."""
-        if self._entries_woken != len(self.extra):  # The search reads every list in `state`, so not in each step.
-            self._entries_woken = len(self.extra)
-            for scaler in self.scalers():
-                scaler.scale(torch.zeros((), device=self.device))
+        for scaler in self._known_scalers():
+            scaler.scale(torch.zeros((), device=self.device))
 
     def check_not_unscaled(self) -> None:
         """A scaler that has looked at this replica's own gradients would skip steps that its peers take."""
-        for scaler in self.extra.values():
-            if isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
-                stage = scaler._per_optimizer_states.get(id(self.optimizer), {}).get("stage")
-                if stage is not None and stage.name != "READY":
-                    raise ConfigurationError("call the GradScaler's unscale_(), step() and update() after commit()")
+        for scaler in self._known_scalers():
+            stage = scaler._per_optimizer_states.get(id(self.optimizer), {}).get("stage")
+            if stage is not None and stage.name != "READY":
+                raise ConfigurationError("call the GradScaler's unscale_(), step() and update() after commit()")
 
 
 def _trained_by(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
@@ -176,7 +182,7 @@ def _first_rates(groups: list[dict[str, Any]]) -> list[float]:
 def _find(kind: type[T], value: Any, path: Path) -> Iterator[tuple[Path, T]]:
     if isinstance(value, kind):
         yield path, value
-    elif isinstance(value, MutableMapping | list | tuple):
+    elif isinstance(value, _NESTING):
         for key, item in value.items() if isinstance(value, MutableMapping) else enumerate(value):
             yield from _find(kind, item, (*path, key))
 
