@@ -94,7 +94,7 @@ class Operator:
             referee.check_restored(before, after, whole=len(world.instances) == 1)
 
     async def intervene(self, healthy):
-        """What is left to an operator: all members hang, or all is lost."""
+        """What is left to an operator: all members hang, all is lost, or an older history reopens a finished job."""
         world, service = self.world, self.world.instances[0].service
         sitting = await service.read(JOB, lambda job, now_ms: {job.seats[name].incarnation for name in job.sitting})
         members = [each for each in world.processes if each.incarnation in sitting]
@@ -105,13 +105,15 @@ class Operator:
             for each in [each for each in members if each.hangs]:
                 each.exit()
         offering = [each for each in healthy if each.sound and each.ranks[0].trainer.weights is not Weights.CATCHING_UP]
-        memo = await service.read(JOB, lambda job, now_ms: job.meta.memo)
+        memo, finished = await service.read(JOB, lambda job, now_ms: (job.meta.memo, job.meta.finished))
         saves = sorted(save.memories[0].state.id for save in world.disk)
         hidden = bool(saves) and history.is_void(memo, saves[-1].quorum_id)  # A void save hides all older ones.
         states = [each.state.id for each in offering] + ([] if hidden else saves)
         states = [state for state in states if not history.is_void(memo, state.quorum_id)]
         if code in ("would_lose_progress", "no_state", "state_void") and not self.referee.valid(states):
             await self.order("reset", then=world.start)
+        elif code == "below_min_replicas" and finished and (self.referee.best() or finished) < finished:
+            world.start()
 
     async def _read(self, instance, view):
         """None if the instance does not answer at once."""
