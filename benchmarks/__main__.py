@@ -15,6 +15,7 @@ NAMES = (
     "isolation",
     "many_jobs",
     "failover",
+    "memory",
     "steps",
     "stalls",
     "diagnosis",
