@@ -65,11 +65,12 @@ class Connection(HttpToolsProtocol):
         self.sweeps_idle = None
         if self.sweeps_waited is None:
             self.sweeps_waited = 0
-        super().data_received(data)
-        if self._head_bytes is not None and self.sweeps_waited is not None:
+        # Counted before parsing, which resets the count: a read that ends a body is no part of the next head.
+        if self._head_bytes is not None:
             self._head_bytes += len(data)
-            if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-                self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
+        super().data_received(data)
+        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
 
     def on_headers_complete(self) -> None:
         self._head_bytes = None
