@@ -42,7 +42,6 @@ class App:
             description=reference.INTRODUCTION,
             docs_url=None,
             redoc_url=None,
-            generate_unique_id_function=lambda route: route.name,
             exception_handlers=dict.fromkeys((Refusal, RequestValidationError, HTTPException), self._refuse),
         )
         routers = [
@@ -51,9 +50,12 @@ class App:
             job_routes.steering(service, torchft),
             self._own_routes(),
         ]
-        for router in routers:
-            self.api.include_router(router)
-        self._routes = _route_names(routers)
+        # With `include_router`, FastAPI builds each route again at its first call, while heartbeats wait.
+        routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
+        for route in routes:
+            route.operation_id = route.name
+        self.api.routes.extend(routes)
+        self._routes = _route_names(routes)
         self.metrics = metrics.Metrics(service, {name for each in self._routes.values() for name in each.values()})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -153,12 +155,10 @@ class _Api(FastAPI):
         return reference.complete(super().openapi())
 
 
-def _route_names(routers: Iterable[APIRouter]) -> dict[str, dict[str, str]]:
+def _route_names(routes: Iterable[APIRoute]) -> dict[str, dict[str, str]]:
     names = {"/openapi.json": {"GET": "openapi"}}
-    for router in routers:
-        for route in router.routes:
-            assert isinstance(route, APIRoute)
-            names.setdefault(route.path, {}).update(dict.fromkeys(route.methods or (), route.name))
+    for route in routes:
+        names.setdefault(route.path, {}).update(dict.fromkeys(route.methods or (), route.name))
     return {path: {**each, "HEAD": each["GET"]} if "GET" in each else each for path, each in names.items()}
 
 
