@@ -35,7 +35,8 @@ async def hints_arrive(url, stack, **options):
         await store.born_ms()
     hints = listener.hints()
     stack.push_async_callback(hints.aclose)
-    heard = asyncio.ensure_future(anext(hints))
+    # Services that share this Redis send hints for their own jobs.
+    heard = asyncio.ensure_future(anext(job async for job in hints if job == "hinted"))
 
     async def announce():
         cursor = (await writer.sync("hinted", "", None, 1000)).cursor
