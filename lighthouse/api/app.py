@@ -51,9 +51,11 @@ class App:
             self._own_routes(),
         ]
         # With `include_router`, FastAPI builds each route again at its first call, while heartbeats wait.
-        routes = [route for router in routers for route in router.routes if isinstance(route, APIRoute)]
-        for route in routes:
+        routes = []
+        for route in (each for router in routers for each in router.routes):
+            assert isinstance(route, APIRoute)
             route.operation_id = route.name
+            routes.append(route)
         self.api.routes.extend(routes)
         self._routes = _route_names(routes)
         self.metrics = metrics.Metrics(service, {name for each in self._routes.values() for name in each.values()})

@@ -28,15 +28,15 @@ async def works(service, job="job"):
     assert (await service.quorum(job, request("a"))).result("a").replica_world_size == 1
 
 
-async def hints_arrive(url, stack, **options):
+async def hints_arrive(url, stack, other_jobs=(), **options):
+    """`other_jobs` are those that running services may send hints for meanwhile."""
     listener, writer = (RedisStore(url, **options) for _ in range(2))
     for store in (listener, writer):
         stack.push_async_callback(store.close)
         await store.born_ms()
     hints = listener.hints()
     stack.push_async_callback(hints.aclose)
-    # Services that share this Redis send hints for their own jobs.
-    heard = asyncio.ensure_future(anext(job async for job in hints if job == "hinted"))
+    heard = asyncio.ensure_future(anext(job async for job in hints if job not in other_jobs))
 
     async def announce():
         cursor = (await writer.sync("hinted", "", None, 1000)).cursor

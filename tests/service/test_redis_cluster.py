@@ -98,4 +98,4 @@ async def test_jobs_outlast_a_move_of_their_slot_and_a_failover(start, stack, no
         )
         assert {plan.quorum.quorum_id > before[job] for plan in await asyncio.gather(*calls)} == {True}
     if fault == "kill":
-        await hints_arrive(f"redis+cluster://least:s3cret@127.0.0.1:{nodes[1].port}", stack)
+        await hints_arrive(f"redis+cluster://least:s3cret@127.0.0.1:{nodes[1].port}", stack, JOBS)
