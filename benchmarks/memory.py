@@ -1,6 +1,5 @@
 """Does an instance's memory level off? Every replica of a job restarts in each round, and Redis in every eighth."""
 
-import shutil
 from typing import Any
 
 import psutil
@@ -32,7 +31,7 @@ def measure() -> dict[str, Any]:
             if number % ROUNDS_PER_RESTART == 0:
                 redis.kill()
                 if number % (2 * ROUNDS_PER_RESTART) == 0:
-                    shutil.rmtree(directory / f"aof-{redis.port}")
+                    redis.lose_files()
                 redis.start()
                 wait_until(lambda: server.http.put("/v1/jobs/job", json={"min_replicas": REPLICAS}).is_success)
             if number % (ROUNDS // READINGS) == 0:

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import ctypes
 import random
-import shutil
 import signal
 import sys
 import tempfile
@@ -119,7 +118,7 @@ class Soak(contextlib.ExitStack):
         """Half of the time, with nothing in it."""
         self.redis.kill()
         if self.chance.random() < 0.5:
-            shutil.rmtree(self.directory / f"aof-{self.redis.port}", ignore_errors=True)
+            self.redis.lose_files()
         self.redis.start()
 
     def usage(self) -> list[tuple[float, int, int]]:

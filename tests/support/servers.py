@@ -123,6 +123,10 @@ class RedisServer(Server):
         with self.client() as client:
             client.flushall()
 
+    def lose_files(self):
+        """A persistent one that is down then starts empty."""
+        shutil.rmtree(self.directory / f"aof-{self.port}", ignore_errors=True)
+
 
 class SentinelServer(RedisServer):
     """A Sentinel that watches a master under the name "main", and fails over on its own vote."""
