@@ -52,6 +52,22 @@ def test_it_asks_for_each_token_when_that_is_needed_and_backing_out_does_nothing
     assert server.events("j", "kill") == []
 
 
+def test_an_answer_that_breaks_off_counts_as_none(page, serve):
+    server = serve()
+    server.http.put("/v1/jobs/j", json={"heartbeat_timeout_s": 600})
+    server.http.post("/v1/jobs/j/heartbeat", json={"replica_id": "a", "step": 0}).raise_for_status()
+    open_job(page, server, "j")
+    drain = row_of(page, "a").get_by_role("button", name="Drain")
+    expect(drain).to_be_visible()
+
+    page.route("**/v1/jobs/**", lambda route: route.fulfill(content_type="application/json", body='{"job": "j", "li'))
+    expect(page.locator("#problem")).to_contain_text("was cut short")
+    press(page, drain)
+    expect(page.locator("#outcome.bad")).to_contain_text("It may have acted")
+    page.unroute_all(behavior="ignoreErrors")
+    expect(page.locator("#problem")).to_be_hidden()
+
+
 def test_long_lists_with_markup_in_their_names_behind_a_path_prefix(page, serve):
     server = serve("--path-prefix=/team")
     server.http.put(path := f"/v1/jobs/{MARKUP}", json={"min_replicas": 2000, "heartbeat_timeout_s": 600})

@@ -73,8 +73,10 @@ async function call(path, body, method = "GET", headers = {}) {
       headers: { ...headers, "X-Lighthouse-Page": "1", ...(token && { Authorization: `Bearer ${token}` }) },
       signal: AbortSignal.timeout(10_000),
     }).catch(() => Promise.reject(failure("The lighthouse does not answer.", "no_answer")));
-    const unread = { detail: `The lighthouse answered ${response.status}.`, code: "no_answer" }; // A proxy's page.
-    const answer = await response.json().catch(() => unread);
+    const answer = await response.json().catch(() => {
+      if (response.ok) throw failure("The lighthouse's answer was cut short, or is not JSON.", "no_answer");
+      return { detail: `The lighthouse answered ${response.status}.`, code: "no_answer" }; // A proxy's page.
+    });
     if (response.ok) return answer;
     if (response.status !== 401 && !(response.status === 403 && token)) throw failure(answer.detail, answer.code);
     if (token !== stored()) continue; // Another token was typed while this call was on its way.
