@@ -104,19 +104,24 @@ def note_syncs(replica, training, *, with_states):
             torch.save(state, path)
         journal.write(kind, path=path, state=context.position.state_id, **fields)
 
-    def note_send(action, outcome):
+    def note_merge(action, outcome):
+        dump("merged", list(context.sync.shared_weights()), history=list(context.position.last_commits.items()))
+
+    def note_and_send(action, send=calls[actions.Send]):
+        """The record comes first, since a sync can succeed for the others although this process is killed in it."""
         attempt = (replica._driver.seating.quorum.quorum_id, context.position.commits + 1)
         journal.write(
             "sent", state=attempt, fragment=action.fragment, step=replica.step, has_weights=action.vote.present
         )
+        send(action)
 
     def note_heal(action, outcome):
         if isinstance(outcome, events.Loaded):
             dump("healed", (training.model.state_dict(), training.optimizer.state_dict()), how=action.kind.name)
 
+    calls[actions.Send] = note_and_send
     after(actions.Meet, lambda action, outcome: journal.write("met"))
-    after(actions.Send, note_send)
-    after(actions.Merge, lambda action, outcome: dump("merged", list(context.sync.shared_weights())))
+    after(actions.Merge, note_merge)
     after(actions.Receive, note_heal)
 
 
@@ -128,14 +133,14 @@ class Member:
         self.records, self.trained, self.gives = deque(process.records()), [], True
 
     def replay_until(self, kind, state, shared):
-        """False if the process has no such record."""
+        """Returns that record, or None if the process has none."""
         if not any(each["kind"] == kind and each["state"] == state for each in self.records):
-            return False
+            return None
         while True:
             record = self.records.popleft()
             if record["kind"] == kind and record["state"] == state:
                 self.gives = record.get("has_weights", self.gives)
-                return True
+                return record
             if record["kind"] == "trained" and record["samples"]:
                 self._train(record["step"], record["samples"])
             elif record["kind"] == "healed":
@@ -166,19 +171,16 @@ class Member:
 
 
 def check_against_one_process(run, witness):
-    """Check the global weights after each sync up to the witness's last. Returns how often each sample was used."""
+    """Check all members' global weights after each sync of the witness. Returns how often each sample was used."""
+    history = history_of(witness)  # Read first, since the processes may still be training.
     members = [Member(process, run.script.sync.get("mixing", 0)) for process in run.processes]
     shared = [[each.detach().clone() for each in fragment] for fragment in Training().fragments]
     momentum = [[torch.zeros_like(each) for each in fragment] for fragment in shared]
     fragments = {tuple(each["state"]): each["fragment"] for one in run.processes for each in one.records("sent")}
-    syncs, seen = witness.records("merged"), Counter()
-    assert syncs, "nothing was synced"
-    # The others may have synced before the witness came up, and the plain process must do those syncs too.
-    earlier = {each["state"][1]: each for one in run.processes for each in one.records("merged")}
-    syncs = [*(earlier[number] for number in range(1, syncs[0]["state"][1])), *syncs]
-    for sync in syncs:
-        senders = [each for each in members if each.replay_until("sent", sync["state"], shared)]
-        givers, fragment = [each for each in senders if each.gives], fragments[tuple(sync["state"])]
+    seen = Counter()
+    for state in history:
+        senders = [each for each in members if each.replay_until("sent", state, shared)]
+        givers, fragment = [each for each in senders if each.gives], fragments[tuple(state)]
         numbers = [fragment] if fragment is not None else [n for n in (0, 1) if any(each.tokens[n] for each in givers)]
         for number in numbers:
             counts = [each.tokens[number] for each in givers]
@@ -188,11 +190,24 @@ def check_against_one_process(run, witness):
                 change = weight - sum(map(torch.mul, own, counts)) / sum(counts)
                 momentum[number][index] = 0.9 * momentum[number][index] + change
                 weight -= 0.7 * (change + 0.9 * momentum[number][index])
+        results = []
         for member in senders:
             seen.update(member.trained)
             member.trained = []
-            if member.replay_until("merged", sync["state"], shared):
+            if merged := member.replay_until("merged", state, shared):
                 for number in numbers:
                     member.merge(number, shared[number])
-        torch.testing.assert_close(torch.load(sync["path"]), [*shared[0], *shared[1]], atol=1e-9, rtol=0)
+                if member.gives:  # One that is catching up has only some of the global weights.
+                    results.append(torch.load(merged["path"]))
+        assert results, f"no member that holds the weights has merged sync {state}"
+        torch.testing.assert_close(results, [[*shared[0], *shared[1]]] * len(results), atol=1e-9, rtol=0)
     return seen
+
+
+def history_of(witness):
+    """The state id of each sync that the witness's last state contains, also of those that it got by a heal."""
+    assert witness.records("merged"), "nothing was synced"
+    states = []
+    for quorum, last in witness.last("merged")["history"]:
+        states += [[quorum, number] for number in range(len(states) + 1, last + 1)]
+    return states
