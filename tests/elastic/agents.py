@@ -33,6 +33,7 @@ def run_agent(arguments, directory):
         return assign(agent, *arguments)
 
     SimpleElasticAgent._assign_worker_ranks = lag_then_assign
+    os.environ["AGENT_PID"] = str(os.getpid())
     try:
         run.main(arguments)
     finally:

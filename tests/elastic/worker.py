@@ -7,7 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-directory, agent = Path(sys.argv[1]), os.getppid()
+directory = Path(sys.argv[1])
+agent = int(os.environ["AGENT_PID"])  # It may have been killed already, and the parent is then another process.
 stopping = []
 signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
 with (directory / "starts").open("a") as starts:
