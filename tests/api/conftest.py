@@ -1,6 +1,7 @@
 import contextlib
 import sys
 
+import httpx
 import pytest
 
 from tests.support.servers import LighthouseServer
@@ -15,6 +16,9 @@ def serve(tmp_path):
 
 class Hypercorn(LighthouseServer):
     """`lighthouse.asgi:app` on another ASGI server, in one process."""
+
+    # It closes a connection without notice if a call is refused before its body is in, so none is used twice.
+    limits = httpx.Limits(max_keepalive_connections=0)
 
     def command(self):
         return [

@@ -41,8 +41,8 @@ def newest_step(directory):
 @pytest.mark.parametrize(("action", "cause"), [("refuse", "No space left"), ("hang", "has not ended")])
 def test_when_the_savers_disk_fails_another_member_saves_and_operators_are_told(run, saves, lighthouse, action, cause):
     run.function = train_on_a_bad_disk
-    a, b = train_to(run, saves, 10)
-    saver, other = (a, b) if "saved " in a.log() else (b, a)
+    saver, other = sorted(train_to(run, saves, 10), key=lambda each: each.last("begin")["rank"])
+    wait_until(lambda: "saved " in saver.log(), run.logs)
     saver.set_trap("write", action)
     run.allow(10**6)
     wait_until(lambda: newest_step(saves) > 30 and "saved " in other.log(), run.logs)

@@ -57,10 +57,12 @@ async def test_a_kill_reaches_a_torchft_trainer_once_for_each_key(start, connect
 
     await configure(service, job)
     await service.heartbeat(job, beat("a"))
-    transport = httpx.ASGITransport(App(service, torchft=TorchftJob(job, kill)))
-    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+    # Building it on the loop would pass for a freeze on a busy machine, after which orders are refused.
+    app = await asyncio.to_thread(App, service, torchft=TorchftJob(job, kill))
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1") as http:
         order = {"url": f"/v1/jobs/{job}/kill", "json": {"replica_id": "a"}, "headers": {"Idempotency-Key": "one"}}
-        assert [(await http.post(**order)).status_code for _ in range(3)] == [503, 200, 200]
+        answers = [await http.post(**order) for _ in range(3)]
+    assert [each.status_code for each in answers] == [503, 200, 200], [each.text for each in answers]
     assert sent == ["a"]
 
 

@@ -145,6 +145,8 @@ class SentinelServer(RedisServer):
 class LighthouseServer(Server):
     """`lighthouse serve`. Jobs may be founded at once, unless `founding_delay_s` says otherwise (None: the default)."""
 
+    limits = httpx.Limits()
+
     def __init__(
         self, directory, *arguments, redis_url=None, founding_delay_s=0, host="127.0.0.1", port=None, env=None
     ):
@@ -156,7 +158,7 @@ class LighthouseServer(Server):
         if founding_delay_s is not None:
             self.arguments += ["--founding-delay-s", str(founding_delay_s)]
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
-        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60, verify=False)
+        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60, verify=False, limits=self.limits)
 
     def __exit__(self, *exception):
         self.http.close()
