@@ -81,6 +81,26 @@ def test_messages_are_matched_by_tag_and_cross_without_deadlock(cluster):
     assert (answer.item(), other.result()) == (9, [2, 1])
 
 
+def echo(own: Any, times: int) -> None:
+    for _ in range(times):
+        own.group.recv(tensor := torch.zeros(1), 0, 0).wait()
+        own.group.send(tensor, 0, 0).wait()
+
+
+def test_messages_share_their_threads_since_torch_keeps_memory_for_each(cluster, monkeypatch):
+    threads, finish = set(), gloo._Message.finish
+    monkeypatch.setattr(gloo._Message, "finish", lambda each: threads.add(threading.current_thread()) or finish(each))
+    group = cluster.form(other := cluster.member())
+    other.begin(echo, 50)
+    for number in range(50):
+        group.send(torch.tensor([float(number)]), 1, 0).wait()
+        group.recv(answer := torch.zeros(1), 1, 0).wait()
+        assert answer.item() == number
+    assert len(threads) <= 2, "one for each direction"
+    group.close()
+    wait_until(lambda: not any(thread.is_alive() for thread in threads))
+
+
 def test_a_group_of_one_needs_no_network():
     group = Group("not an address", "alone", 0, 1, host="nor a host", device=CPU)
     group.connect()

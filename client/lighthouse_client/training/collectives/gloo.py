@@ -13,6 +13,7 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import queue
 import socket
 import struct
 import threading
@@ -85,6 +86,7 @@ class GlooGroup:
         self._options.timeout = BACKSTOP
         self._lock = threading.Lock()
         self._lanes: dict[tuple[int, int], deque[_Message]] = {}
+        self._new_lanes: queue.SimpleQueue[tuple[int, int] | None] = queue.SimpleQueue()  # None ends a thread.
         self._lane_threads: list[threading.Thread] = []
         self._stand_ins: list[socket.socket] = []
         # gloo drops a send whose handle is gone, and waiting for one could block for ever. A receipt is
@@ -139,6 +141,8 @@ class GlooGroup:
                     return
 
     def destroy(self) -> None:
+        for _ in self._lane_threads:
+            self._new_lanes.put(None)
         for thread in self._lane_threads:
             thread.join()
         self._receipts.clear()
@@ -163,12 +167,19 @@ class GlooGroup:
         """gloo tells only a blocked thread that a message has ended, so each sequence of them gets one."""
         with self._lock:
             if (peer, slot) not in self._lanes:
-                thread = threading.Thread(target=self._follow, args=(peer, slot), name="lighthouse-p2p", daemon=True)
-                thread.start()
-                self._lane_threads = [*filter(threading.Thread.is_alive, self._lane_threads), thread]
+                if len(self._lane_threads) == len(self._lanes):  # Every thread has a lane.
+                    thread = threading.Thread(target=self._follow_lanes, name="lighthouse-p2p", daemon=True)
+                    thread.start()
+                    self._lane_threads.append(thread)
                 self._lanes[peer, slot] = deque()
+                self._new_lanes.put((peer, slot))
             self._lanes[peer, slot].append(message)
         return message
+
+    def _follow_lanes(self) -> None:
+        """A thread serves lane after lane, since torch never frees what it keeps for each thread that has waited."""
+        while (lane := self._new_lanes.get()) is not None:
+            self._follow(*lane)
 
     def _follow(self, peer: int, slot: int) -> None:
         while True:
