@@ -286,7 +286,7 @@ def join_many(own: Any, address: str, name: str) -> None:
         own.groups[-1].recv(torch.ones(1), 0, 1)
 
 
-def test_200_failures_leak_nothing_and_print_nothing(cluster, tmp_path):
+def test_200_failures_leak_nothing_and_are_quiet(cluster, tmp_path):
     survivor = cluster.member(log=tmp_path / "log")
     survivor.call(footprint)
     idle = cluster.member()
@@ -312,8 +312,12 @@ def test_200_failures_leak_nothing_and_print_nothing(cluster, tmp_path):
     _, descriptors, memory = survivor.call(footprint)
     assert descriptors <= baseline[1]
     assert memory - baseline[2] < 40 << 20, "the tensors of these operations came to 280 MB"
-    # The gloo of torch 2.10 announces every connection, and cannot be silenced.
-    assert [line for line in (tmp_path / "log").read_text().splitlines() if not line.startswith("[Gloo] Rank")] == []
+    # gloo cannot be silenced. It reports a peer that goes in the instant of connecting, as one here rarely does, and
+    # that of torch 2.10 announces every connection.
+    log = (tmp_path / "log").read_text()
+    gloos_own = ("ERROR failed to connect", "connectFullMesh failed", "[Gloo] Rank")
+    assert [line for line in log.splitlines() if not any(words in line for words in gloos_own)] == []
+    assert log.count("connectFullMesh failed") < 10, "an abort by itself must not make gloo report anything"
 
 
 def throttle() -> None:
