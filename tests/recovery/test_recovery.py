@@ -10,6 +10,8 @@ from tests.recovery.loop import Loop, train
 from tests.support.waiting import wait_until
 
 OTHER_WEIGHTS = {"SEED": "1"}
+# For tests that allow no redone step. In an epoch's short last step, a lost member may hold the only samples.
+LONG_EPOCH = 100_000
 
 
 def start(run, names, **fields):
@@ -38,7 +40,7 @@ def assert_as_one_process(run, process):
 
 @pytest.mark.parametrize("http", [False, True])
 def test_a_kill_and_two_rejoins_redo_no_step_and_train_as_one_process_would(run, lighthouse, http):
-    a, b, c = start(run, "abc", http=http)
+    a, b, c = start(run, "abc", http=http, samples=LONG_EPOCH)
     redone = [history.redone_steps(each.records()) for each in (b, c)]
     a.set_trap("commit", "kill")
     a.await_trap()
@@ -121,7 +123,7 @@ def test_a_custom_transport_is_given_whole_states():
 
 
 def test_the_others_train_on_while_a_newcomer_warms_up_and_a_member_that_breaks_off_costs_no_step(run, lighthouse):
-    (a,) = start(run, "a", options={"warm_up_steps": 2})
+    (a,) = start(run, "a", samples=LONG_EPOCH, options={"warm_up_steps": 2})
     b = run.start("b", traps=[("forward", "hang")])
     b.await_trap()
     run.together(a, steps=10)
