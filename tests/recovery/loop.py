@@ -95,7 +95,7 @@ def train(loop):
     update = {
         "plain": training.update,
         "all weights": training.update_from_all_weights,
-        "needs a step": lambda: samples and training.update(),
+        "needs a step": lambda: (samples, training.update()),  # `samples` is unbound before the first step.
     }[loop.update]
     options = Options(transport=noting(HTTPTransport if loop.http else ProcessGroupTransport), **loop.options)
     with journal.JournaledReplica(
