@@ -29,12 +29,6 @@ from tests.training.states import assert_same, oddities, training_state
 QUORUM_ID, STEP = 7, 11
 
 
-@pytest.fixture
-def cluster() -> Iterator[Cluster]:
-    with running_cluster() as running:
-        yield running
-
-
 @pytest.fixture(params=[ProcessGroupTransport, HTTPTransport])
 def transport(request: pytest.FixtureRequest) -> Iterator[CheckpointTransport]:
     opened = request.param()
