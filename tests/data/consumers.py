@@ -15,6 +15,7 @@ class FakeReplica:
     def __init__(self, rank=0, world_size=1):
         self.seat(rank, world_size)
         self.accumulating, self.progress_reports = False, 0
+        self.step, self.seed, self.local_steps, self.split = 0, 0, False, (0, 1)
 
     def seat(self, rank, world_size):
         self.rank, self.world_size = rank, world_size
@@ -24,18 +25,22 @@ class FakeReplica:
         del self.rank, self.world_size
 
     @contextlib.contextmanager
-    def no_sync(self):
-        self.accumulating = True
+    def one_pass(self, *, last, counts=True):
+        self.accumulating = not last
         try:
             yield
         finally:
             self.accumulating = False
+
+    def loading(self):
+        return contextlib.nullcontext()
 
     def report_progress(self):
         self.progress_reports += 1
 
     def _attach(self, source):
         self.source = source
+        return self
 
 
 class FakeJob:

@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training import ElasticStream
-from lighthouse_client.training.data.loaders import check_state
+from lighthouse_client.training.data.refusals import check_state
 from tests.data.consumers import FakeJob, FakeReplica, numbered, streams, suffer
 
 SHARDS = numbered(17, 3, 40, 9)

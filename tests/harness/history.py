@@ -17,8 +17,9 @@ def check_no_divergence(records):
 
 
 def winning_history(records):
-    """The commits that the newest state descends from, oldest first."""
-    commits = {tuple(record["state"]): record for record in records if record["kind"] == "commit"}
+    """The commits that the newest state descends from, oldest first. Under DiLoCo those are the syncs."""
+    kind = "sync" if any(record["kind"] == "sync" for record in records) else "commit"
+    commits = {tuple(record["state"]): record for record in records if record["kind"] == kind}
     history, state = [], max(commits)
     while state[1]:
         history.append(commits[state])
@@ -27,7 +28,10 @@ def winning_history(records):
 
 
 def samples_by_step(records):
-    """Each step's epoch and samples, in the winning history. A member that never saw the commit had its part too."""
+    """Each step's epoch and samples, in the winning history. A member that never saw the commit had its part too.
+
+    Under DiLoCo, each member's local steps come one by one, with the sync that has them.
+    """
     shares = defaultdict(dict)
     for record in records:
         if record["kind"] == "offer":
@@ -35,6 +39,9 @@ def samples_by_step(records):
     for commit in winning_history(records):
         members = shares[commit["state"][0], *commit["parent"]].values()
         assert {share["size"] for share in members} == {len(members)}, f"step {commit['step']} lacks a member"
+        if commit["kind"] == "sync":
+            yield from ((step["epoch"], step["samples"]) for share in members for step in share["steps"])
+            continue
         dealt = [share for share in members if "samples" in share]
         (epoch,) = {share["epoch"] for share in dealt}
         yield epoch, [sample for share in dealt for sample in share["samples"]]
@@ -44,7 +51,7 @@ def samples_by_epoch(records):
     epochs = defaultdict(list)
     for epoch, samples in samples_by_step(records):
         epochs[epoch] += samples
-    return epochs
+    return dict(sorted(epochs.items()))
 
 
 def check_each_sample_once(records, size):

@@ -3,6 +3,7 @@
 `JournaledReplica` stands in for `Replica`, so any script can be watched without a change.
 """
 
+import functools
 import json
 import os
 import runpy
@@ -14,7 +15,8 @@ from pathlib import Path
 import torch
 
 from lighthouse_client import training
-from lighthouse_client.protocol.actions import Exchange
+from lighthouse_client.protocol.actions import Exchange, Merge, Receive, Send
+from lighthouse_client.protocol.events import Loaded
 
 
 def write(kind, **fields):
@@ -45,26 +47,58 @@ def digest(*trees):
 class JournaledReplica(training.Replica):
     def __init__(self, *arguments, **keywords):
         super().__init__(*arguments, **keywords)
-        self._dealt, exchange = {}, self._driver._calls[Exchange]
+        self._dealt = {}
+        self._unsynced, self._sent = [], (None, 0)  # Under DiLoCo: its local steps' samples, and what a sync has.
+        for kind, watch in {Exchange: self._offer, Send: self._send, Merge: self._merge, Receive: self._heal}.items():
+            self._driver._calls[kind] = functools.partial(watch, self._driver._calls[kind])
 
-        def offer(action):
-            """A salvaged step is committed by other members than it was dealt to, so each says what it puts in."""
-            if self._context.source is not None:
-                group, parent = self._driver.seating.group, self._context.position.state_id
-                place = {"quorum": self._driver.seating.quorum.quorum_id, "rank": group.rank, "size": group.size}
-                write("offer", state=parent, **place, **(self._dealt if action.vote.present else {}))
-            return exchange(action)
+    def _write_offer(self, **samples):
+        """A step or a sync may be committed by other members than it was dealt to, so each says what it puts in."""
+        if self._context.source is not None:
+            group, parent = self._driver.seating.group, self._context.position.state_id
+            place = {"quorum": self._driver.seating.quorum.quorum_id, "rank": group.rank, "size": group.size}
+            write("offer", state=parent, **place, **samples)
 
-        self._driver._calls[Exchange] = offer
+    def _offer(self, call, action):
+        self._write_offer(**(self._dealt if action.vote.present else {}))
+        return call(action)
+
+    def _send(self, call, action):
+        self._sent = (self._context.position.state_id, len(self._unsynced))
+        self._write_offer(steps=self._unsynced if action.vote.present else [])
+        return call(action)
+
+    def _merge(self, call, action):
+        write("sync", parent=self._sent[0], state=self._context.position.state_id, step=self.step)
+        del self._unsynced[: self._sent[1]]
+        return call(action)
+
+    def _heal(self, call, action):
+        if isinstance(outcome := call(action), Loaded):
+            self._unsynced.clear()
+        return outcome
+
+    def _attach(self, source):
+        def load(epoch, number, rest):
+            batch = unwatched(epoch, number, rest)
+            samples = source._request(epoch, number).indices if source._is_indexed else batch
+            self._dealt = {"epoch": epoch, "samples": [*self._dealt.get("samples", ()), *map(int, samples)]}
+            return batch
+
+        if isinstance(source, training.ElasticLoader):
+            unwatched, source._load = source._load, load
+        return super()._attach(source)
 
     def steps(self, total=None):
         for step in super().steps(total):
             before, source = self._context.position.state_id, self._context.source
-            place = {"quorum": self.quorum_id, "rank": self.rank, "size": self.world_size}
+            deal = self._driver.deal  # Reading `rank` would have a step done again where it could be salvaged.
+            place = {"quorum": deal.quorum_id, "rank": deal.rank, "size": deal.size}
             self._dealt = {"epoch": source.epoch, "samples": source.indices()} if hasattr(source, "indices") else {}
             write("begin", step=step, state=before, **place, **self._dealt)
             yield step
             if self.step > step:
+                self._unsynced += [self._dealt] * bool(self._dealt and self._driver.trainer.config.local_steps)
                 write("commit", parent=before, **place, **self._standing())
         write("end", reason=self.stop_reason, model=digest(self._context.state.model.state_dict()), **self._standing())
 

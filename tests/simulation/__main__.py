@@ -28,7 +28,7 @@ def main():
     arguments = flags.parse_args()
     if arguments.replay is not None:
         world = World(arguments.replay, traces=True)
-        print(world.job._replace(samples=world.job.samples and len(world.job.samples), faults=...))
+        print(world.job._replace(faults=...))
         try:
             world.run()
         finally:

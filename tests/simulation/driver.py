@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from types import CoroutineType
 
 from lighthouse.core.model.errors import Refusal
@@ -10,7 +11,8 @@ from lighthouse_client.protocol.actions import Heal
 from lighthouse_client.protocol.ballot import Ballot, News, Stop, cast
 from lighthouse_client.protocol.machine import advance
 from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading
-from lighthouse_client.protocol.trainer import Trainer
+from lighthouse_client.protocol.trainer import Pooling, Trainer
+from tests.simulation.data import Data
 from tests.simulation.groups import Seat
 from tests.simulation.states import PIECES, Memory, Save, Share, Work, add_up
 from tests.simulation.syncs import SYNC_CALLS, Syncs
@@ -32,13 +34,15 @@ class Rank:
         self.seat = self.quorum = self.work = self.shares = self.ballot = None
         self.connected = self.asked = self.odd = self.rolling = self.calling_roll = False
         self.pieces, self.sent = 0, {}  # Of a rolling heal: how many this rank has, and how many each healer of its.
-        self.syncs = Syncs(self)
+        self.syncs, self.data = Syncs(self), Data(self) if self.job.config.deals_data else None
+        self.trainers, self.pooled, self.applied, self.dealt_to = (), None, None, 0
         self.void_id, self.writing, self.save_failed = 0, False, False
 
     # The script's side.
 
     async def next_step(self, total):
         while True:
+            self.end_step()
             finish = any(await self.on_all_ranks(self.finishing))
             outcome = await self.run(events.Next(total, self.data_ended, finish))
             if not isinstance(outcome, actions.Answer):
@@ -48,7 +52,31 @@ class Rank:
     async def commit(self, ok):
         return (await self.run(events.Commit(ok, self.finishing))).committed
 
+    async def pool(self):
+        outcome = await self.run(events.Passed())
+        if isinstance(outcome, actions.Step) and self.trainer.pooling is Pooling.DUE:
+            self.data.sit(outcome.deal)
+            self.data.take_missing()
+            self.work = Work(self.memory, self.data.hand)
+        return isinstance(outcome, actions.Step)
+
+    def end_step(self):
+        if self.data and self.applied:
+            self.data._advance(None if self.job.config.local_steps else [[]] * self.applied)
+            self.referee.count_samples(self)
+        self.applied = None
+
+    async def go_down(self):
+        """With an exception, which all ranks have."""
+        self.process.has_raised = True
+        if self.job.config.save_every and self.trainer.seat is not None:
+            with contextlib.suppress(GaveUp):
+                await self.run(events.Exit(data_ended=self.data_ended, raised=True))
+                return
+        await self.exit(orderly=False)
+
     async def exit(self, orderly):
+        self.end_step()
         if orderly and isinstance(self.trainer.awaiting, actions.Answer):
             self.finishing = any(await self.on_all_ranks(self.finishing))
         await self.run(events.Exit(orderly, orderly, self.finishing, self.data_ended))
@@ -72,7 +100,7 @@ class Rank:
 
     @property
     def data_ended(self):
-        return self.memory.state.samples == ()
+        return self.data is not None and self.data._exhausted()
 
     @contextlib.contextmanager
     def blocked(self, *, healing=False, counts=True):
@@ -154,16 +182,21 @@ class Rank:
         row, source = action.row, self.quorum.ranks[self.index].recover_src_rank
         if action.plans_heal and not row.follows:
             self.pieces = 0
-        self.call_roll(
-            row._replace(source=source, pieces=self.pieces, complete=self.pieces == PIECES), action.plans_heal
-        )
+        row = row._replace(source=source, pieces=self.pieces, complete=self.pieces == PIECES)
+        self.call_roll(row, action.plans_heal, note=self.data and not action.plans_heal and self.data._note())
         with self.blocked():
-            rows, self.calling_roll = (await self.seat.wait() or [None])[-1], False
+            offers, self.calling_roll = (await self.seat.wait() or [None])[-1], False
+            rows = offers and [row for row, _ in offers]
             readings = await self.on_all_ranks(rows and roll_call.read(rows, self.seat.rank))
         if None in readings:
             return events.Failed()
         self.sent = {rank: row.pieces for rank, row in enumerate(rows) if row.source == self.seat.rank}
-        return events.Compared(self._heed(readings), roll_call.trainers(rows), roll_call.salvageable(rows))
+        found = (roll_call.trainers(rows), roll_call.salvageable(rows), roll_call.resumable(rows))
+        if not self.data or action.plans_heal:
+            return events.Compared(self._heed(readings), *found)
+        self.trainers = found[0]
+        self.data._regroup([offers[rank][1] for rank in self.trainers])
+        return events.Compared(self._heed(readings), *found, self.data_ended)
 
     async def leave(self, action):
         self.syncs.check_handed_in()
@@ -177,11 +210,11 @@ class Rank:
             self.seat.abort()
         self.seat = None
 
-    def call_roll(self, row, plans_heal=False):
+    def call_roll(self, row, plans_heal=False, note=None):
         if row is not None:
             digest = NO_DIGEST if row.weights == NO_DIGEST else (self.memory.pieces, self.memory.drift)
             row = row._replace(weights=digest, min_replicas=self.job.min_replicas)
-            self.seat.launch("plan of a heal" if plans_heal else "roll call", row)
+            self.seat.launch("plan of a heal" if plans_heal else "roll call", (row, note))
             self.calling_roll = True
 
     def _heed(self, readings):
@@ -205,13 +238,15 @@ class Rank:
         if any(await self.on_all_ranks(self.process.disk_faults)):
             return events.Failed(spoiled=True)
         self.memory, self.odd = save.memories[self.index], False
+        if self.data:
+            self.data.load_state_dict(save.data)
         return events.Loaded(save.position, self.data_ended)
 
     async def serve(self, action):
         if serves := bool(self.quorum.ranks[self.index].recover_dst_ranks):
             self.referee.hand_out(self, "served", in_a_step=action.kind is Heal.OUTLINE)
         with self.blocked(healing=any(plan.recover_dst_ranks for plan in self.quorum.ranks)):
-            begun = await self.seat.gather(action.kind, serves and (self.memory, self.trainer.position))
+            begun = await self.seat.gather(action.kind, serves and (self.memory, self.trainer.position, self._data_state()))
             ended = await self._succeeded(begun and await self.seat.gather("end of the heal"))
         return events.Done() if ended else events.Failed()
 
@@ -220,7 +255,7 @@ class Rank:
         with self.blocked(healing=True):
             self.process.receiving = True
             if begun := await self.seat.gather(action.kind):
-                theirs, position = begun[self.quorum.ranks[self.index].recover_src_rank]
+                theirs, position, data = begun[self.quorum.ranks[self.index].recover_src_rank]
                 if action.in_place:
                     self.referee.overwrite(self, theirs)
                     self.memory = before.spoiled(0 if blocking else self.pieces)
@@ -234,7 +269,10 @@ class Rank:
             if not healed:
                 return events.Failed(spoiled=any(await self.on_all_ranks(bool(begun and action.in_place))))
         self.referee.healed(self, before, copy)
-        self.memory, self.odd = copy, False
+        self.memory, self.odd = copy._replace(unsynced=()), False
+        if self.data:
+            self.data.load_state_dict(data)
+            self.data._disown()
         self.syncs.unsynced.clear()
         return events.Loaded(position, self.data_ended)
 
@@ -255,13 +293,39 @@ class Rank:
 
     def open(self, action):
         self.call_roll(action.row)
-        samples = self.memory.state.samples or ()
-        if deal := action.deal:
-            self.work = Work(self.memory, samples[deal.rank] if deal.rank < len(samples) else None)
+        self.pooled = None
+        if action.deal and self.data:
+            self.data.sit(action.deal)
+            self.data._count()
+        if action.deal:
+            self.work = Work(self.memory, self.data.hand if self.data else ())
+
+    async def sum_gradients(self, action):
+        self.cast(("gradients", action.dealt_to), action.vote, self.work)
+        if isinstance(outcome := await self.collect(action), events.Failed):
+            return outcome
+        self.hear_notes()
+        usable = outcome.sums.present and not outcome.sums.discard
+        self.pooled = (self.shares, usable, self.seat, outcome.reading)
+        return events.Pooled(more=bool(usable and self.data.missing))
 
     async def exchange(self, action):
-        self.cast(("step", action.dealt_to), action.vote, self.work, action.rank)
-        return await self.collect(action)
+        vote, (held, usable, seat, reading) = action.vote, self.pooled or (None, not self.job.config.pools, None, None)
+        self.cast(("step", action.dealt_to), vote._replace(discard=vote.discard or not usable), self.work)
+        if isinstance(outcome := await self.collect(action), events.Failed):
+            return outcome
+        self.dealt_to = action.dealt_to
+        if held:
+            self.shares = held
+            return dataclasses.replace(outcome, reading=reading if seat is self.seat else outcome.reading)
+        if self.data and outcome.sums.present < action.dealt_to * self.job.ranks and not self.job.config.pools:
+            self.hear_notes()
+            if self.data._step_is_empty():
+                return dataclasses.replace(outcome, sums=outcome.sums._replace(discard=1))
+        return outcome
+
+    def hear_notes(self):
+        self.data._hear([self.shares[rank].note for rank in self.trainers])
 
     async def collect(self, action):
         vote, news = self.ballot
@@ -270,11 +334,9 @@ class Rank:
             if outcomes:
                 self.shares = outcomes[-1]
                 sums = add_up(Ballot, [share.ballot for share in self.shares])
-                reading = (
-                    roll_call.read(outcomes[-2 if self.job.config.local_steps else 0], self.seat.rank)
-                    if self.calling_roll
-                    else reading
-                )
+                if self.calling_roll:
+                    offers = outcomes[-2 if self.job.config.local_steps else 0]
+                    reading = roll_call.read([row for row, _ in offers], self.seat.rank)
                 if self.rolling and not self.job.config.local_steps:
                     self.take_piece(outcomes[-2])
             self.rolling = self.calling_roll = False
@@ -282,19 +344,23 @@ class Rank:
         sums, readings, discards, stops = zip(*told, strict=True)
         if None in sums:
             return events.Failed(spoiled=any(discards))
-        self.save_failed &= not (news.save_failed and vote.saver)
+        self.save_failed &= isinstance(action, actions.Pool) or not (news.save_failed and vote.saver)
         return events.Tallied(add_up(Ballot, sums), stops[0], self._heed(readings))
 
     def apply(self, action):
         if self.job.config.local_steps:
             self.syncs.note_work()
+            self.memory = self.memory._replace(unsynced=self.memory.unsynced + self.work.samples)
         else:
             self.apply_sums()
         self.memory, self.work = self.memory._replace(step=self.memory.step + 1), None
+        self.applied = 1 if self.job.config.local_steps else self.dealt_to
         self.link.advance()
 
     def discard(self, action):
         self.work = None
+        if self.data:
+            self.data._forget_step()
 
     def news(self):
         pieces_left = any(count < PIECES for count in self.sent.values())
@@ -304,9 +370,10 @@ class Rank:
         by_the_clock, fewest = self.world.chance.random() < 0.02, self.world.settings.min_replicas
         return News(self.process.stop, wanted, fewest, by_the_clock, self.save_failed, pieces_left)
 
-    def cast(self, kind, vote, work, place):
+    def cast(self, kind, vote, work):
         self.ballot = (vote, news := self.news())
-        self.seat.launch(kind, Share(cast(vote, news, leader=self.index == 0), work if vote.present else None, place))
+        work, note = (work, self.data and self.data._note()) if vote.present else (None, None)
+        self.seat.launch(kind, Share(cast(vote, news, leader=self.index == 0), work, note))
 
     def apply_sums(self):
         state = self.referee.commit(self, self.shares)
@@ -335,7 +402,10 @@ class Rank:
 
     async def _capture(self):
         self.referee.hand_out(self, "saved")
-        return Save(self.trainer.position, tuple(await self.on_all_ranks(self.memory)))
+        return Save(self.trainer.position, tuple(await self.on_all_ranks(self.memory)), self._data_state())
+
+    def _data_state(self):
+        return self.data and self.data.state_dict()
 
     def _end_write(self, save):
         self.writing = False
@@ -373,6 +443,7 @@ CALLS = {
     actions.Receive: Rank.receive,
     actions.StartPieces: Rank.start_pieces,
     actions.Open: Rank.open,
+    actions.Pool: Rank.sum_gradients,
     actions.Exchange: Rank.exchange,
     actions.Apply: Rank.apply,
     actions.Discard: Rank.discard,

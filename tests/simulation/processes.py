@@ -2,13 +2,13 @@
 
 from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.ballot import Stop
-from lighthouse_client.protocol.trainer import Weights
+from lighthouse_client.protocol.trainer import Pooling, Weights
 from tests.simulation.driver import GaveUp, Rank
 from tests.simulation.groups import Group, Seat
 from tests.simulation.link import Link
 from tests.simulation.states import State
 
-FOLLOWING = (actions.Exchange, actions.Meet, actions.Collect)
+FOLLOWING = (actions.Pool, actions.Exchange, actions.Meet, actions.Collect)
 
 
 class Process:
@@ -19,12 +19,12 @@ class Process:
         # How many faults of each kind are on it. A cut is from the lighthouse, and an isolation from its peers.
         self.freezes = self.hangs = self.cuts = self.isolations = self.disk_faults = 0
         self.troubled_at, self.started_ms = world.loop.time(), world.loop.now_ms()
-        self.stops_when_odd, self.idle_since = False, None
+        self.stops_when_odd, self.idle_since, self.has_raised = False, None, False
         self.step_s = world.job.step_s * (world.chance.choice([0.5, 1, 1, 2]) if world.job.config.local_steps else 1)
         self.first_step_s = self.step_s
         self.whims = {}  # What the script does out of the ordinary, by how many steps it has been given.
         self.link = Link(self)
-        own, initial = Group(world, 0, world.job.ranks), State(samples=world.job.samples)
+        own, initial = Group(world, 0, world.job.ranks), State()
         self.ranks = [Rank(self, Seat(self, own, index), initial) for index in range(own.size)]
         self.tasks = [world.spawn(self._run_script(rank)) for rank in self.ranks]
         self._running = own.size
@@ -88,13 +88,24 @@ class Process:
         await self.link.configure()
         try:
             orderly = await self._loop(rank)
-            await rank.exit(orderly)
+            await (rank.exit(orderly=True) if orderly else rank.go_down())
         except GaveUp:
-            await rank.exit(orderly=False)
+            await rank.go_down()
         self._running -= 1
         if not self._running:
             self.world.note(f"{self.name} ends: {self.stop_reason}")
             self.exit()
+
+    async def _pool(self, rank, whim):
+        """The loader's wait for the sum, and the passes that it then gives. False if the step is given up."""
+        while self.world.job.config.pools and rank.trainer.pooling is Pooling.DUE:
+            if whim == "discard" and rank.turns % 2:  # It has not run its loader to the end.
+                return True
+            if not await rank.pool():
+                return False
+            await self.world.loop.sleep(self.step_s / (2 if rank.trainer.pooling is Pooling.DUE else 20))
+            await self.awake()
+        return True
 
     async def _loop(self, rank):
         """The body of the `with` block. False if it raises."""
@@ -108,8 +119,10 @@ class Process:
                 await self._hang()
             if whim in ("break in the step", "raise"):
                 return whim != "raise"
+            if not await self._pool(rank, whim):
+                continue
             rank.finishing |= last and whim in ("finish", "finish, commit and break")
-            committed = await rank.commit(ok=not (last and whim == "discard"))
+            committed = await rank.commit(ok=not (whim == "discard" and (last or self.world.job.config.pools)))
             rank.finishing |= last and whim == "commit, finish and break"
             if whim and whim.endswith("break"):
                 return True

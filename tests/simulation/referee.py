@@ -6,6 +6,7 @@ from functools import reduce
 from lighthouse.core.model.records import INITIAL, StateId
 from lighthouse.store import rows
 from lighthouse_client.protocol import actions
+from tests.simulation.data import FIXED_STEP, all_samples
 from tests.simulation.groups import Group
 from tests.simulation.states import State
 
@@ -86,6 +87,8 @@ class Referee:
             step = max(memory.step, rank.trainer.position.origin[0])  # A slow member's save has the last sync in it.
             done = called or rank.data_ended or (process.total is not None and step >= process.total)
             self.require(done, "finish", f"{process.name} is told that it has finished, at step {memory.step}")
+            missed = rank.data_ended and not called and all_samples(job) - memory.state.trained
+            self.require(not missed, "exactly once", f"the data ends, and the result lacks {missed}")
             self.finished |= called or rank.data_ended or process.total == job.total
         self.finished |= outcome == actions.End("already_finished")
 
@@ -93,10 +96,11 @@ class Referee:
         self.require(why == "unsaved" and self.disk_failed, "progress", f"{rank.process.name} gives up: {why}")
 
     def leave(self, process, action):
-        """The last to be preempted must leave a save, at worst of the step before."""
+        """The last to be preempted or to raise must leave a save, at worst of the step before."""
         self.finished |= action.for_good
         state, config = process.state, self.world.job.config
-        if not (process.stop and process.sound and config.save_every) or self.disk_failed or process.whims:
+        goes = process.has_raised or (process.stop and not process.whims)
+        if not (goes and process.sound and config.save_every) or self.disk_failed:
             return
         others = [each for each in self.world.processes if each is not process and each not in self.preempted]
         kept = [*(self.reached.get(each, INITIAL) for each in others), *(s.position.state_id for s in self.world.disk)]
@@ -125,9 +129,10 @@ class Referee:
         level = all(work and work.memory.whole and work.memory.state is parent for work in works)
         self.require(works and level, "same state", f"quorum {quorum_id} trains on several")
         self.require(not any(share.ballot.discard for share in shares), "same state", "a discarded step is committed")
-        samples = parent.samples and (parent.samples[2:] if config.local_steps else self._untrained(parent, shares))
         state_id = StateId(quorum_id, parent.id.step + 1)
-        state = self.states.setdefault(state_id, State(state_id, parent, samples))
+        if state_id not in self.states:
+            self.states[state_id] = State(state_id, parent, self._trained(parent, works))
+        state = self.states[state_id]
         self.require(state.parent is parent, "one membership", f"{state_id} names two states")
         self.failures_before.setdefault(state, self.failures)
         self.reached[rank.process] = max(self.reached.get(rank.process, INITIAL), state_id)
@@ -138,16 +143,22 @@ class Referee:
             self.require(tried, "lost save", f"nobody has tried to save {parent.id}")
         return state
 
-    def _untrained(self, parent, shares):
-        """The sampler goes by the members' reports. Each sample that it drops must be in the gradients, once."""
-        places = {share.place for share in shares} - {None}
-        dealt = parent.samples[: max(places) + 1]
-        dropped = [sample for place, sample in enumerate(dealt) if place in places]
-        trained = sorted(share.work.sample for share in shares if share.work and share.work.sample is not None)
-        self.require(sorted(dropped) == trained, "exactly once", f"{trained} are trained on, and {dropped} count so")
-        whole_batch = self.world.job.config.salvage or places == set(range(len(places)))
-        self.require(whole_batch, "exactly once", f"without salvage, a step is committed by places {places} alone")
-        return tuple(sample for sample in dealt if sample not in dropped) + parent.samples[len(dealt) :]
+    def _trained(self, parent, works):
+        """No sample may go into a state twice, and a fixed step must have all of its own."""
+        job, samples = self.world.job, [sample for work in works for sample in work.samples]
+        twice = sorted(each for each, times in Counter(samples).items() if times > 1 or each in parent.trained)
+        self.require(not twice, "exactly once", f"{twice} are trained on again")
+        if job.config.deals_data and not job.config.local_steps:
+            left = sorted(all_samples(job) - parent.trained)
+            whole = [each for each in left[: FIXED_STEP if job.config.pools else len(works)] if each[0] == left[0][0]]
+            in_part = job.config.salvage and not job.config.pools and samples
+            self.require(in_part or sorted(samples) == whole, "whole step", f"{samples} make a step, and not {whole}")
+        return parent.trained.union(samples)
+
+    def count_samples(self, rank):
+        """The ledger must drop the very samples that have gone into the state."""
+        wrong = sorted(rank.data.counted() ^ rank.memory.state.trained)
+        self.require(not wrong, "exactly once", f"{rank.process.name}'s ledger is wrong about {wrong[:9]}")
 
     def read_write(self, write, missed):
         """`missed`: the heartbeats that other instances have written, and that this write's maker had not seen."""

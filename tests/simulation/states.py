@@ -16,8 +16,8 @@ class State:
 
     id: StateId = INITIAL
     parent: "State | None" = None
-    samples: tuple | None = None
-    """Those that are left to train on, if the job has a sampler. In a step, member number r gets the r-th."""
+    trained: frozenset = frozenset()
+    """The samples that have gone into it."""
 
     def line(self):
         """This state and all that it descends from, newest first, without the weights at step 0."""
@@ -37,6 +37,8 @@ class Memory(NamedTuple):
     step: int = 0
     drift: int = 0
     """Above 0, something has changed the weights on this replica alone, or on the one that it copied."""
+    unsynced: tuple = ()
+    """Under DiLoCo, the samples of its own that are in no sync yet."""
 
     @classmethod
     def of(cls, state):
@@ -60,7 +62,7 @@ class Work(NamedTuple):
     """A step's gradients, or a fragment's local steps."""
 
     memory: Memory
-    sample: int | None = None
+    samples: tuple = ()
 
 
 class Share(NamedTuple):
@@ -68,13 +70,14 @@ class Share(NamedTuple):
 
     ballot: Ballot
     work: Work | None
-    place: int | None
-    """The row that it fills in the table from which the sampler learns whose samples were trained on."""
+    note: dict | None
+    """What it tells the others about the data."""
 
 
 class Save(NamedTuple):
     position: Position
     memories: tuple
+    data: dict | None
 
 
 def add_up(kind, rows):

@@ -14,6 +14,7 @@ class Syncs:
         self.rank, self.world = rank, rank.world
         self.unsynced = set()  # The fragments in which this member has work of its own.
         self.sent = self.deadline = None
+        self.sent_samples = 0
         self.excused = False  # The last sync has sent the others to the lighthouse, and they take no further one.
 
     def note_work(self):
@@ -28,7 +29,10 @@ class Syncs:
 
     def skip(self, action):
         self.rank.memory = self.rank.memory._replace(step=self.rank.memory.step + 1)
-        return events.Done()
+        if self.rank.data:
+            self.rank.data.sit(action.deal)
+            self.rank.data._skip()
+        return events.Skipped(self.rank.data_ended)
 
     def call(self, action):
         group, number = self.rank.seat.group, self.rank.trainer.position.commits + 1
@@ -56,7 +60,8 @@ class Syncs:
         if action.on_schedule:
             rank.seat.launch("meeting", (rank.memory.step, True))
         rank.call_roll(action.row)
-        rank.cast(("sync", action.fragment), action.vote, Work(rank.memory), action.rank)
+        rank.cast(("sync", action.fragment), action.vote, Work(rank.memory, rank.memory.unsynced))
+        self.sent_samples = len(rank.memory.unsynced)
 
     async def collect(self, action):
         with self._within_grace(action.leaving):
@@ -70,6 +75,11 @@ class Syncs:
     def merge(self, action):
         rank, referee, fragment = self.rank, self.world.referee, self.sent.fragment
         rank.apply_sums()
+        if rank.data:
+            rank.memory = rank.memory._replace(unsynced=rank.memory.unsynced[self.sent_samples :])
+            rank.hear_notes()
+            rank.data._share([])
+            referee.count_samples(rank)
         self.unsynced = set() if fragment is None else self.unsynced - {fragment}
         if self.sent.vote.present and rank.trainer.farewell is None and self._share_one_end():
             step = referee.merged_at.setdefault(rank.memory.state, rank.memory.step)

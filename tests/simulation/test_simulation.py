@@ -28,7 +28,7 @@ def test_the_invariants_hold_and_the_job_advances(first):
 
 @pytest.mark.parametrize("seed", [2260, 15702, 27072, 41072, 44522, 46385, 47095, 60938, 64712, 69677])
 def test_a_seed_that_needs_a_rare_rule(seed):
-    world = World(seed)
+    world = World(seed, pools=False)
     world.run()
     assert world.referee.states
 

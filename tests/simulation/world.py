@@ -43,7 +43,8 @@ class Job(NamedTuple):
     """To a timeout. The lighthouse asks for five, or three in a large job, and three cost the simulation less."""
     warm_ups: int
     total: int | None
-    samples: tuple | None
+    samples: int | None
+    """In an epoch."""
     update_reads_all: bool
     faults: tuple
     strikes: int
@@ -53,7 +54,7 @@ class Job(NamedTuple):
     """How long the job has to advance after the last fault, if not as long as usual."""
 
 
-def draw_job(chance, fixed):
+def draw_job(chance, fixed, pools):
     """`fixed` holds fields of the job or of its config that are not left to chance."""
     pick, replicas, strikes = chance.choice, chance.randint(2, 4), chance.choice([0, *range(2, 8), *range(2, 8)])
     local_steps = fixed.get("local_steps", chance.random() < 0.3)
@@ -67,6 +68,7 @@ def draw_job(chance, fixed):
         save_every=pick([0, 3, 3]),
         deals_data=deals_data,
         salvage=chance.random() < 0.6,
+        pools=pools and fixed.get("deals_data", deals_data) and not local_steps,
         skips=local_steps and chance.random() < 0.3,
         rolls=chance.random() < 0.6,
         ask_every_step=chance.random() < 0.03,
@@ -88,7 +90,7 @@ def draw_job(chance, fixed):
         heartbeats=pick([3, 3, 3, 5]) if heartbeat_timeout_s else 5,
         warm_ups=pick([0, 0, 0, 1]),
         total=chance.randint(2, 20) if ends_by == "total" else None,
-        samples=tuple(range(chance.randint(4, 30) if ends_by == "data" else 600)) if deals_data else None,
+        samples=(chance.randint(4, 30) // 2 if ends_by == "data" else 300) if deals_data else None,
         update_reads_all=chance.random() < 0.15,
         faults=faults.FAULTS,
         strikes=strikes,
@@ -100,7 +102,7 @@ def draw_job(chance, fixed):
 class World:
     def __init__(self, seed, *, traces=False, **fixed):
         self.loop, self.chance, self.log, self.traces = VirtualLoop(), random.Random(seed), [], traces
-        self.job = job = draw_job(self.chance, fixed)
+        self.job = job = draw_job(self.chance, fixed, pools=seed % 2 == 1)
         self.settings = SettingsUpdate(
             min_replicas=job.min_replicas,
             max_replicas=job.max_replicas,

@@ -106,6 +106,7 @@ class Job:
         self._steps, self._epochs = steps, None if epoch_size else epochs
         self._follows_data, self._epoch_size = epoch_size is None, epoch_size or loader.size
         self._own_samples = 0
+        self._is_whole = True  # False while the framework does its own work after a commit, or at an epoch's edge.
         self._unconfirmed_writes: list[Callable[[], object]] = []
         self._write_timeout_s = (arguments.get("options") or Options()).save_timeout_s
         arguments = {"checkpoint_dir": _default_checkpoint_dir(directory, arguments), **arguments}
@@ -134,6 +135,7 @@ class Job:
                 continue
             if not self._in_epoch:
                 yield self._begin_epoch()
+            self._is_whole = True
             yield Event.STEP
             if self.epoch_is_complete or self._finishing or self.replica.step == self._steps:
                 yield self._end_epoch()
@@ -165,6 +167,7 @@ class Job:
         """The job's means and sums, by name. None if the step has to be done again."""
         if not self.replica.commit(means=means, sums={"samples": self._own_samples, **sums}):
             return None
+        self._is_whole = False
         self.samples += self.replica.reduced["samples"]
         self._unconfirmed_writes.clear()
         self._reseed()
@@ -186,6 +189,8 @@ class Job:
             self._unconfirmed_writes.append(action)
 
     def state_dict(self) -> dict[str, Any]:
+        if not self._is_whole:  # Only the save that follows an exception comes at such a time.
+            raise StateError("the framework was in the middle of its work between two steps")
         return {"format": FORMAT_VERSION, "epoch": self.epoch, "samples": self.samples, "in_epoch": self._in_epoch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -195,13 +200,14 @@ class Job:
         self._unconfirmed_writes.clear()
 
     def _next_step(self) -> bool:
-        replica = self.replica
+        replica, self._is_whole = self.replica, True
         has_step = replica.next_step(self._steps) is not None
         if not has_step and replica.stop_reason != "finished":
             # What follows training in a script would evaluate, save or publish a model that is not the job's result.
             logger.warning("this replica's part in the job is over (%s), so its script ends here", replica.stop_reason)
             raise SystemExit(os.EX_TEMPFAIL if replica.stop_reason == "preempted" else 0)  # 75: run it again.
-        is_writer = replica.rank == 0 and replica.quorum_id > 0  # A warm-up step has no quorum.
+        # Reading `rank` would tell the replica that the step's work is split by it. A warm-up step has no quorum.
+        is_writer = replica._deal().rank == 0 and replica.quorum_id > 0
         if is_writer != self.is_writer:
             self.is_writer = is_writer
             with self.reporting_progress():
@@ -213,12 +219,12 @@ class Job:
     def _begin_epoch(self) -> Event:
         if self.data_has_moved_on or not self._follows_data:  # Otherwise a resumed job goes on within its epoch.
             self.epoch, self.samples = self._data.epoch, 0
-        self._in_epoch = True
+        self._in_epoch, self._is_whole = True, False
         self._reseed()
         return Event.EPOCH_BEGINS
 
     def _end_epoch(self) -> Event:
-        self._in_epoch = False
+        self._in_epoch = self._is_whole = False
         self._reseed()
         return Event.EPOCH_ENDS
 

@@ -215,6 +215,15 @@ class Exchange(Blocking):
 
 
 @dataclass(frozen=True, slots=True)
+class Pool(Blocking):
+    """Sum the open attempt's gradients ahead of its `Exchange`, to see if any are missing. Gives Pooled or Failed."""
+
+    vote: Vote
+    dealt_to: int
+    rank: int | None
+
+
+@dataclass(frozen=True, slots=True)
 class Confer(Blocking):
     """Under DiLoCo, sum the ballots of this replica's own ranks. Gives Tallied."""
 
@@ -223,7 +232,9 @@ class Confer(Blocking):
 
 @dataclass(frozen=True, slots=True)
 class Skip(Blocking):
-    """Under DiLoCo, run `update` for a step that the script does not see, with no gradients. Gives Done."""
+    """Under DiLoCo, run `update` for a step that the script does not see, with no gradients. Gives Skipped."""
+
+    deal: Deal | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -268,7 +279,7 @@ class SaveTogether(Blocking):
 
 @dataclass(frozen=True, slots=True)
 class Step(Blocking):
-    """Have the script do a step. Gives Commit."""
+    """Have the script do a step, or go on with it. Gives Passed or Commit."""
 
     deal: Deal
 

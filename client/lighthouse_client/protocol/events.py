@@ -34,6 +34,11 @@ class Next(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class Passed(Event):
+    """The script has run all its batches, and its loader waits to hear whether there are more."""
+
+
+@dataclass(frozen=True, slots=True)
 class Commit(Event):
     ok: bool = True
     finish: bool = False
@@ -45,10 +50,12 @@ class Exit(Event):
 
     orderly: bool = True
     whole: bool = True
-    """False after any exception, which may have come in the middle of an update."""
+    """False after an exception that may have come in the middle of an update."""
     finish: bool = False
     """Between steps, the ranks have agreed on this."""
     data_ended: bool = False
+    raised: bool = False
+    """It goes down with an exception, and so may all other members."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +121,15 @@ class Compared(Event):
     reading: Reading
     trainers: tuple[int, ...]
     salvageable: int = 0
+    resumable: bool = False
+    data_ended: bool | None = None
+    """As the members' notes on the data have left it, if they exchanged any."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled(Event):
+    more: bool
+    """Batches of the step are missing from the sum, and the members that are present will run them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +153,11 @@ class Met(Event):
 
 @dataclass(frozen=True, slots=True)
 class Merged(Event):
+    data_ended: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped(Event):
     data_ended: bool = False
 
 

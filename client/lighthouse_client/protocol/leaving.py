@@ -36,12 +36,14 @@ def bow_out(trainer: Trainer, reason: StopReason | None) -> Transition:
     trainer = trainer._replace(deal=None)
     if seat is None or trainer.asks_next or config.local_steps or seat.stage is not Stage.READY:
         # After finish() the others may all be leaving too, and no closing quorum would make the last save.
-        saves = trainer.finishing and seat is not None and not opened
+        saves = seat is not None and (trainer.raised or (trainer.finishing and not opened))
         farewell = Farewell(reason, announced=trainer.asks_next, saves=saves)
         return trainer._replace(farewell=farewell), [Discard()] if opened else []
     # Without salvage, its samples could be trained on only if the whole step is dealt again.
-    discard = trainer.finishing or (config.deals_data and not config.salvage)
-    trainer = trainer._replace(farewell=Farewell(reason, announced=True))
+    has_samples = config.deals_data or trainer.raised
+    discard = trainer.finishing or (has_samples and not (config.deals_data and config.salvage))
+    # After an exception it saves by itself, unless the ballots tell it who else goes.
+    trainer = trainer._replace(farewell=Farewell(reason, announced=True, saves=trainer.raised))
     return stepping.stand_in(trainer, discard=discard, opened=opened)
 
 
@@ -69,7 +71,8 @@ def on_exit(trainer: Trainer, event: Exit) -> Transition:
     if not event.orderly:
         return _leave(trainer, Leave(announced=False), None)
     weights = trainer.weights if event.whole else Weights.PARTIAL
-    return trainer._replace(exiting=True, finishing=finishing, weights=weights, data_ended=event.data_ended), []
+    trainer = trainer._replace(exiting=True, raised=event.raised, finishing=finishing and not event.raised)
+    return trainer._replace(weights=weights, data_ended=event.data_ended), []
 
 
 def on_interrupted(trainer: Trainer, event: Interrupted) -> Transition:

@@ -25,7 +25,7 @@ from lighthouse_client.protocol.actions import (
 )
 from lighthouse_client.protocol.asking import reason_for
 from lighthouse_client.protocol.ballot import Stop
-from lighthouse_client.protocol.events import Done, Failed, Merged, Met, Tallied
+from lighthouse_client.protocol.events import Failed, Merged, Met, Skipped, Tallied
 from lighthouse_client.protocol.roll_call import Row, Say
 from lighthouse_client.protocol.trainer import Farewell, Round, Stage, Trainer, Transition, break_seat, is_sound
 
@@ -80,10 +80,6 @@ def on_conferred(trainer: Trainer, event: Tallied) -> Transition:
     return stepping.count_step(trainer)._replace(deal=None), [Apply(), Answer(True)]
 
 
-def on_skipped(trainer: Trainer, event: Done) -> Transition:
-    return trainer, []
-
-
 def on_met(trainer: Trainer, event: Met) -> Transition:
     return _in_round(trainer, trainer.seated.round._replace(meeting=event)), []
 
@@ -113,7 +109,7 @@ def on_collected(trainer: Trainer, event: Tallied) -> Transition:
     return trainer._replace(farewell=farewell, save_turn=None if owed else trainer.save_turn), [*actions, Merge()]
 
 
-def on_merged(trainer: Trainer, event: Merged) -> Transition:
+def on_data_moved(trainer: Trainer, event: Merged | Skipped) -> Transition:
     return trainer._replace(data_ended=event.data_ended), []
 
 
@@ -138,7 +134,7 @@ def hands_in(trainer: Trainer) -> bool:
 def _step(trainer: Trainer, *, awaited: bool) -> Transition:
     """`awaited`: another member is at a later step, and waits there."""
     if awaited and trainer.config.skips:
-        return stepping.count_step(trainer), [Skip()]
+        return stepping.count_step(trainer), [Skip(trainer.seated.deal)]
     return saving.start_if_saver(trainer) if trainer.save_due else stepping.begin(trainer)
 
 

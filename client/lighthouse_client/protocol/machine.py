@@ -6,7 +6,8 @@ Invariants:
 3. A group that has failed is never used again, and the next request says so.
 4. The position changes only by a commit, a local step, a heal or a resume.
 5. The script's gradients change only once their step is committed, so a step can always be sent again.
-6. The script gets a step only with a sound state, or to warm up. Its rank and world size last for the whole step.
+6. The script gets a step only with a sound state, or to warm up. A rank or world size that it has read lasts
+   for the whole step.
 7. Every rank of a replica runs this machine on the same events, so all take every branch together.
 
 The machine always waits for the outcome of one blocking action, which is `Trainer.awaiting`. `TRANSITIONS` says what
@@ -80,7 +81,7 @@ def _train(trainer: Trainer) -> Transition:
 
 
 def _salvage(trainer: Trainer) -> Transition:
-    """The script waits in commit(), whose group has failed. Its gradients go to the next, unless that is of no use."""
+    """The group has failed while the script waits for a sum. Its gradients go to the next, unless that is of no use."""
     seat = trainer.seated
     if trainer.farewell or trainer.wanted or seat.quorum.closing or seating.needs_state_between_steps(seat):
         return stepping.drop_step(trainer)
@@ -88,7 +89,7 @@ def _salvage(trainer: Trainer) -> Transition:
         return asking.ask(trainer)
     if seat.stage is not Stage.READY:
         return seating.take_next_stage(trainer)
-    return (trainer, [stepping.exchange(trainer)]) if seat.salvage else stepping.drop_step(trainer)
+    return stepping.salvage(trainer) if seat.salvage else stepping.drop_step(trainer)
 
 
 def _on_next(trainer: Trainer, event: events.Next) -> Transition:
@@ -123,16 +124,19 @@ TRANSITIONS: dict[tuple[type[act.Blocking], type[events.Event]], Callable[[Train
     (act.Serve, events.Failed): seating.on_failed,
     (act.Receive, events.Loaded): seating.on_loaded,
     (act.Receive, events.Failed): seating.on_load_failed,
+    (act.Step, events.Passed): stepping.on_passed,
+    (act.Pool, events.Pooled): stepping.on_pooled,
+    (act.Pool, events.Failed): stepping.on_exchange_failed,
     (act.Step, events.Commit): stepping.on_commit,
     (act.Exchange, events.Tallied): stepping.on_exchanged,
     (act.Exchange, events.Failed): stepping.on_exchange_failed,
     (act.Confer, events.Tallied): local_steps.on_conferred,
-    (act.Skip, events.Done): local_steps.on_skipped,
+    (act.Skip, events.Skipped): local_steps.on_data_moved,
     (act.Meet, events.Met): local_steps.on_met,
     (act.Meet, events.Failed): local_steps.on_failed,
     (act.Collect, events.Tallied): local_steps.on_collected,
     (act.Collect, events.Failed): local_steps.on_failed,
-    (act.Merge, events.Merged): local_steps.on_merged,
+    (act.Merge, events.Merged): local_steps.on_data_moved,
     (act.StartSave, events.Saved): _on_save_started,
     (act.SaveTogether, events.Saved): saving.on_turn_ended,
     (act.SaveTogether, events.Failed): saving.on_turn_failed,

@@ -19,6 +19,8 @@ class Position(NamedTuple):
     """The script's step and the commits from which the schedule of commits is counted."""
     ancestors: tuple[tuple[int, int], ...] = ()
     """Each earlier quorum that this state descends from, oldest first, with the last of its commits that it holds."""
+    seed: int = 0
+    """The seed that the script had when the job began. A state that was stored without one has 0."""
 
     @property
     def state_id(self) -> tuple[int, int]:
@@ -43,7 +45,7 @@ class Position(NamedTuple):
 
     def to_part(self) -> dict[str, Any]:
         """The stored form, which is the part "lineage" of a state."""
-        return {"last_steps": self.last_commits, "steps": self.step, "origin": self.origin}
+        return {"last_steps": self.last_commits, "steps": self.step, "origin": self.origin, "seed": self.seed}
 
     @classmethod
     def from_parts(cls, parts: Mapping[str, Any]) -> Self:
@@ -51,4 +53,5 @@ class Position(NamedTuple):
         stored = {**parts.get("outer_loop", {}), **parts["lineage"]}
         *ancestors, (quorum_id, commits) = tuple(stored["last_steps"].items()) or ((0, 0),)
         first_step, first_commit = stored.get("origin", (0, 0))
-        return cls(quorum_id, commits, stored.get("steps", commits), (first_step, first_commit), tuple(ancestors))
+        step, seed = stored.get("steps", commits), stored.get("seed", 0)
+        return cls(quorum_id, commits, step, (first_step, first_commit), tuple(ancestors), seed)

@@ -30,6 +30,8 @@ class Row(NamedTuple):
     """The quorum that dealt the step whose gradients the member still holds."""
     dealt_to: int = 0
     """How many members had a share in that step."""
+    resumes: int = False
+    """The member's script waits in its loader, so it can still run more batches of that step."""
     heals: int = False
     follows: int = False
     """The member has applied every commit since its rolling heal began, so the pieces that it has are still good."""
@@ -82,8 +84,13 @@ def trainers(rows: Sequence[Row]) -> tuple[int, ...]:
 
 def salvageable(rows: Sequence[Row]) -> int:
     """If all who hold the state also hold gradients of one step, how many members it was dealt to. Otherwise 0."""
-    deals = {(row.deal_id, row.dealt_to) for row in rows if not row.heals}
+    deals = {(row.deal_id, row.dealt_to, row.resumes) for row in rows if not row.heals}
     return deals.pop()[1] if len(deals) == 1 else 0
+
+
+def resumable(rows: Sequence[Row]) -> bool:
+    """Whether that step can be dealt anew, for the members to run the batches that none of them has."""
+    return salvageable(rows) > 0 and all(row.resumes for row in rows if not row.heals)
 
 
 def _odd(digests: dict[int, int], rows: Sequence[Row]) -> set[int]:

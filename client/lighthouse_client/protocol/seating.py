@@ -16,7 +16,7 @@ from lighthouse_client.protocol.actions import (
 )
 from lighthouse_client.protocol.events import Compared, Done, Failed, Granted, Loaded
 from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading, Row, Say
-from lighthouse_client.protocol.trainer import Seat, Stage, Trainer, Transition, Weights, at_stage, break_seat
+from lighthouse_client.protocol.trainer import Pooling, Seat, Stage, Trainer, Transition, Weights, at_stage, break_seat
 
 
 def on_granted(trainer: Trainer, event: Granted) -> Transition:
@@ -130,6 +130,12 @@ def on_compared(trainer: Trainer, event: Compared) -> Transition:
         return trainer._replace(seat=seat._replace(stage=Stage.HEAL)), []
 
     seat = seat._replace(stage=Stage.READY, trainers=event.trainers, salvage=event.salvageable)
+    if event.data_ended is not None:
+        trainer = trainer._replace(data_ended=event.data_ended)
+    if event.resumable:
+        seat = seat._replace(salvage=len(event.trainers))
+    if seat.deal is None:  # A member that is catching up joins the others wherever they are in their step.
+        trainer = trainer._replace(pooling=Pooling.DUE if event.resumable else Pooling.DONE)
     trainer = trainer._replace(seat=seat, wanted=trainer.wanted or reading.not_done > 0)
     trainer, actions = note_mismatch(trainer, reading)
     if trainer.wanted:
@@ -159,7 +165,9 @@ def _is_level(seat: Seat) -> bool:
 
 
 def _held(trainer: Trainer) -> Row:
-    return Row(deal_id=trainer.deal.quorum_id, dealt_to=trainer.deal.size) if trainer.deal else Row()
+    if trainer.deal is None:
+        return Row()
+    return Row(deal_id=trainer.deal.quorum_id, dealt_to=trainer.deal.size, resumes=trainer.pooling is Pooling.AWAITED)
 
 
 def _row_before_heal(trainer: Trainer) -> Row:

@@ -11,22 +11,26 @@ from lighthouse_client.protocol.actions import (
     Exchange,
     GiveUp,
     Open,
+    Pool,
     StartPieces,
     Step,
 )
 from lighthouse_client.protocol.asking import reason_for
 from lighthouse_client.protocol.ballot import Stop, Vote
-from lighthouse_client.protocol.events import Commit, Failed, Tallied
+from lighthouse_client.protocol.events import Commit, Failed, Passed, Pooled, Tallied
 from lighthouse_client.protocol.roll_call import Row, Say
 from lighthouse_client.protocol.seating import note_mismatch
-from lighthouse_client.protocol.trainer import Farewell, Trainer, Transition, break_seat
+from lighthouse_client.protocol.trainer import Farewell, Pooling, Trainer, Transition, break_seat
 
 WARM_UP = Deal(quorum_id=0, rank=0, size=1)
 
 
 def warm_up(trainer: Trainer) -> Transition:
     """A step that is thrown away, so that what a first pass compiles and allocates holds up nobody."""
-    return trainer._replace(warm_ups=trainer.warm_ups - 1, deal=WARM_UP), [Open(WARM_UP), Step(WARM_UP)]
+    return trainer._replace(warm_ups=trainer.warm_ups - 1, deal=WARM_UP, pooling=Pooling.DONE), [
+        Open(WARM_UP),
+        Step(WARM_UP),
+    ]
 
 
 def begin(trainer: Trainer) -> Transition:
@@ -34,7 +38,7 @@ def begin(trainer: Trainer) -> Transition:
     if deal is None:
         return stand_in(trainer)
     actions = [Open(deal)] if trainer.config.local_steps else _open(trainer, deal)
-    return used(trainer)._replace(deal=deal), [*actions, Step(deal)]
+    return used(trainer)._replace(deal=deal, pooling=Pooling.DUE), [*actions, Step(deal)]
 
 
 def stand_in(trainer: Trainer, *, discard: bool = False, opened: bool = False) -> Transition:
@@ -42,9 +46,36 @@ def stand_in(trainer: Trainer, *, discard: bool = False, opened: bool = False) -
     seat = trainer.seated
     vote = vote_of(trainer)._replace(present=False, discard=discard, leaving=trainer.farewell is not None)
     if seat.salvage:
-        return trainer, [Open(None), Exchange(vote, seat.salvage, None)]
+        return trainer, [Open(None), _next_sum(trainer, vote, seat.salvage, None)]
     actions = [] if opened else _open(trainer, None)
-    return used(trainer), [*actions, Exchange(vote, len(seat.trainers), None)]
+    trainer = used(trainer if opened else trainer._replace(pooling=Pooling.DUE))
+    return trainer, [*actions, _next_sum(trainer, vote, len(seat.trainers), None)]
+
+
+def on_passed(trainer: Trainer, event: Passed) -> Transition:
+    assert trainer.deal is not None
+    if trainer.pooling is Pooling.DONE:
+        return trainer, [Step(trainer.deal)]
+    pool = Pool(vote_of(trainer)._replace(discard=False), trainer.deal.size, trainer.deal.rank)
+    return trainer._replace(pooling=Pooling.AWAITED), [pool]
+
+
+def on_pooled(trainer: Trainer, event: Pooled) -> Transition:
+    pool, awaited = trainer.awaiting, trainer.pooling is Pooling.AWAITED
+    assert isinstance(pool, Pool)
+    trainer = trainer._replace(pooling=Pooling.DUE if event.more else Pooling.DONE)
+    if awaited and trainer.deal is not None:
+        return trainer, [Step(trainer.deal)]
+    return trainer, [_next_sum(trainer, pool.vote, pool.dealt_to, pool.rank)]
+
+
+def salvage(trainer: Trainer) -> Transition:
+    """The members of a new quorum all hold gradients of one step. They run what is missing of it, if they still can."""
+    if trainer.pooling is not Pooling.AWAITED:
+        return trainer, [exchange(trainer)]
+    deal = trainer.seated.deal
+    assert deal is not None
+    return trainer._replace(deal=deal, pooling=Pooling.DUE), [Step(deal)]
 
 
 def on_commit(trainer: Trainer, event: Commit) -> Transition:
@@ -56,9 +87,14 @@ def on_commit(trainer: Trainer, event: Commit) -> Transition:
     return trainer, [Confer(vote_of(trainer)._replace(first=True)) if trainer.config.local_steps else exchange(trainer)]
 
 
-def exchange(trainer: Trainer) -> Exchange:
+def exchange(trainer: Trainer) -> Exchange | Pool:
     assert trainer.deal is not None
-    return Exchange(vote_of(trainer), trainer.deal.size, trainer.deal.rank)
+    return _next_sum(trainer, vote_of(trainer), trainer.deal.size, trainer.deal.rank)
+
+
+def _next_sum(trainer: Trainer, vote: Vote, dealt_to: int, rank: int | None) -> Exchange | Pool:
+    """All members take part in both sums of a step, also one that discards it or has no batches."""
+    return (Pool if trainer.config.pools and trainer.pooling is not Pooling.DONE else Exchange)(vote, dealt_to, rank)
 
 
 def drop_step(trainer: Trainer) -> Transition:
@@ -73,6 +109,8 @@ def on_exchanged(trainer: Trainer, event: Tallied) -> Transition:
     trainer = trainer._replace(seat=seat._replace(salvage=0, unused=False, behind=committed and not applies))
     if applies:
         trainer = count_step(count_commit(trainer))
+    if trainer.farewell is not None:  # The ballots decide who saves.
+        trainer = trainer._replace(farewell=trainer.farewell._replace(saves=False))
     trainer, actions = heed(trainer, event)
     if applies:
         return trainer._replace(deal=None), [*actions, Apply(salvaged=seat.salvage > 0), Answer(True)]

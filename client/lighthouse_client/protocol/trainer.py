@@ -9,7 +9,7 @@ from lighthouse_client.protocol.events import Claim, Met
 from lighthouse_client.protocol.position import Position
 from lighthouse_client.protocol.schedule import Schedule
 
-VERSION = 2
+VERSION = 3
 """Of what trainers exchange with each other. The lighthouse keeps different versions out of one job."""
 
 
@@ -23,6 +23,8 @@ class Config(NamedTuple):
     """0: there is no checkpoint directory."""
     deals_data: bool = False
     salvage: bool = False
+    pools: bool = False
+    """A step is a fixed set of batches. Its gradients are summed before its commit, while missing ones can be run."""
     rolls: bool = False
     init_sync: bool = True
     ask_every_step: bool = False
@@ -36,6 +38,14 @@ class Weights(Enum):
     PARTIAL = auto()  # A heal, a resume or an update was cut short.
     ODD = auto()  # Their digest differs from most members'.
     CATCHING_UP = auto()  # A rolling heal is under way.
+
+
+class Pooling(Enum):
+    """With `Config.pools`, how far the sum of the present step's gradients has come."""
+
+    DUE = auto()
+    AWAITED = auto()  # By the script's loader.
+    DONE = auto()
 
 
 class Stage(Enum):
@@ -126,6 +136,7 @@ class Trainer(NamedTuple):
     """The members have agreed to ask for a quorum before their next step."""
     deal: Deal | None = None
     """Set while the script holds gradients that are neither applied nor dropped."""
+    pooling: Pooling = Pooling.DUE
     in_flight: bool = False
     """Under DiLoCo, a sync has been sent and not yet collected."""
     warm_ups: int = 0
@@ -142,6 +153,8 @@ class Trainer(NamedTuple):
     """Set while all members wait for one to save."""
     farewell: Farewell | None = None
     exiting: bool = False
+    raised: bool = False
+    """It is exiting with an exception."""
     closed: bool = False
     """All members have reached their last step, and only the last save is left to do."""
 

@@ -1,6 +1,7 @@
 """Fault-tolerant PyTorch training. It needs the `torch` extra."""
 
 from lighthouse_client.training.checkpoints.export import export_weights
+from lighthouse_client.training.data.loader.loader import ElasticLoader
 from lighthouse_client.training.data.sampler import ElasticSampler
 from lighthouse_client.training.data.stream import ElasticStream
 from lighthouse_client.training.errors import PeerError, ReplicaError, StateError
@@ -12,6 +13,7 @@ from lighthouse_client.training.transport import CheckpointTransport, HTTPTransp
 __all__ = [
     "CheckpointTransport",
     "DiLoCo",
+    "ElasticLoader",
     "ElasticSampler",
     "ElasticStream",
     "HTTPTransport",

@@ -23,9 +23,10 @@ from lighthouse_client.protocol.trainer import Config, Trainer
 from lighthouse_client.sigterm import SigtermWatch, parse_signals
 from lighthouse_client.training.checkpoints.saves import Checkpoints
 from lighthouse_client.training.collectives.ranks import Ranks
-from lighthouse_client.training.data import loaders
-from lighthouse_client.training.data.source import DataSource
+from lighthouse_client.training.data import refusals
+from lighthouse_client.training.data.source import Consumer, DataSource
 from lighthouse_client.training.driver import launchers
+from lighthouse_client.training.driver.consumer import DriverAsConsumer
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.driver import Driver
 from lighthouse_client.training.driver.link import Link
@@ -109,7 +110,7 @@ class Replica:
             heal_mismatch=options.heal_mismatch,
             max_discards=options.max_discards,
         )
-        position = Position(step=first_step, origin=(first_step, 0))
+        position = Position(step=first_step, origin=(first_step, 0), seed=torch.initial_seed())
         trainer = Trainer(config, position=position, warm_ups=options.warm_up_steps)
         self._driver = Driver(self._context, trainer, update, checkpoint_every_s)
 
@@ -124,6 +125,8 @@ class Replica:
     ) -> None:
         self._phase = "closed"
         try:
+            if isinstance(error, Exception):
+                self._driver.save_before_going_down()
             orderly = error is None or (isinstance(error, SystemExit) and not error.code)
             self._note_end(self._driver.exit(orderly=orderly, whole=error is None) or self.stop_reason)
             launchers.tell_launcher(self.stop_reason)
@@ -145,13 +148,13 @@ class Replica:
 
     @property
     def rank(self) -> int:
-        """This replica's place among the members. It changes when they do, but never within a step."""
-        return self._deal().rank
+        """This replica's place among the members. A step that reads it is done again, whole, if a member is lost."""
+        return self._place().rank
 
     @property
     def world_size(self) -> int:
         """How many replicas train in this step."""
-        return self._deal().size
+        return self._place().size
 
     @property
     def quorum_id(self) -> int:
@@ -159,8 +162,9 @@ class Replica:
 
     @property
     def seed(self) -> int:
-        """A 32-bit seed that differs by member and by step, and is the same whenever that member does that step."""
-        return int.from_bytes(hashlib.blake2b(b"%d %d" % (self.step, self.rank), digest_size=4).digest())
+        """A 32-bit seed that follows from the script's own, the step and this member's rank."""
+        words, salt = b"%d %d" % (self.step, self._deal().rank), self._context.position.seed.to_bytes(8)
+        return int.from_bytes(hashlib.blake2b(words, digest_size=4, salt=salt).digest())
 
     @property
     def reduced(self) -> dict[str, Any]:
@@ -220,32 +224,21 @@ class Replica:
         """Leave the job as on SIGTERM, while the others go on. Any thread may call it."""
         self._context.link.request_stop()
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes in this block only accumulate. Their gradients are averaged with the step's last."""
-        sync = self._context.sync
-        before, sync.accumulating = sync.accumulating, True
-        try:
-            with sync.ddp.no_sync():
-                yield
-        finally:
-            sync.accumulating = before
+        return self._context.sync.no_sync()
 
     def report_progress(self) -> None:
         """Call this now and then during long work of one replica's own, such as an evaluation, so that peers wait."""
         self._context.link.report_progress()
 
-    def _attach(self, source: DataSource) -> None:
+    def _attach(self, source: DataSource) -> Consumer:
         if self._context.source is not None or self._phase == "stepping":
             raise ConfigurationError(
-                "a Replica takes one ElasticSampler or ElasticStream, which must be made before steps() begins"
-            )
-        if self._driver.trainer.config.skips and not source._allows_skipping:
-            raise ConfigurationError(
-                "with wait_for_slow=False, this would leave out the samples of the steps that a slow replica skips. "
-                "Use an ElasticStream without global_batch_size"
+                "a Replica takes one ElasticLoader, ElasticSampler or ElasticStream, made before steps() begins"
             )
         self._context.source = self._context.state.parts["sampler"] = source
+        return DriverAsConsumer(self._driver)
 
     def _loop(self, total: int | None) -> Iterator[int]:
         while (step := self.next_step(total)) is not None:
@@ -258,11 +251,11 @@ class Replica:
             require_integer("the number of steps", total, 0)
 
     def _deal(self) -> Deal:
-        driver = self._driver
-        deal = (driver.trainer.place if self.stop_reason else None) or driver.stepping.deal
-        if deal is None:
-            raise ConfigurationError("the replica has no place in the job until steps() has yielded")
-        return deal
+        return (self._driver.trainer.place if self.stop_reason else None) or self._driver.deal
+
+    def _place(self) -> Deal:
+        self._driver.dealing.by_place |= self._driver.in_step
+        return self._deal()
 
     def _note_end(self, reason: StopReason | None) -> None:
         if reason in ("preempted", "drained") and reason != self.stop_reason:
@@ -289,7 +282,7 @@ def _context_for(
     if client.job == os.environ.get("LIGHTHOUSE_TORCHRUN_JOB"):
         raise ConfigurationError(f"job {client.job} holds torchrun's nodes: LIGHTHOUSE_JOB must not be --rdzv-id")
     ranks = Ranks(options.group)
-    loaders.check_state(state.extra, ranks.size)
+    refusals.check_state(state.extra, ranks.size)
     launchers.warn_if_torchrun_runs_several_replicas(ranks.size)
     saves = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, options.keep_checkpoints, state, ranks)
     link = Link(client, ranks, lambda: saves.last_saved if saves else None, hang_limit_s(options))

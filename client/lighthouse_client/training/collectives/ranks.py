@@ -3,7 +3,9 @@
 They talk over a small group of their own, so that nothing here is ordered among the script's collectives.
 """
 
+import contextlib
 import json
+import time
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from lighthouse_client.training.collectives.group import Group
+from lighthouse_client.training.collectives.rendezvous import RendezvousClient
 from lighthouse_client.training.errors import PeerError, ReplicaError
 from lighthouse_client.training.state.tensors import CPU
 
@@ -70,6 +73,17 @@ class Ranks:
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value."""
         return self.gather(value if self.rank == 0 else None)[0]
+
+    def all_come(self, name: str, timeout_s: float) -> bool:
+        """Whether every rank calls this in time. It is no collective, so the others may be anywhere."""
+        if self._group is None or self._group.failure is not None:
+            return self.size == 1
+        deadline = time.monotonic() + timeout_s
+        with contextlib.suppress(PeerError), contextlib.closing(RendezvousClient(self.leader_address)) as store:
+            store.set(f"{name}/{self.rank}", b"", timeout_s)
+            keys = (f"{name}/{rank}" for rank in range(self.size))
+            return all(store.wait(key, max(deadline - time.monotonic(), 0)) is not None for key in keys)
+        return False
 
     def close(self) -> None:
         if self._group is not None:

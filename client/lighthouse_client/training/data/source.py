@@ -1,67 +1,155 @@
-"""What a replica and the sampler or stream that deals its data need of each other.
+"""What a replica and the loader, sampler or stream that deals its data need of each other.
+
+Members tell each other about the data in two ways. A *report* is a few numbers that travel with every commit. A *note*
+is JSON, which costs collectives of its own. Notes are exchanged in a new quorum, in a sync of DiLoCo, and in a step
+in which a member is missing or has news.
 
 The underscores keep these methods out of the public API.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
+
+from lighthouse_client.training.errors import StateError
 
 Reports = Sequence[Sequence[int] | None]
 """Each member's `_report()`, by its rank when the samples were dealt. None for one that was lost or has left since:
 its samples were not trained on, and go back to the front of the data."""
 
+Notes = Sequence[dict[str, Any] | None]
+"""Each member's `_note()`, by its rank in the present quorum. None for one that takes no part in the step."""
 
-class DataSource(Protocol):
+_KINDS = {"loader_format": "ElasticLoader", "stream_format": "ElasticStream", "size": "ElasticSampler"}
+
+
+def check_kind(state: dict[str, Any], own: str) -> None:
+    """Refuse a position that another class than `own` has stored."""
+    if (kind := next(name for key, name in _KINDS.items() if key in state)) != own:
+        raise StateError(f"the job's data is dealt by an {kind}, and this script's by an {own}")
+
+
+class DataSource(ABC):
     """Its state is committed state. It is the same on all ranks of a replica."""
 
-    @property
-    def _allows_salvage(self) -> bool:
-        """Whether a step may be committed with fewer samples than were dealt."""
+    _allows_salvage = True
+    """Whether a step may be committed after a member was lost in it."""
+    _completes_steps = False
+    """Its iterator waits for the step's sum, and goes on with the batches that are missing from it."""
 
-    @property
-    def _allows_skipping(self) -> bool:
-        """Under DiLoCo, whether every sample is still dealt if members do different numbers of steps."""
-
+    @abstractmethod
     def _count(self) -> tuple[int, int]:
-        """How many samples this member has in the present step, and a guess at all members' that all share.
+        """A step begins. How many samples this member has in it, and a guess at all members' that all share.
 
         A stream reads the step's data here, which may take long or raise. All members together may have none.
         """
+
+    @abstractmethod
+    def _advance(self, reports: Reports | None) -> None:
+        """The present step is committed. Under DiLoCo no other member has a part in that, so `reports` is None."""
+
+    @abstractmethod
+    def _share(self, reports: Reports) -> None:
+        """Under DiLoCo, a sync is committed. The reports are from when it was sent, which may be some steps ago."""
+
+    @abstractmethod
+    def _exhausted(self) -> bool:
+        """Whether the job has no more data. Members with equal committed state give equal answers."""
+
+    @abstractmethod
+    def _close(self) -> None: ...
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     def _report(self) -> list[int]:
         """What only this member knows of its reading since the last `_share`, the present step included.
 
         All members give the same number of values, each from 0 to 2**53.
         """
+        return []
 
-    def _advance(self, reports: Reports | None) -> None:
-        """The present step is committed. Under DiLoCo no other member has a part in that, so `reports` is None."""
+    def _has_news(self) -> bool:
+        return False
 
-    def _share(self, reports: Reports) -> None:
-        """Under DiLoCo, a sync is committed. The reports are from when it was sent, which may be some steps ago."""
+    def _note(self) -> dict[str, Any]:
+        return {}
 
-    def _exhausted(self) -> bool:
-        """Whether the job has no more data. Members with equal committed state give equal answers."""
+    def _hear(self, notes: Notes) -> None:  # noqa: B027
+        """Take in the notes of a step, or of a sync before `_share`. Raises ConfigurationError if they conflict."""
 
-    def _close(self) -> None: ...
+    def _regroup(self, notes: Notes) -> None:  # noqa: B027
+        """Take in the notes of a new quorum."""
 
-    def state_dict(self) -> dict[str, Any]: ...
+    def _lacks_batches(self) -> bool:
+        """With `_completes_steps`: whether the notes that were last heard leave some of the step's batches undone."""
+        return False
 
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def _step_is_empty(self) -> bool:
+        """Whether the notes of the present step show that no member has had any data."""
+        return False
+
+    def _forget_step(self) -> None:  # noqa: B027
+        """The present step is discarded."""
+
+    def _skip(self) -> None:  # noqa: B027
+        """Under DiLoCo, this member leaves out a step that the others do."""
+
+    def _check_step(self) -> None:  # noqa: B027
+        """The script is about to commit. Raises ConfigurationError if it has not had all its data."""
+
+    def _before_update(self) -> None:  # noqa: B027
+        """A step is committed, and the script's update comes next."""
+
+    def _disown(self) -> None:  # noqa: B027
+        """The state has come from a peer. Under DiLoCo, the local steps in it count for that peer alone."""
 
 
 class Consumer(Protocol):
-    """The replica. `rank` and `world_size` are those of the present step, also while `_advance` runs."""
+    """The replica, as its source of data sees it."""
 
     @property
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """In the present step, also while `_advance` runs."""
 
     @property
     def world_size(self) -> int: ...
 
-    def no_sync(self) -> AbstractContextManager[None]: ...
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def seed(self) -> int:
+        """The seed that the script had when the job began."""
+
+    @property
+    def local_steps(self) -> bool:
+        """Whether the job runs LocalSGD or DiLoCo."""
+
+    @property
+    def split(self) -> tuple[int, int]:
+        """This rank's place among those that DDP or FSDP averages over, and their number."""
+
+    def weigh(self, count: int, unit: int, extra: int) -> None:
+        """This member's passes add up to the mean of `count` batches, and `extra` more, in a step of about `unit`."""
+
+    def one_pass(self, *, last: bool, counts: bool = True) -> AbstractContextManager[None]:
+        """Around the script's pass over a batch. All but the last of a step only accumulate."""
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Around the loading of data, which all ranks enter together. An error of one is then raised by all."""
+
+    def sum_gradients(self) -> bool:
+        """Wait for the other members' passes. Returns whether batches are missing, which this member may be dealt."""
 
     def report_progress(self) -> None: ...
 
-    def _attach(self, source: DataSource) -> None: ...
+
+class Owner(Protocol):
+    """What a source is given as its `replica`."""
+
+    def _attach(self, source: DataSource) -> Consumer: ...

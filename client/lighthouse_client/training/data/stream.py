@@ -1,6 +1,5 @@
 """Iterable data in shards, each sample once an epoch. deal.py has the rules, and readers.py does the reading."""
 
-import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from lighthouse_client.training.data.batches import checked_split
 from lighthouse_client.training.data.deal import Hand, Position
 from lighthouse_client.training.data.readers import Part, Reader, Recipe
 from lighthouse_client.training.data.shards import Read, Shards
-from lighthouse_client.training.data.source import Consumer, Reports
+from lighthouse_client.training.data.source import DataSource, Owner, Reports
 from lighthouse_client.training.errors import StateError
 from lighthouse_client.training.options import require_integer
 
@@ -43,7 +42,7 @@ class _Step:
     """None once the script has had them, since it may have changed them."""
 
 
-class ElasticStream:
+class ElasticStream(DataSource):
     """Deals out `shards`, `batch_size` samples a replica a pass. Make it before `replica.steps()` begins.
 
         for batch, share in stream:  # in each step
@@ -56,7 +55,7 @@ class ElasticStream:
 
     def __init__(
         self,
-        replica: Consumer,
+        replica: Owner,
         shards: Any,
         batch_size: int,
         seed: int = 0,
@@ -80,7 +79,7 @@ class ElasticStream:
             raise ConfigurationError("global_batch_size decides how many passes a step has: drop accumulation_steps")
         if block > 1 and not shuffle:
             raise ConfigurationError("shuffle_block has no effect with shuffle=False")
-        self._replica, self._seed = replica, seed
+        self._seed = seed
         self._epochs = None if epochs is None else _whole("epochs", epochs, 1)
         self._shards = Shards(shards, read, seed if shuffle else None, block)
         size = _whole("global_batch_size", global_batch_size, 1) if self._fixed else batch_size
@@ -96,7 +95,7 @@ class ElasticStream:
         self._unshared: _Progress | None = None  # Under DiLoCo: the local steps since the last sync.
         self._before_sync: _Progress | None = None
         self._has_trained = self._steps_are_local = False
-        replica._attach(self)
+        self._replica = replica._attach(self)
 
     @property
     def epoch(self) -> int:
@@ -111,7 +110,7 @@ class ElasticStream:
         batches, step.batches = step.batches or [], None
         while batches:
             pair = batches.pop(0)
-            with self._replica.no_sync() if batches else contextlib.nullcontext():
+            with self._replica.one_pass(last=not batches):
                 yield pair
 
     def state_dict(self) -> dict[str, Any]:

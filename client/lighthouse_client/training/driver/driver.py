@@ -7,14 +7,16 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from lighthouse_client.connection import logger
 from lighthouse_client.contact import first_contact
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.messages import JobSettings
 from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.machine import advance
-from lighthouse_client.protocol.trainer import Trainer
+from lighthouse_client.protocol.trainer import Pooling, Trainer
 from lighthouse_client.training.driver.asking import Asking
 from lighthouse_client.training.driver.context import Context
+from lighthouse_client.training.driver.dealing import Dealing
 from lighthouse_client.training.driver.healing import Healing
 from lighthouse_client.training.driver.meeting import Meetings
 from lighthouse_client.training.driver.rolling import Rolling
@@ -24,6 +26,7 @@ from lighthouse_client.training.driver.stepping import Stepping
 from lighthouse_client.training.errors import ReplicaError, StateError
 
 _FOR_THE_SCRIPT = (actions.Step, actions.Answer, actions.End)
+_RANKS_RAISE_WITHIN_S = 1.0
 
 
 class Driver:
@@ -36,12 +39,14 @@ class Driver:
         """The script has called finish(), on this rank at least."""
         self.seating = seating = Seating(context)
         self._update = update
+        self._dropped = False  # The step was given up while the script waited in its loader, and it has yet to hear.
         self._saving = saving = Saving(context, seating, save_every_s)
         self._rolling = rolling = Rolling(context, seating)
-        self.stepping = stepping = Stepping(context, seating, saving, rolling)
+        self.dealing = dealing = Dealing(context, seating)
+        self.stepping = stepping = Stepping(context, seating, saving, rolling, dealing)
         self._meetings = meetings = Meetings(context, seating)
         asking = Asking(context, lambda: seating.address, self._changes_request)
-        healing = Healing(context, seating, rolling)
+        healing = Healing(context, seating, rolling, dealing)
         self._asking = asking
         self._calls: dict[type[actions.Action], Callable[[Any], Any]] = {
             actions.Poke: lambda action: context.link.poke(),
@@ -62,6 +67,7 @@ class Driver:
             actions.Receive: healing.receive,
             actions.Open: stepping.open,
             actions.StartPieces: rolling.start,
+            actions.Pool: self._exchange,
             actions.Exchange: self._exchange,
             actions.Confer: lambda action: stepping.confer(action, meetings.called),
             actions.Apply: stepping.apply,
@@ -82,7 +88,14 @@ class Driver:
 
     @property
     def in_step(self) -> bool:
-        return isinstance(self.trainer.awaiting, actions.Step)
+        return self._dropped or isinstance(self.trainer.awaiting, actions.Step)
+
+    @property
+    def deal(self) -> actions.Deal:
+        """The script's place in the present step, or in the last."""
+        if self.stepping.deal is None:
+            raise ConfigurationError("the replica has no place in the job until steps() has yielded")
+        return self.stepping.deal
 
     def open(self, settings: JobSettings) -> None:
         """Reach the lighthouse and the replica's other ranks."""
@@ -93,8 +106,14 @@ class Driver:
             context.link.min_replicas = applied["min_replicas"]
         self.seating.open()
         salvage = source is not None and source._allows_salvage if salvage is None else salvage
-        config = self.trainer.config._replace(deals_data=source is not None, salvage=salvage)
-        self.trainer = self.trainer._replace(config=config)
+        pools = source is not None and source._completes_steps
+        config = self.trainer.config._replace(deals_data=source is not None, salvage=salvage, pools=pools)
+        # The ranks of a replica must agree on the order of the data, however the script has seeded each.
+        position = self.trainer.position._replace(seed=context.ranks.broadcast(self.trainer.position.seed))
+        if source is not None and context.ranks.size > 1:
+            source.load_state_dict(context.ranks.broadcast(source.state_dict()))
+        self.trainer = self.trainer._replace(config=config, position=position)
+        self._publish()
 
     def next_step(self, total: int | None) -> actions.Step | actions.End:
         if self.in_step:
@@ -106,10 +125,28 @@ class Driver:
                 (finish,) = self.context.ranks.any(self.finishing)
             outcome = self._run(events.Next(total, self.context.data_ended, finish))
             if isinstance(outcome, actions.Step | actions.End):
+                self._raise_data_error()
                 return outcome
             self._follow()
 
+    def pool(self) -> bool:
+        """Sum the gradients of the passes so far. Returns whether the step lacks batches, which are then dealt."""
+        if not isinstance(self.trainer.awaiting, actions.Step):
+            return False
+        outcome = self._run(events.Passed())
+        if not isinstance(outcome, actions.Step):
+            self._dropped = True
+            return False
+        self.stepping.deal = outcome.deal
+        return self.trainer.pooling is Pooling.DUE
+
     def commit(self, ok: bool) -> bool:
+        if ok and self.context.source is not None and not self._dropped:
+            self.context.source._check_step()
+        if ok and self.trainer.config.pools and self.trainer.pooling is Pooling.DUE:
+            ok = not self.pool()  # The script has not run its loader to the end, so it can take no further batch.
+        if self._forget_dropped_step():
+            return False
         outcome = self._run(events.Commit(ok, self.finishing))
         assert isinstance(outcome, actions.Answer)
         if outcome.committed:
@@ -120,6 +157,7 @@ class Driver:
     def exit(self, *, orderly: bool, whole: bool) -> actions.StopReason | None:
         try:
             if orderly:
+                self._forget_dropped_step()
                 self.stepping.end_step()
             if orderly and isinstance(self.trainer.awaiting, actions.Answer):
                 with contextlib.suppress(ReplicaError):  # The other ranks have gone ahead.
@@ -130,6 +168,21 @@ class Driver:
             raise
         assert isinstance(outcome, actions.End)
         return outcome.reason
+
+    def save_before_going_down(self) -> None:
+        """The script has raised. If no other member will be left with this state, it is saved."""
+        context, awaiting = self.context, self.trainer.awaiting
+        # After a commit, only `update` tells that the optimizer is through with the step.
+        whole = self.in_step or self._update is not None or awaiting == actions.End(None)
+        if context.checkpoints is None or self.trainer.seat is None or not whole:
+            return
+        try:
+            if context.ranks.all_come("raised", _RANKS_RAISE_WITHIN_S):
+                self._forget_dropped_step()
+                self.stepping.end_step()
+                self._run(events.Exit(data_ended=context.data_ended, raised=True))
+        except Exception as error:  # The script's own error is the one to end with.
+            logger.error("step %d was not saved: %s", self.trainer.position.step, error)
 
     def close(self) -> None:
         self.context.sync.close()
@@ -162,8 +215,21 @@ class Driver:
         self.context.stored.current = trainer.position
         link.offer, link.script_step = trainer.offer, None if trainer.claim else trainer.position.step
 
+    def _raise_data_error(self) -> None:
+        error, self.dealing.error = self.dealing.error, None
+        if error is not None:
+            raise error
+
+    def _forget_dropped_step(self) -> bool:
+        dropped, self._dropped = self._dropped, False
+        if dropped:
+            self.context.sync.discard()  # The script may have run further passes since.
+        return dropped
+
     def _run_update(self) -> None:
         self.context.state.wake_scalers()
+        if self.context.source is not None:
+            self.context.source._before_update()
         if self._update is not None:
             with self._interruptible(spoils=True):
                 self._update()
@@ -179,20 +245,24 @@ class Driver:
         self._rolling.close()
         self.seating.sit(action)
 
-    def _exchange(self, action: actions.Exchange) -> events.Event:
-        self._rolling.stop()
+    def _exchange(self, action: actions.Exchange | actions.Pool) -> events.Event:
+        if isinstance(action, actions.Pool) or not self.trainer.config.pools:  # The step's first sum.
+            self._rolling.stop()
         outcome = self.stepping.exchange(action)
         self._rolling.wait()
         return outcome
 
-    def _skip(self, action: actions.Skip) -> events.Done:
+    def _skip(self, action: actions.Skip) -> events.Skipped:
         """With no gradients an optimizer does nothing, and a scheduler keeps up with the other members'."""
         assert self._update is not None
         self.context.state.drop_gradients()
         self._rolling.pause()
         self._update()
         self._rolling.resume()
-        return events.Done()
+        if self.context.source is not None and action.deal is not None:
+            self.stepping.deal = action.deal
+            self.context.source._skip()
+        return events.Skipped(self.context.data_ended)
 
     def _send(self, action: actions.Send) -> None:
         self._rolling.stop()

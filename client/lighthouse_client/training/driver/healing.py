@@ -1,6 +1,7 @@
 """Bringing this replica to the quorum's state, from a peer or from disk, and serving those who heal from it."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.actions import Heal
 from lighthouse_client.training.driver.asking import checkpoint_of
 from lighthouse_client.training.driver.context import Context
+from lighthouse_client.training.driver.dealing import Dealing
 from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.seating import Seating, attempt
 from lighthouse_client.training.errors import PeerError
@@ -19,7 +21,8 @@ from lighthouse_client.training.transport import Transfer
 
 
 class Healing:
-    def __init__(self, context: Context, seating: Seating, rolling: Rolling) -> None:
+    def __init__(self, context: Context, seating: Seating, rolling: Rolling, dealing: Dealing) -> None:
+        self._dealing = dealing
         self._context = context
         self._seating = seating
         self._rolling = rolling
@@ -28,7 +31,7 @@ class Healing:
 
     def compare(self, action: actions.Compare) -> events.Event:
         if not action.plans_heal:
-            return self._seating.compare(action.row)[0]
+            return self._with_notes(self._seating.compare(action.row)[0])
         if not action.row.follows:
             self._started = time.monotonic()
         outcome, rows = self._seating.compare(self._rolling.fill_in(action.row))
@@ -79,6 +82,8 @@ class Healing:
             if failed or tree is None:
                 return seating.failed(failure, spoiled=spoiled > 0)
             context.state.load(tree)
+        if context.source is not None:
+            context.source._disown()
         if action.kind is Heal.LAST_OUTLINE and isinstance(context.sync, OuterLoop):
             context.sync.keep_result()  # The source's local weights were not sent.
         if action.kind is Heal.OUTLINE:
@@ -86,6 +91,15 @@ class Healing:
         else:
             self._report_heal(plan.recover_src_rank, size, time.monotonic() - self._started)
         return self._loaded()
+
+    def _with_notes(self, outcome: events.Event) -> events.Event:
+        """The members of a new quorum tell each other where they are in the data."""
+        if self._context.source is None or not isinstance(outcome, events.Compared) or outcome.reading.unusable:
+            return outcome
+        self._dealing.trainers = outcome.trainers
+        if failure := self._dealing.exchange(present=True, new_quorum=True):
+            return self._seating.failed(failure)
+        return dataclasses.replace(outcome, data_ended=self._context.data_ended)
 
     def _state_to_send(self, kind: Heal) -> dict[str, Any]:
         tree = self._context.state.capture()

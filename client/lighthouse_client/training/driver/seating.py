@@ -129,8 +129,8 @@ class Seating:
     def start_roll_call(self, row: Row) -> Callable[[], list[Row]]:
         """The function that is returned waits for all rows, and may raise PeerError."""
         context, options = self._context, self._context.options
-        reports = -1 if context.source is None else len(context.source._report())
-        shared = (options.digest_every, options.ask_every_step, context.checkpoints is None, reports)
+        data = context.source and (len(context.source._report()), context.source._completes_steps)
+        shared = (options.digest_every, options.ask_every_step, context.checkpoints is None, data)
         row = row._replace(
             weights=context.sync.digest() if row.weights != NO_DIGEST else NO_DIGEST,
             layout=zlib.crc32(repr((shared, context.sync.layout())).encode()),
@@ -146,7 +146,8 @@ class Seating:
             failed, *sums = self._context.ranks.sum([failure is not None, *reading])
         if failed or not rows:
             return self.failed(failure), []
-        return events.Compared(Reading(*sums), roll_call.trainers(rows), roll_call.salvageable(rows)), rows
+        found = (roll_call.trainers(rows), roll_call.salvageable(rows), roll_call.resumable(rows))
+        return events.Compared(Reading(*sums), *found), rows
 
     def on_all_ranks(self, work: Callable[[], None]) -> events.Failed | None:
         """Do this rank's part of some work with peers, and say whether it failed on any rank."""

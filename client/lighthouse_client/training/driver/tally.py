@@ -16,7 +16,7 @@ from lighthouse_client.training.sync.channel import Channel
 from lighthouse_client.training.sync.reduction import Reduction
 from lighthouse_client.training.sync.weighing import Weights
 
-_NOT_FINITE, _LACKS_SLOTS, _WEIGHTS = range(3)
+_NOT_FINITE, _LACKS_SLOTS, _NEWS, _BY_PLACE, _WEIGHTS = range(5)
 _VALUES = _WEIGHTS + len(Weights._fields)
 
 
@@ -28,16 +28,22 @@ class Tally:
         self.weights = Weights()
         self.not_finite = False
         """The sum of the gradients is not finite."""
+        self.news = False
+        """A member has a note on the data for the others."""
+        self.by_place = False
+        """A member's script may have split work by its rank."""
         self._context = context
         self._weighing = context.sync.weighing
         self._lacks_slots = False
         self._alarm = False
         self._values: Sequence[float] = ()
 
-    def own(self, scope: object) -> list[float]:
+    def own(self, scope: object, *, news: bool = False, by_place: bool = False, changed: bool = False) -> list[float]:
         """This rank's numbers. `scope` stands for those who sum them."""
         self.reduction.enter(scope)
-        return [False, self.reduction.lacks_slots, *self._weighing.own(), *self._own_values()]
+        weights = self._weighing.own()
+        weights = weights._replace(again=weights.again or changed)
+        return [False, self.reduction.lacks_slots, news, by_place, *weights, *self._own_values()]
 
     @staticmethod
     def marked(sums: Sequence[float], *, finite: bool) -> list[float]:
@@ -46,6 +52,7 @@ class Tally:
 
     def hear(self, sums: Sequence[float]) -> None:
         self.not_finite, self._lacks_slots = sums[_NOT_FINITE] > 0, sums[_LACKS_SLOTS] > 0
+        self.news, self.by_place = sums[_NEWS] > 0, sums[_BY_PLACE] > 0
         self.weights, self._values = Weights(*sums[_WEIGHTS:_VALUES]), sums[_VALUES:]
         self._alarm = self._alarm or self.not_finite
 
@@ -119,4 +126,4 @@ class Tally:
         return False
 
     def _own_values(self) -> list[float]:
-        return self.reduction.encode(self._weighing.count, self._weighing.claim)
+        return self.reduction.encode(self._weighing.count, self._weighing.claim, self._weighing.part_of_mean)

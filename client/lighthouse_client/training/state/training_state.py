@@ -125,11 +125,11 @@ class TrainingState:
                 self.optimizer.add_param_group({"params": [self.parameters[index] for index in indices]})
             self.optimizer.load_state_dict(tree["optimizer"])
             for parameter, value in zip(self._foreign, tree["parameters"], strict=True):
-                _restore(parameter, value)
+                restore_value(parameter, value)
             for parameter, trainable in zip(self.parameters, tree["trainable"], strict=True):
                 parameter.requires_grad_(trainable)
             for name, value in tree["state"].items():
-                self.extra[name] = _restore(self.extra.get(name), value)
+                self.extra[name] = restore_value(self.extra.get(name), value)
         except (RuntimeError, ValueError, LookupError, TypeError) as error:
             raise StateError(f"the job's state does not fit this script: {error}") from error
         for name, part in self.parts.items():
@@ -205,7 +205,7 @@ def capture_value(value: Any) -> Any:
     return value
 
 
-def _restore(own: Any, value: Any) -> Any:
+def restore_value(own: Any, value: Any) -> Any:
     """Put `value` into `own` where that can be done in place, so that the script's references stay good."""
     if isinstance(own, torch.nn.Module):
         PlainNames(own).load_state_dict(value)
@@ -223,12 +223,12 @@ def _restore(own: Any, value: Any) -> Any:
     elif _alike(own, value, np.ndarray):
         own[...] = value
     elif isinstance(own, dict) and isinstance(value, dict):
-        items = {key: _restore(own.get(key), item) for key, item in value.items()}
+        items = {key: restore_value(own.get(key), item) for key, item in value.items()}
         own.clear()
         for key, item in items.items():  # A Counter's update() would add.
             own[key] = item
     elif isinstance(own, list | tuple) and type(value) is type(own):
-        restored = [_restore(own[index] if index < len(own) else None, item) for index, item in enumerate(value)]
+        restored = [restore_value(own[index] if index < len(own) else None, item) for index, item in enumerate(value)]
         if isinstance(own, tuple):
             return tuple(restored)
         own[:] = restored

@@ -65,6 +65,8 @@ class GradientAveraging(Synchronizer):
         self._audit = False
         self._users: list[float] = []
         self._trainable: list[bool] | None = None
+        self._held: list[object] | None = None  # What the gradients were like when they were summed ahead of a commit.
+        self._bare_tail: Tail | None = None
         self._refresh()
 
     def shared_weights(self) -> Sequence[torch.Tensor]:
@@ -81,6 +83,7 @@ class GradientAveraging(Synchronizer):
         self._refresh()
         self._dealt_in, self._group = group, group if group is self._agreed_in else None
         self._pending, self._arrivals, self._from_ddp, self._in_pass = [], {}, {}, None
+        self._held = None
         for bucket in self._buckets:
             bucket.ready.clear()
         if self.ddp:
@@ -121,13 +124,39 @@ class GradientAveraging(Synchronizer):
         self.finite = all_finite([*(bucket.flat for bucket in self._buckets), self._tail.data])
         return sums
 
+    def hold(self) -> None:
+        """Keep the last sums for a commit that the script has yet to call."""
+        self._held = self._traces()
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether this member's gradients differ from those in the sums that are held."""
+        return self._held != self._traces()
+
+    @torch.no_grad()
+    def confirm(self, channel: Channel, votes: Votes, commits: int, *, gives_buffers: bool) -> Votes:
+        """Sum the votes and the buffers alone. The gradients' sums stay as they are, whatever fails."""
+        if votes.ballot.present:
+            self.state.check_not_unscaled()
+        if gives_buffers and self.weighing.distrusts_batch:
+            self.buffers.restore()
+        numbers = [*votes.ballot, *votes.table, *votes.amounts]
+        tail, self._bare_tail = self._bare_tail, None  # A sum that has failed may still write to it.
+        if tail is None or tail.counts != len(numbers):
+            tail = Tail([], self.buffers, len(numbers), self.state.device)
+        tail.launch(channel, numbers, commits if votes.ballot.present else None, gives_buffers=gives_buffers).wait()
+        sums = iter(tail.read(channel))
+        self._bare_tail = self._last_tail = tail
+        ballot = Ballot(*map(int, islice(sums, len(Ballot._fields))))
+        return Votes(ballot, list(islice(sums, len(votes.table))), list(sums))
+
     @torch.no_grad()
     def apply(self) -> None:
         start = 0
         for bucket in (*self._buckets, self._tail_bucket):
             bucket.spread(self._users[start : start + len(bucket.parameters)], self.scale)
             start += len(bucket.parameters)
-        self._tail.adopt_buffers()
+        self._last_tail.adopt_buffers()
 
     def discard(self) -> None:
         self._group = None
@@ -137,6 +166,11 @@ class GradientAveraging(Synchronizer):
     def close(self) -> None:
         self._group = None
         super().close()
+
+    @torch.no_grad()
+    def _traces(self) -> list[object]:
+        buckets = (*self._buckets, self._tail_bucket)
+        return [self.weighing.weight, self._now_trainable(), *(each.versions(self._audit) for each in buckets)]
 
     def _now_trainable(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.state.parameters]
@@ -243,7 +277,7 @@ class GradientAveraging(Synchronizer):
         self._tail_bucket.fill(weight)
         check = (commits, self._describe() if resend.stale else self._layout) if present else None
         pending = [*self._pending, self._tail.launch(channel, numbers, check, gives_buffers=gives_buffers)]
-        self._pending = []
+        self._pending, self._last_tail = [], self._tail
         try:
             for each in pending:
                 each.wait()

@@ -96,6 +96,13 @@ class Bucket:
                 sources.append(view)
         copy_all(targets, sources)
 
+    def versions(self, audit: bool) -> list[object]:
+        """Differs once a gradient has changed. A change through `.data` shows only in an audit, which reads them."""
+        gradients = [parameter.grad for parameter in self.parameters]
+        given = [each for each in gradients if each is not None]
+        versions = [each._version for each in (given if self._ordinary else (*given, *map(plain, given)))]
+        return [list(map(id, gradients)), versions, audit and checksum_all(given)]
+
     def _lend(self) -> Iterable[bool]:
         """For each parameter, whether it gets this bucket's own memory as its gradient."""
         return repeat(False)
@@ -149,13 +156,6 @@ class EarlyBucket(Bucket):
                 current.wait_stream(stream)
             self._streams.clear()
         super().fill(weight, stand_ins)
-
-    def versions(self, audit: bool) -> list[object]:
-        """Differs once a gradient has changed. A change through `.data` shows only in an audit, which reads them."""
-        gradients = [parameter.grad for parameter in self.parameters]
-        given = [each for each in gradients if each is not None]
-        versions = [each._version for each in (given if self._ordinary else (*given, *map(plain, given)))]
-        return [list(map(id, gradients)), versions, audit and checksum_all(given)]
 
     def _lend(self) -> Iterable[bool]:
         if not self._lends:

@@ -42,6 +42,11 @@ class DdpWrappers:
     def __bool__(self) -> bool:
         return bool(self._wrappers)
 
+    @property
+    def ranks(self) -> int:
+        """How many ranks every wrapper averages over."""
+        return min((each.process_group.size() for each in self._wrappers), default=1)
+
     def begin_step(self, on_averaged: OnAveraged) -> None:
         """`on_averaged(parameter, gradient)` is called on any thread, before DDP has written the parameter's `grad`."""
         self._unaveraged.clear()

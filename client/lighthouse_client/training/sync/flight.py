@@ -54,6 +54,7 @@ class Flight:
         self._channel = channel
         self._work = work.by_fragment
         self._bits = bits
+        self._note = votes.notes
         self._present = votes.ballot.present > 0
         self._outcome: Votes | BaseException | None = None
         self._thread: threading.Thread | None = None
@@ -83,6 +84,8 @@ class Flight:
         try:
             tail.wait()
             votes = self._read(self.tail.read(self._channel))
+            if self._note is not None:
+                votes = votes._replace(notes=self._channel.gather_json(self._note))
             for bucket in self.buckets:
                 self._scale(bucket, votes.ballot.present)
             self._sum_compressed() if self._bits < 32 and self._channel.group.size > 1 else self._sum_exactly()

@@ -73,14 +73,14 @@ class Reduction:
         """`described` are slots as they come out of JSON."""
         self._slots = sorted({*self._slots, *(Slot(name, mean, tuple(shape)) for name, mean, shape in described)})
 
-    def encode(self, count: float, claim: float) -> list[float]:
-        """Means are weighted by `count`. Where that is 0 for all givers, as in an evaluation, `claim` stands in."""
+    def encode(self, count: float, claim: float, factor: float = 1.0) -> list[float]:
+        """Means, times `factor`, are weighted by `count`. Where that is 0 for all givers, `claim` stands in."""
         numbers: list[float] = []
         for slot in self._slots:
             if (value := self.given.get(slot)) is None:
                 numbers += [0] * slot.width
             else:
-                numbers += [1, *(_encode_mean(value, count, claim) if slot.is_mean else _encode_sum(value))]
+                numbers += [1, *(_encode_mean(value * factor, count, claim) if slot.is_mean else _encode_sum(value))]
         return numbers
 
     def decode(self, sums: Sequence[float]) -> tuple[dict[str, Any], list[Slot]]:

@@ -1,9 +1,10 @@
 """What the two ways of keeping replicas level have in common. Neither knows who the members are."""
 
+import contextlib
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -24,6 +25,8 @@ class Votes(NamedTuple):
     """Further small whole numbers, as many on every member."""
     amounts: Sequence[float] = ()
     """Numbers that the replica's ranks go on to sum."""
+    notes: Any = None
+    """With a sync of DiLoCo, JSON that all members are shown: one member's, or the list of them."""
 
 
 class Synchronizer(ABC):
@@ -61,6 +64,15 @@ class Synchronizer(ABC):
         self.ddp.close()
         for hook in self._hooks.values():
             hook.remove()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.accumulating = self.accumulating, True
+        try:
+            with self.ddp.no_sync():
+                yield
+        finally:
+            self.accumulating = before
 
     def check_trainable(self) -> None:
         """Refuse a step whose parameters cannot be kept level."""

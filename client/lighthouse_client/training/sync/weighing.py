@@ -29,6 +29,10 @@ class Share(NamedTuple):
     unit: float
     stated: bool = False
     """The script gave the number by set_weight(), so it may count other things than samples."""
+    extra: float = 0
+    """Batches that the member took on later in the step. Its losses were divided by `samples` all the same."""
+    are_batches: bool = False
+    """They count also if the script passes over them, as they do in a plain loop that accumulates."""
 
 
 ABSENT = Share(0, 0)
@@ -46,6 +50,8 @@ class Weights(NamedTuple):
     """Ranks whose gradient is weighted by its samples."""
     again: float = 0
     """Ranks whose gradients must be sent again once the replica's ranks have conferred."""
+    passed_over: float = 0
+    """Batches of ranks that have run no backward pass."""
 
 
 @dataclass
@@ -69,7 +75,10 @@ class Weighing:
         """As dealt, and under DiLoCo, once the step is committed, as it turned out."""
         self.left_out = False
         """This replica adds nothing to the step, whatever its gradients hold."""
+        self.pass_counts: bool | None = None
+        """During a pass over a batch that was dealt: whether it counts, or only keeps the replica's ranks in step."""
         self._ranks = ranks
+        self._has_other_loss = False  # A backward pass has run outside those.
         self._stated = False  # Whether gradients are in units of the reference.
         self._forget_passes()
 
@@ -77,7 +86,7 @@ class Weighing:
         self._leaves.close()
 
     def set(self, count: Any) -> None:
-        count = _checked_count(count)
+        count = 0 if self.pass_counts is False else _checked_count(count)
         if self._arrived and all(each.grad is None for each in self._state.parameters):
             self._forget_passes()  # zero_grad() has thrown them away.
         if self._arrived and not self._calls:
@@ -91,8 +100,13 @@ class Weighing:
         self._factor = count and count / self._reference
         self._leaves.watch()
 
+    def deal(self, share: Share) -> None:
+        """Passes over these batches follow."""
+        self.share, self._finished = share, False
+
     def note_gradient(self, *, last_pass: bool) -> None:
         self._arrived, self._finished = True, last_pass
+        self._has_other_loss = self._has_other_loss or self.pass_counts is None
 
     def conclude(self) -> None:
         """The script has made its last backward pass."""
@@ -119,7 +133,13 @@ class Weighing:
         """The count that this rank would have if it had run its backward passes."""
         if self.left_out:
             return 0
-        return self.stated_count or (self._calls[-1].count if self._calls else self.share.samples)
+        return self.stated_count or (self._calls[-1].count if self._calls else self.share.samples + self.share.extra)
+
+    @property
+    def part_of_mean(self) -> float:
+        """What turns a sum of values times their shares into a mean, now that the shares add up to more than 1."""
+        samples, extra = self.share.samples, self.share.extra
+        return samples / (samples + extra) if extra and not self._calls else 1.0
 
     @property
     def weight(self) -> float:
@@ -141,16 +161,19 @@ class Weighing:
         return self.left_out or (bool(self._calls) and not self.claim)
 
     @property
-    def may_have_overflowed(self) -> bool:
-        """The step should be done again, when the reference will be large enough."""
-        return self._has_half and self.stated_count > _HALF_HEADROOM * self._reference
+    def needs_redo(self) -> bool:
+        """Float16 may have overflowed at this reference, or a loss apart from the batches has too small a weight."""
+        overflowed = self._has_half and self.stated_count > _HALF_HEADROOM * self._reference
+        return overflowed or (self._has_other_loss and self.share.extra > 0)
 
     def own(self) -> Weights:
         count = self.count
         # A rank with no tokens holds a shard of the other ranks' gradients, and cannot know how they weigh it.
         unsure = self._ranks > 1 and bool(self._calls) and not self._stated and self.weight > 0
         stated, unstated = (count > 0, False) if self._calls else (False, count > 0)
-        return Weights(count, self.share.unit, self.share.unit > 0, stated, unstated, self.withdrawn or unsure)
+        passed_over = self.claim if self.share.are_batches and not (self._arrived or self._calls) else 0
+        unit = self.share.unit
+        return Weights(count, unit, unit > 0, stated, unstated, self.withdrawn or unsure, passed_over)
 
     def hear(self, stated_count: float) -> None:
         """Learn the sum of `stated_count` over this replica's ranks."""
@@ -160,8 +183,10 @@ class Weighing:
 
     def scale_for(self, weights: Weights) -> float:
         """What turns the sum of weighted gradients into their mean. 0 if nobody has any."""
-        unit = 1 if weights.stated else weights.unit / (weights.present or 1)
-        return weights.total and unit * self._ranks / weights.total
+        if weights.stated:
+            return weights.total and self._ranks / weights.total
+        unit = weights.unit / (weights.present or 1)
+        return weights.total and unit * self._ranks / (weights.total + weights.passed_over)
 
     def settle_alone(self, weights: Weights) -> None:
         """Under DiLoCo, make the gradients the mean over this replica's tokens."""

@@ -1,0 +1,1 @@
+"""`ElasticLoader`, which deals out whole batches of the script's own DataLoader."""

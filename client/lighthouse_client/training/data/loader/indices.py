@@ -1,0 +1,77 @@
+"""The one sequence of a dataset that has an index: what the loader's batch sampler gives, in the plain script's order.
+
+A sampler may keep any state from one epoch to the next, so a newcomer runs it through all epochs so far.
+"""
+
+import copy
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from lighthouse_client.training.data.chance import Stream
+from lighthouse_client.training.data.loader.marks import MARK_EVERY, Mark, digest_of
+from lighthouse_client.training.data.loader.sequence import Entry, Place, Sequence, Setting, tell_epoch
+from lighthouse_client.training.state.training_state import capture_value, restore_value
+
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator)
+
+
+class Samplers:
+    """A loader's samplers, which can be put back as they were, for a heal to an earlier place or another order."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        parts = (loader.batch_sampler, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+        self.parts = list({id(each): each for each in parts if each is not None}.values())
+        self._fields = [(fields, dict(fields)) for each in self.parts if (fields := getattr(each, "__dict__", None))]
+        values = (loader.generator, *(value for fields, _ in self._fields for value in fields.values()))
+        self._generators = [(each, capture_value(each)) for each in values if isinstance(each, _GENERATORS)]
+
+    def rewind(self) -> None:
+        for fields, values in self._fields:
+            fields.update(values)
+        for generator, state in self._generators:
+            restore_value(generator, state)
+
+
+class Indices(Sequence):
+    _read_ahead = 32  # Changing over the random generators costs more than a batch's indices do.
+
+    def __init__(self, setting: Setting, samplers: Samplers) -> None:
+        super().__init__(setting, 0)
+        self._samplers = samplers
+        self._has_begun = False
+
+    def close(self) -> None:
+        if self._has_begun:
+            self._samplers.rewind()
+        self._entries, self._at, self._has_begun = None, (0, 0), False
+
+    def _must_reopen(self, place: Place) -> bool:
+        if place < self._at:
+            self.close()
+        return self._entries is None
+
+    def _open(self, epoch: int) -> Iterator[Entry]:
+        if not self._has_begun:
+            self._stream, self._has_begun = Stream(self._setting.origin), True
+        return self._epoch(self._at[0])
+
+    def _epoch(self, epoch: int) -> Iterator[Entry]:
+        """It draws from the generators just as `iter(loader)` does, since the order follows from that."""
+        loader = self._setting.loader
+        for part in (loader.dataset, *self._samplers.parts):
+            tell_epoch(part, epoch)
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        batches = iter(sampler)
+        if not (epoch and loader.persistent_workers):
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+            batches = iter(sampler) if loader.num_workers else batches
+        item = -1
+        for item, indices in enumerate(batches):
+            # A copy, since a sampler may fill one list again and again.
+            yield Entry(item, copy.copy(indices), None if item % MARK_EVERY else Mark(item, digest_of(indices)))
+        yield Entry(item + 1, is_end=True)

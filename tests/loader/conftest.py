@@ -1,0 +1,3 @@
+from tests.replica.conftest import run, settings
+
+__all__ = ["run", "settings"]

@@ -1,0 +1,185 @@
+"""Real replicas on the script's own loader, against that script in one plain process."""
+
+import dataclasses
+from collections import Counter
+
+import pytest
+
+from tests.harness import history
+from tests.loader.loop import Loop, plain, train
+from tests.support.waiting import wait_until
+
+
+class Job:
+    """It goes on for as long as a test's faults take, and is then given a last epoch."""
+
+    def __init__(self, run, lighthouse, directory):
+        self.run, self.lighthouse, self.directory = run, lighthouse, directory
+
+    def configure(self, **fields):
+        self.run.function, self.run.script = train, Loop(replica={"checkpoint_dir": self.directory}, **fields)
+
+    def start(self, name, **keywords):
+        if self.run.script.wrapper:
+            return self.run.start_ranks(name, 2)[-1]
+        return self.run.start(name, **keywords)
+
+    def launch(self, names="abc"):
+        members = [self.start(name) for name in names]
+        self.at_work(*members)
+        return members
+
+    def at_work(self, *members):
+        """Until just these train together, and each is dealt batches."""
+        self.run.together(*members, steps=2)
+        passes = [len(each.records("pass")) for each in members]
+        wait_until(lambda: all(len(m.records("pass")) > n for m, n in zip(members, passes, strict=True)), self.run.logs)
+
+    def kill(self, member, point="pass"):
+        """Returns the step in which it died."""
+        member.set_trap(point, "kill")
+        for rank in self.run.processes:
+            rank.harmed |= rank.name == member.name
+        member.exit_code()
+        return member.last("begin")["step"]
+
+    def finish(self, names="d"):
+        """Preempt the job, and resume it from disk. Returns its result."""
+        self.lighthouse.http.post(f"/v1/jobs/{self.run.job}/preempt", json={}).raise_for_status()
+        assert {each.exit_code() for each in self.run.processes if not each.harmed} == {0}, self.run.logs()
+        self.run.configure(epochs=max(each.last("pass").get("epoch", 0) for each in self.run.processes) + 2)
+        self.run.env["SEED"] = "99"
+        resumed = [self.start(name) for name in names]
+        assert {each.exit_code() for each in resumed} == {0}, self.run.logs()
+        return next(each.last("result") for each in resumed if each.last("result"))
+
+    def assert_plain_result(self, names="d"):
+        assert_same(self.finish(names), plain(self.run.script))
+
+
+def assert_same(result, expected):
+    assert result["weights"] == pytest.approx(expected["weights"], abs=1e-5)
+    assert result["losses"] == pytest.approx(expected["losses"], abs=1e-5)
+
+
+@pytest.fixture
+def elastic(run, lighthouse, tmp_path):
+    return Job(run, lighthouse, tmp_path / "saves")
+
+
+def passes_in(step, *members):
+    records = (record for each in members for record in each.records("pass") if record["step"] == step)
+    return Counter(tuple(record["batch"]) for record in records)
+
+
+def attempts_at(step, member):
+    return sum(record["step"] == step for record in member.records("begin"))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"loader": "workers"},
+        {"loader": "grouped", "weighted": True, "width": 64},  # Wide enough for a rolling heal.
+        {"loader": "own state", "penalty": True},
+        {"loader": "iterable", "options": {"warm_up_steps": 1}},
+        {"loader": "iterable, workers", "width": 64},
+        {"wrapper": "ddp", "batches_per_step": 9},
+        {"wrapper": "fsdp", "batches_per_step": 9, "loader": "iterable", "weighted": True},
+    ],
+    ids=str,
+)
+def test_members_go_3_2_3_redo_a_step_and_resume_with_the_plain_scripts_result(elastic, fields):
+    elastic.configure(**fields)
+    a, b, c = elastic.launch()
+    elastic.kill(b)
+    elastic.at_work(a, c)
+    c.set_trap("commit", "discard")
+    c.await_trap()
+    elastic.run.env["SEED"] = "7"
+    elastic.at_work(a, elastic.start("b"), c)
+    elastic.assert_plain_result("de")
+
+
+def test_dropout_and_augmentation_are_those_of_a_calm_job_of_one(elastic, lighthouse, job):
+    elastic.configure(loader="augmented", dropout=0.3)
+    a, b, c = elastic.launch()
+    elastic.kill(a)
+    elastic.at_work(b, c, elastic.start("a"))
+    result = elastic.finish("de")
+
+    def alone(seed):
+        loop = dataclasses.replace(elastic.run.script, seed=seed, replica={}, pass_s=0)
+        process = elastic.run.start("z", train, loop, env={"LIGHTHOUSE_JOB": f"{job}-{seed}", "SEED": ""})
+        assert process.exit_code() == 0, process.log()
+        elastic.run.processes.remove(process)
+        draws = [sample % 1 for record in process.records("pass") for sample in record["batch"]]
+        process.journal_path.unlink()
+        return process._records[-1], draws
+
+    calm, draws = alone(0)
+    assert_same(result, calm)
+    assert len(set(draws)) == len(draws), "each batch has numbers of its own"
+    assert not set(draws) & set(alone(1)[1]), "they follow the script's seed"
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "iterable, even"])
+def test_a_death_costs_only_the_dead_members_batches(elastic, loader):
+    elastic.configure(loader=loader, batches_per_step=12)
+    a, b, c, d = elastic.launch("abcd")
+    step = elastic.kill(b)
+    elastic.at_work(a, c, d)
+
+    passes = passes_in(step, a, c, d)
+    assert set(passes.values()) == {1} and passes.keys() >= passes_in(step, b).keys()
+    assert [attempts_at(step, each) for each in (a, c, d)] == [1, 1, 1]
+    elastic.assert_plain_result()
+
+
+@pytest.mark.parametrize("logs_loss", [False, True])
+def test_after_the_sum_a_death_costs_the_step_only_if_it_takes_shared_numbers_with_it(elastic, logs_loss):
+    elastic.configure(logs_loss=logs_loss)
+    a, b, c = elastic.launch()
+    b.set_trap("commit", "hang")
+    b.await_trap()
+    step = b.last("begin")["step"]
+    wait_until(lambda: all(each.last("offer")["state"][1] == step for each in (a, c)), elastic.run.logs)
+    b.kill()
+    elastic.at_work(a, c)
+    assert attempts_at(step, a) == 1 + logs_loss
+    elastic.assert_plain_result()
+
+
+def test_a_step_with_an_evaluation_that_is_split_by_rank_is_done_again_whole(elastic):
+    elastic.configure(evaluates=True)
+    a, b, c = elastic.launch()
+    step = elastic.kill(b)
+    elastic.at_work(a, c)
+    assert attempts_at(step, a) == 2
+    elastic.assert_plain_result()
+
+
+@pytest.mark.parametrize("salvage", [True, False])
+def test_the_others_run_the_batches_of_a_member_that_breaks_off_or_raises(elastic, salvage):
+    elastic.configure(options={"salvage": salvage})
+    a, b, c = elastic.launch()
+    for leaver, action, others in ((c, "break", (a, b)), (a, "raise", (b,))):
+        leaver.set_trap("pass", action)
+        assert leaver.exit_code() == (action == "raise")
+        elastic.at_work(*others)
+    assert not list(elastic.directory.glob("step-*")), "nobody saves while another member holds the state"
+    elastic.assert_plain_result()
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "iterable, drop_last"])
+def test_without_batches_per_step_each_member_gets_a_batch_and_a_lost_one_comes_next(elastic, loader):
+    elastic.configure(loader=loader, batches_per_step=None)
+    a, b, c = elastic.launch()
+    step = elastic.kill(b)
+    elastic.at_work(a, c, elastic.start("b"))
+    elastic.finish()
+    assert attempts_at(step, a) == 1 or not passes_in(step, a, c)
+    assert max(each.total() for each in (passes_in(at, *elastic.run.processes) for at in range(step))) == 3
+    size = 103 if loader == "shuffled" else 100
+    epochs = history.samples_by_epoch(elastic.run.records()).values()
+    assert [(len(each), len(set(each))) for each in epochs] == [(size, size)] * elastic.run.script.epochs
