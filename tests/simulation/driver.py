@@ -372,7 +372,7 @@ class Rank:
 
     def cast(self, kind, vote, work):
         self.ballot = (vote, news := self.news())
-        work, note = (work, self.data and self.data._note()) if vote.present else (None, None)
+        work, note = (work, self.data and self.data._note(stays=not vote.leaving)) if vote.present else (None, None)
         self.seat.launch(kind, Share(cast(vote, news, leader=self.index == 0), work, note))
 
     def apply_sums(self):

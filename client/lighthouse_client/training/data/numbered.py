@@ -6,6 +6,7 @@ leave the ledger. The rest stay at its front, so a lost member's numbers come ne
 Under DiLoCo the ledger moves only with a sync. Between syncs, all members deal from a copy that runs ahead.
 """
 
+import itertools
 from abc import abstractmethod
 from typing import Any
 
@@ -29,8 +30,8 @@ class NumberedSource(DataSource):
         # The rest is for DiLoCo, where members take further steps while the notes of a sync travel.
         self._own = list(own)  # This member's numbers that are in no sync yet.
         self._own_since_note: list[Run] = []
-        self._dealt_since_note: list[Run] = []
-        self._furthest_step = 0
+        self._dealt: dict[int, Runs] = {}  # To all members, by the script's step.
+        self._noted_steps = (0, 0)  # The first and the last at which the members that stay wrote their latest notes.
 
     @property
     def epoch(self) -> int:
@@ -58,15 +59,15 @@ class NumberedSource(DataSource):
     def _after_step(self, ledger: Ledger, members: int) -> Ledger:
         return ledger.without(self._step(ledger, members), self._lengths)
 
-    def _after_local_step(self, members: int) -> None:
+    def _deal_local_step(self, step: int, members: int) -> None:
+        self._dealt[step] = self._step(self._ahead, members)
         self._ahead = self._after_step(self._ahead, members)
 
     def _advance(self, reports: Reports | None) -> None:
         if reports is None:
             self._own += self._hand
             self._own_since_note += self._hand
-            self._dealt_since_note += self._step(self._ahead, members := self._replica.world_size)
-            self._after_local_step(members)
+            self._deal_local_step(self._replica.step - 1, self._replica.world_size)
         else:
             whole = self._heard is None or self._completes_steps
             self._settle(self._step(self._ledger, len(reports)) if whole else self._heard or ())
@@ -77,25 +78,29 @@ class NumberedSource(DataSource):
 
     def _share(self, reports: Reports) -> None:
         self._settle(self._heard or ())
-        self._ahead = self._ledger.without(self._dealt_since_note, self._lengths)
+        self._dealt = {step: runs for step, runs in self._dealt.items() if step >= self._noted_steps[0]}
+        self._ahead = self._ledger.without(itertools.chain(*self._dealt.values()), self._lengths)
         self._own, self._heard = list(self._own_since_note), None
 
     def _exhausted(self) -> bool:
         at_the_end = self._epochs is not None and self.epoch >= self._epochs
-        return at_the_end and self._replica.step >= self._furthest_step
+        return at_the_end and self._replica.step >= self._noted_steps[1]
 
     def _has_news(self) -> bool:
         return bool(self._found)
 
-    def _note(self) -> dict[str, Any]:
-        self._own_since_note, self._dealt_since_note = [], []
+    def _note(self, *, stays: bool = True) -> dict[str, Any]:
+        self._own_since_note = []
         lengths = [[*key, length] for key, length in (self._lengths.known | self._found).items()]
         taken = joined(self._own if self._replica.local_steps else self._hand)
-        return {"taken": taken, "lengths": lengths, "step": self._replica.step}
+        return {"taken": taken, "lengths": lengths, "step": self._replica.step if stays else None}
 
     def _hear(self, notes: Notes) -> None:
         given = [note for note in notes if note is not None]
         self._heard = joined(Run(*run) for note in given for run in note["taken"])
+        if self._replica.local_steps:
+            steps = [note["step"] for note in given if note["step"] is not None] or [self._replica.step]
+            self._noted_steps = (min(steps), max(steps))
         for epoch, sequence, length in (each for note in given for each in note["lengths"]):
             self._learn(epoch, sequence, length)
 
@@ -103,10 +108,9 @@ class NumberedSource(DataSource):
         self._hear(notes)
         if self._replica.local_steps:
             # After a failure some members may be steps ahead of others. Each goes on from the place of its own step.
-            steps = [note["step"] for note in notes if note is not None]
-            self._ahead, self._furthest_step = self._ledger.without(self._heard or (), self._lengths), max(steps)
-            for _ in range(min(steps), self._replica.step):
-                self._after_local_step(len(notes))
+            self._ahead, self._dealt = self._ledger.without(self._heard or (), self._lengths), {}
+            for step in range(self._noted_steps[0], self._replica.step):
+                self._deal_local_step(step, len(notes))
         else:
             self._settle(())  # The lengths that it has just heard of may end the epoch.
         self._heard = None

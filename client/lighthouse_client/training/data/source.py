@@ -76,7 +76,8 @@ class DataSource(ABC):
     def _has_news(self) -> bool:
         return False
 
-    def _note(self) -> dict[str, Any]:
+    def _note(self, *, stays: bool = True) -> dict[str, Any]:
+        """A member that leaves with a sync of DiLoCo does no further step, and may be behind the others."""
         return {}
 
     def _hear(self, notes: Notes) -> None:  # noqa: B027

@@ -37,11 +37,11 @@ class Dealing:
     def begin_step(self) -> None:
         self.by_place, self._failure = False, None
 
-    def note(self, *, present: bool) -> Any:
+    def note(self, *, present: bool = True, stays: bool = True) -> Any:
         """Rank 0 speaks for the replica, so the other ranks have none."""
         if (source := self._context.source) is None:
             return None
-        note = [self._seating.group.rank, source._note() if present else None, self._failure]
+        note = [self._seating.group.rank, source._note(stays=stays) if present else None, self._failure]
         return note if self._context.ranks.rank == 0 else None
 
     def exchange(self, *, present: bool, new_quorum: bool = False) -> str | None:

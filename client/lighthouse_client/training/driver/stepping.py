@@ -168,7 +168,7 @@ class Stepping:
     def send(self, action: actions.Send) -> None:
         self._start_roll_call(action.row)
         votes, commits = self._votes(action.vote, action.rank, action.trainers), self._context.position.commits
-        votes = votes._replace(notes=self._dealing.note(present=True))
+        votes = votes._replace(notes=self._dealing.note(stays=not action.vote.leaving))
         self._outer_loop.send(self._seating.channel, action.fragment, votes, commits, gives_buffers=action.vote.first)
 
     def collect(self, action: actions.Collect) -> events.Event:

@@ -160,12 +160,12 @@ class ElasticLoader(NumberedSource):
         """What the script draws outside its passes must not depend on which batches this member has had."""
         seed_all(seed_for(self._replica.seed, self._replica.step, moment), with_gpu=True)
 
-    def _after_local_step(self, members: int) -> None:
+    def _deal_local_step(self, step: int, members: int) -> None:
         if self._is_indexed:  # Every member runs the sampler, so none has to wait for a sync to learn of its end.
-            self._follow_front(self._replica.rank)
+            self._sequence(0).move_front(self._front(0))
             self._look_ahead({0}, members)
             self._lengths.known |= self._found
-        super()._after_local_step(members)
+        super()._deal_local_step(step, members)
 
     def _advance(self, reports: Reports | None) -> None:
         super()._advance(reports)
@@ -182,8 +182,8 @@ class ElasticLoader(NumberedSource):
         moved = self._own_batches is not None and rank < len(reached) and reached[rank] != frozenset(self._reached())
         return super()._has_news() or self._owes_note or moved or self._marks.has_news()
 
-    def _note(self) -> dict[str, Any]:
-        return {**super()._note(), "reached": self._reached(), "marks": self._marks.note()}
+    def _note(self, *, stays: bool = True) -> dict[str, Any]:
+        return {**super()._note(stays=stays), "reached": self._reached(), "marks": self._marks.note()}
 
     def _hear(self, notes: Notes) -> None:
         self._owes_note = False
