@@ -1,16 +1,10 @@
-"""The three scripts whose saves are in checkpoints/. They use only what release 0.1.0 offers.
-
-To make the fixtures of a new format, run this file with that release's client, a lighthouse, and a directory:
-
-    python -m tests.released.checkpoint_scripts http://127.0.0.1:29510 tests/released/checkpoints/format-N
+"""The three scripts whose saves are in checkpoints/format-1. They use only what 92f46cb, which wrote those, offers.
 
 Each script trains for eight steps. The save of step 4 is kept, with what the script saw in the steps after it.
 """
 
 import json
 import os
-import shutil
-import sys
 import uuid
 from pathlib import Path
 
@@ -81,11 +75,3 @@ def run(url, kind, directory, *, seed, ranks=None):
         for process in processes:
             process.kill()
     return json.loads(Path(directory, "result.json").read_text())
-
-
-if __name__ == "__main__":
-    for kind in RANKS:
-        directory = Path(sys.argv[2], kind)
-        run(sys.argv[1], kind, directory, seed=0)
-        for later in directory.glob(f"step-{STEPS:09d}.*"):
-            shutil.rmtree(later)

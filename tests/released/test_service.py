@@ -1,4 +1,4 @@
-"""Today's service with what the first release stored in Redis, and with the calls that its client sent."""
+"""Today's service with what each release stored in Redis, and with the calls that the last one's client sent."""
 
 import contextlib
 import json
@@ -6,15 +6,23 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
+from lighthouse.api.torchft.members import Extras, extras_of
+from lighthouse.core.model.records import INITIAL, Ask
 from lighthouse.store import rows
-from lighthouse_client import LighthouseClient
+from lighthouse_client import LighthouseClient, RefusedError
+from lighthouse_client.protocol.trainer import VERSION
 from tests.support import fork
 from tests.support.replicas import together
 from tests.support.servers import LighthouseServer, RedisServer
 
 RECORDINGS = Path(__file__).with_name("service")
-STORED = json.loads((RECORDINGS / "redis.json").read_text())
+STORED = {name: json.loads((RECORDINGS / f"redis-{name}.json").read_text()) for name in ("92f46cb", "f2a00fd")}
+FIRST_KINDS = {"meta", "replica", "beat", "ask", "quorum", "event", "sample"}
 CALLS = [json.loads(line) for line in (RECORDINGS / "calls.jsonl").read_text().splitlines()]
+FIRST_REQUEST = next(entry for entry in CALLS if entry.get("path", "").endswith("/quorum"))
+NEXT_PROTOCOL = json.loads(FIRST_REQUEST["body"])["protocol"] + 1
 MIXED = "trainers of different releases cannot share a job"
 
 
@@ -28,41 +36,68 @@ def missing(old, new, path=""):
     return [] if alike and new is not ... else [path]
 
 
-def test_every_stored_row_is_read_and_written_back_with_all_its_fields():
-    (stored,) = (value for key, value in STORED["keys"].items() if key.endswith(":rows"))
+@pytest.mark.parametrize(
+    ("release", "kinds"), [("92f46cb", FIRST_KINDS), ("f2a00fd", FIRST_KINDS | {"stacks", "mark", "receipt"})]
+)
+def test_every_stored_row_is_read_and_written_back_with_all_its_fields(release, kinds):
+    (stored,) = (value for key, value in STORED[release]["keys"].items() if key.endswith(":rows"))
     records = rows.decode("".join(f"{key}\t{value}\n" for key, value in stored.items()).encode())
-    assert {kind for kind, _ in records} == {"meta", "replica", "beat", "ask", "quorum", "event", "sample"}
+    assert {kind for kind, _ in records} == kinds
     written = {key.decode(): json.loads(value) for key, value in rows.split(rows.encode(records))}
     assert written == {key: json.loads(value) for key, value in stored.items()}
 
 
-def test_a_stored_job_is_shown_as_it_was_and_trains_on(tmp_path):
-    job, then = STORED["job"], STORED["shown"]
-    with RedisServer(tmp_path) as redis, redis.client() as keys:
-        for key, value in STORED["keys"].items():
+def test_a_torchft_member_that_was_stored_without_further_fields_is_read():
+    assert extras_of(Ask("a", INITIAL, data='["http://a:1",8]\n{}')) == Extras("http://a:1", 8, "{}")
+
+
+@contextlib.contextmanager
+def serving(stored, directory):
+    with RedisServer(directory) as redis, redis.client() as keys:
+        for key, value in stored["keys"].items():
             keys.hset(key, mapping=value) if isinstance(value, dict) else keys.rpush(key, *value)
-        with LighthouseServer(tmp_path, redis_url=redis.url) as server:
-            status, url = server.status(job), f"/v1/jobs/{job}"
-            for name in ("quorum_id", "quorum_size", "broken", "max_step", "totals"):
-                assert status[name] == then[""][name]
-            assert status["settings"].items() >= then[""]["settings"].items()
-            assert server.events(job) == then["/events"]["events"]
-            points = server.http.get(f"{url}/steps").json()["steps"]
-            old_points = [{**point, "loss": None} for point in then["/steps"]["steps"]]
-            assert any(point in points for point in old_points)  # A new one may have taken a slot.
-            orders = {each["replica_id"]: each["order"] for each in status["replicas"] if each["role"] != "left"}
-            assert orders == {"a": None, "c": "preempt", "spare": None}
+        with LighthouseServer(directory, redis_url=redis.url) as server:
+            yield server
 
-            def post(route, name, incarnation, **body):
-                return server.http.post(f"{url}/{route}", json={"replica_id": name, "incarnation": incarnation, **body})
 
-            assert post("heartbeat", "spare", "old", step=0).json()["code"] == "superseded"
-            assert MIXED in post("quorum", "d", "d", step=0, group_size=2, protocol=2).json()["detail"]
-            state = {"step": 43, "committed_quorum_id": status["quorum_id"], "group_size": 2}
-            answers = together(*(lambda name=name: post("quorum", name, name, **state).json() for name in "ac"))
+@pytest.mark.parametrize(("release", "protocol"), [("92f46cb", 1), ("f2a00fd", 2)])
+def test_a_stored_job_is_shown_as_it_was_and_trains_on(tmp_path, release, protocol):
+    job, then = STORED[release]["job"], STORED[release]["shown"]
+    with serving(STORED[release], tmp_path) as server:
+        status, url = server.status(job), f"/v1/jobs/{job}"
+        for name in ("quorum_id", "quorum_size", "broken", "max_step", "totals"):
+            assert status[name] == then[""][name]
+        assert status["settings"].items() >= then[""]["settings"].items()
+        assert server.events(job) == then["/events"]["events"]
+        points = server.http.get(f"{url}/steps").json()["steps"]
+        old_points = [{"loss": None, **point} for point in then["/steps"]["steps"]]
+        assert any(point in points for point in old_points)  # A new one may have taken a slot.
+        orders = {each["replica_id"]: each["order"] for each in status["replicas"] if each["role"] != "left"}
+        assert orders == {"a": None, "c": "preempt", "spare": None}
+
+        def post(route, name, incarnation, **body):
+            return server.http.post(f"{url}/{route}", json={"replica_id": name, "incarnation": incarnation, **body})
+
+        assert post("heartbeat", "spare", "old", step=0).json()["code"] == "superseded"
+        assert MIXED in post("quorum", "d", "d", step=0, group_size=2, protocol=protocol + 1).json()["detail"]
+        state = {"step": 43, "committed_quorum_id": status["quorum_id"], "group_size": 2, "protocol": protocol}
+        for name in "ac":  # No rank is missing any more.
+            post("heartbeat", name, name, step=43, committed_quorum_id=status["quorum_id"]).raise_for_status()
+        answers = together(*(lambda name=name: post("quorum", name, name, **state).json() for name in "ac"))
     assert {(each["quorum_id"], each["max_step"], each["heal"]) for each in answers} == {
         (status["quorum_id"], 43, False)
     }
+
+
+def test_a_stored_job_keeps_its_replicas_reports_and_its_orders_keys(tmp_path):
+    stored = STORED["f2a00fd"]
+    with serving(stored, tmp_path) as server:
+        again = server.http.post(f"/v1/jobs/{stored['job']}/reset", headers={"Idempotency-Key": "the reset"})
+        status = server.status(stored["job"])
+    assert (again.status_code, status["max_step"], status["script_step"]) == (200, 42, 127)
+    assert (status["saved"]["step"], status["last_incidents"]["bad_batch"]["replica_id"]) == (120, "a")
+    assert status["straggler"] == stored["shown"][""]["straggler"] == {"replica_id": "c", "ratio": 3}
+    assert [group["text"] for group in status["stacks"]] == ["train.py:7 in main"]
 
 
 class Replay(contextlib.ExitStack):
@@ -113,6 +148,26 @@ def test_the_released_clients_calls_are_understood_and_get_the_same_quorums(ligh
     assert {"preemption", "left", "reset"} <= {event["kind"] for event in lighthouse.events(f"others{job}")}
 
 
+def test_a_later_trainer_that_joins_released_ones_is_told_so(lighthouse, job):
+    seated = [index for index, entry in enumerate(CALLS) if "ranks" in (entry.get("answer") or ())][1] + 1
+    with Replay(lighthouse, job) as replay:
+        replay.play(CALLS[:seated])
+        with LighthouseClient(lighthouse.url, f"trainers{job}", "new") as client:
+            with pytest.raises(RefusedError, match=MIXED):
+                client.quorum(0, protocol=NEXT_PROTOCOL)
+        replay.play(CALLS[seated:])
+    assert lighthouse.status(f"trainers{job}")["finished_step"] == 8
+
+
+def test_a_released_trainer_that_joins_later_ones_is_told_so(lighthouse, job):
+    with Replay(lighthouse, job) as replay, LighthouseClient(lighthouse.url, f"trainers{job}", "new") as client:
+        client.configure(heartbeat_timeout_s=600)
+        client.quorum(0, protocol=NEXT_PROTOCOL)
+        response = replay.send(FIRST_REQUEST)
+    # The released client raises RefusedError with the detail on a 409. It would retry a 5xx for ever.
+    assert response.status_code == 409 and MIXED in response.json()["detail"]
+
+
 def train(url, job):
     import torch
 
@@ -123,23 +178,11 @@ def train(url, job):
         next(replica.steps())
 
 
-def test_a_new_trainer_that_joins_released_ones_is_told_so(lighthouse, job, tmp_path):
-    seated = [index for index, entry in enumerate(CALLS) if "ranks" in (entry.get("answer") or ())][1] + 1
-    with Replay(lighthouse, job) as replay:
-        replay.play(CALLS[:seated])
-        trainer = fork.start(train, lighthouse.url, f"trainers{job}", log=(log := tmp_path / "log"))
-        replay.callback(trainer.kill)
-        trainer.join(120)
-        assert trainer.exitcode == 1 and MIXED in log.read_text(), log.read_text()
-        replay.play(CALLS[seated:])
-    assert lighthouse.status(f"trainers{job}")["finished_step"] == 8
-
-
-def test_a_released_trainer_that_joins_new_ones_is_told_so(lighthouse, job):
-    first_request = next(entry for entry in CALLS if entry.get("path", "").endswith("/quorum"))
-    with Replay(lighthouse, job) as replay, LighthouseClient(lighthouse.url, f"trainers{job}", "new") as client:
+def test_a_replica_that_meets_another_protocol_ends_with_the_refusal(lighthouse, job, tmp_path):
+    with LighthouseClient(lighthouse.url, job, "other") as client:
         client.configure(heartbeat_timeout_s=600)
-        client.quorum(0, protocol=2)
-        response = replay.send(first_request)
-    # The released client raises RefusedError with the detail on a 409. It would retry a 5xx for ever.
-    assert response.status_code == 409 and MIXED in response.json()["detail"]
+        client.quorum(0, protocol=VERSION + 1)
+        trainer = fork.start(train, lighthouse.url, job, log=(log := tmp_path / "log"))
+        trainer.join(120)
+        trainer.kill()
+    assert trainer.exitcode == 1 and MIXED in log.read_text(), log.read_text()
