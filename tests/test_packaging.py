@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.deploy.shipped import ROOT
 from tests.harness.run import EXAMPLES
@@ -78,3 +80,10 @@ def test_an_install_runs_the_main_job(tmp_path, shared_redis, job, requirements)
                 each.wait()
     (ending,) = {output.splitlines()[-1] for output in outputs}
     assert ending.startswith("finished at step 60, digest") and "healed to step" in outputs[-1]
+
+
+def test_the_packages_and_the_chart_have_the_changelogs_version():
+    projects = [tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in (ROOT, ROOT / "client")]
+    chart = yaml.safe_load((ROOT / "deploy/helm/lighthouse/Chart.yaml").read_text())
+    newest = re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert {*(project["version"] for project in projects), chart["version"], chart["appVersion"]} == {newest}
