@@ -5,7 +5,7 @@ import inspect
 import re
 
 from tests.deploy.shipped import ROOT
-from tests.released.surface import exports, members
+from tests.manual.exports import exports, members
 
 EXPORTS = {path.rpartition(".")[2]: value for path, value in exports()}
 ERRORS = [name for name in EXPORTS if name.endswith("Error")]
