@@ -3,7 +3,6 @@
 import json
 import logging
 import random
-import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -20,7 +19,6 @@ from lighthouse_client.errors import (
     SupersededError,
     UnavailableError,
 )
-from lighthouse_client.messages import FIELD_NAMES
 from lighthouse_client.net import forks
 
 logger = logging.getLogger("lighthouse_client")
@@ -53,10 +51,6 @@ def pause_s(failures: int, longest_s: float = _LONGEST_PAUSE_S) -> float:
 
 
 def refusal(problem: dict[str, Any], status: int) -> RefusedError:
-    unknown = re.findall(r"([\w.]+): is not a field of this call", problem["detail"])
-    if newer := sorted(FIELD_NAMES.intersection(unknown)):
-        detail = f"the lighthouse is older than this client, and does not know {', '.join(newer)}"
-        return RefusedError(f"{detail}: upgrade the lighthouse first, then the trainers", "old_lighthouse", status)
     return _ERRORS.get(problem["code"], RefusedError)(problem["detail"], problem["code"], status)
 
 

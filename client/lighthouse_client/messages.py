@@ -99,12 +99,6 @@ class LeaveFields(OperatorFields, total=False):
     committed_quorum_id: int | None
 
 
-# A lighthouse that does not know one of these is older than this client. Any other unknown field is misspelt.
-FIELD_NAMES = frozenset(
-    name for call in (JobSettings, Report, QuorumFields, LeaveFields) for name in call.__annotations__
-) | {"totals.salvaged_steps", "totals.waiting_s"}
-
-
 def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
     """Only the fields that this release knows, since a later service may send more."""
     return {field.name: values[field.name] for field in fields(cls)}

@@ -76,7 +76,7 @@ def events(remote: Remote, job: str, as_json: bool, follow: bool, interval_s: fl
 @_as_json
 def stacks(remote: Remote, job: str, as_json: bool) -> None:
     """Show where a job's stuck replicas stand, with equal stacks grouped and the odd ones first."""
-    groups = remote.call("GET", job, "?limit=0").get("stacks", [])
+    groups = remote.call("GET", job, "?limit=0")["stacks"]
     for group in groups:
         click.echo(json.dumps(group) if as_json else _stack_view(group))
     if not groups and not as_json:
@@ -114,14 +114,14 @@ def _job_list(answer: dict[str, Any]) -> str:
         (job["job"], job["reason"]["code"], _step(job, "max_step"), job["quorum_size"], job["reason"]["detail"])
         for job in answer["jobs"]
     ]
-    rows += [(each["job"], "damaged", "", "", each["detail"]) for each in answer.get("damaged", ())]
+    rows += [(each["job"], "damaged", "", "", each["detail"]) for each in answer["damaged"]]
     return table(("JOB", "STATE", "STEP", "MEMBERS", "WHY"), rows) if rows else "There are no jobs."
 
 
 def _job_view(job: dict[str, Any]) -> str:
     roles = ", ".join(f"{count} {role}" for role, count in job["roles"].items() if count) or "none"
     quorum = f"{job['quorum_id']} with {job['quorum_size']} members{', broken' if job['broken'] else ''}"
-    stalled, saved = job["stalled_s"] >= 5, job.get("saved")
+    stalled, saved = job["stalled_s"] >= 5, job["saved"]
     head = [
         f"Job       {job['job']}",
         f"State     {job['reason']['code']}: {job['reason']['detail']}",
@@ -139,13 +139,13 @@ def _job_view(job: dict[str, Any]) -> str:
         lines += ["", table(("REPLICA", "ROLE", "STEP", "LAG", "HEARTBEAT", "NOTE"), rows)]
     if unlisted := sum(job["roles"].values()) - len(rows):
         lines.append(f"... and {unlisted} more; see --limit")
-    if any(not group["past"] for group in job.get("stacks", ())):
+    if any(not group["past"] for group in job["stacks"]):
         lines += ["", printable(f"Some replicas are stuck: see `lighthouse stacks {shlex.quote(job['job'])}`")]
     return "\n".join(lines)
 
 
 def _step(holder: dict[str, Any], field: str = "step") -> str:
-    script_step = holder.get("script_step")
+    script_step = holder["script_step"]
     step = script_step or 0 if holder.get("role") == "observer" else holder[field]
     return step_text(step, script_step).removeprefix("step ")
 
@@ -160,8 +160,8 @@ def _note(replica: dict[str, Any]) -> str:
     notes = [
         replica["healing_from"] and f"healing from {replica['healing_from']}",
         replica["cause"],
-        replica.get("slow_ratio") and f"straggler: computes {replica['slow_ratio']:.1f} times as long",
-        replica.get("set_aside") and f"set aside: {replica['set_aside']}",
+        replica["slow_ratio"] and f"straggler: computes {replica['slow_ratio']:.1f} times as long",
+        replica["set_aside"] and f"set aside: {replica['set_aside']}",
         replica["blocked_s"] >= 1 and f"waiting {replica['blocked_s']:.0f} s for peers",
         replica["order"] and f"told to {replica['order']}",
     ]

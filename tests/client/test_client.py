@@ -156,17 +156,7 @@ def test_an_interval_that_cannot_keep_a_replica_alive_is_refused_with_both_value
             Heartbeats(client, dict, interval_s=4).start()
 
 
-def test_a_lighthouse_that_lacks_one_of_our_fields_is_called_old_but_a_misspelt_field_is_not(lighthouse, job):
+def test_a_field_that_the_lighthouse_does_not_know_is_named(lighthouse, job):
     with LighthouseClient(lighthouse.url, job) as client, pytest.raises(RefusedError, match="protocl") as refusal:
         client.quorum(0, protocl=2)
     assert refusal.value.code == "invalid_request"
-
-    answer = {
-        "code": "invalid_request",
-        "detail": "protocol: is not a field of this call",
-    }  # As release 0.1.0 gives it.
-    transport = httpx.MockTransport(lambda request: httpx.Response(422, json=answer))
-    with LighthouseClient(job=job, transport=transport) as client:
-        with pytest.raises(RefusedError, match="does not know protocol: upgrade the lighthouse first") as refusal:
-            client.quorum(0, protocol=2)
-    assert refusal.value.code == "old_lighthouse"

@@ -71,10 +71,10 @@ def test_a_held_call_gets_no_seat_until_its_frozen_rank_is_back():
     assert story.members == ["a", "b"]
 
 
-@pytest.mark.parametrize("case", ["timeout set", "needed", "released client", "long steps", "one still works"])
+@pytest.mark.parametrize("case", ["timeout set", "needed", "no pace reported", "long steps", "one still works"])
 def test_otherwise_silence_gets_the_whole_heartbeat_timeout(case):
     story = training(**{"timeout set": {"heartbeat_timeout_s": 5.0}, "needed": {"min_replicas": 3}}.get(case, {}))
-    story.beat("b", 20, **({} if case == "released client" else paced()))
+    story.beat("b", 20, **({} if case == "no pace reported" else paced()))
     if case == "one still works":
         assert stall(story, 9, "a", lambda _: story.beat("c", 20, **paced())) >= 5
     else:

@@ -125,7 +125,7 @@ def test_the_client_sends_one_key_with_every_try_of_an_order(lighthouse, job):
 
 
 def test_an_instance_that_thaws_carries_out_no_order_that_lay_in_its_sockets(tmp_path, lighthouse, shared_redis, job):
-    """These orders have no key, as those of curl and of older clients."""
+    """These orders have no key, as those of curl."""
     with contextlib.ExitStack() as stack:
         frozen = stack.enter_context(LighthouseServer(tmp_path, redis_url=shared_redis.url))
         frozen.http.put(f"/v1/jobs/{job}", json={"heartbeat_timeout_s": 600}).raise_for_status()

@@ -53,8 +53,7 @@ def extras_of(member: Ask) -> Extras:
 
 
 def _pack(extras: Extras) -> str:
-    # Without unknown fields it has two items, which instances of the first release can read too.
-    head = (extras.address, extras.world_size, *filter(None, [extras.unknown]))
+    head = _Head(extras.address, extras.world_size, extras.unknown)
     return f"{msgspec.json.encode(head).decode()}\n{extras.data}"
 
 
