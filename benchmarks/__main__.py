@@ -17,6 +17,7 @@ NAMES = (
     "failover",
     "memory",
     "steps",
+    "streams",
     "stalls",
     "diagnosis",
     "recovery",
