@@ -45,6 +45,7 @@ class Position(NamedTuple):
     """The committed state of a stream."""
 
     hand_size: int
+    """A step begins with at least so many pieces in each hand, while there are any to deal."""
     epoch: int = 0
     commits: int = 0
     """In this epoch."""
@@ -64,16 +65,21 @@ class Position(NamedTuple):
 def deal(position: Position, members: int, readers: int, shards: int) -> Position:
     """Fill `readers` hands for each member. A hand keeps the piece that it is reading."""
     count = members * readers
-    hands = [list(hand) for hand in position.hands[:count]] + [[] for _ in range(len(position.hands), count)]
-    waiting = [*position.waiting, *itertools.chain(*position.hands[count:])]
+    if len(position.hands) == count and not position.waiting:
+        shortest = min(map(len, position.hands))
+        if shortest >= position.hand_size or (shortest and position.dealt == shards):
+            return position
+    hands, waiting, dealt = [list(hand) for hand in position.hands[:count]], list(position.waiting), position.dealt
     if len(position.hands) != count or not all(hands):  # The members have changed, or a reader is idle.
+        hands += [[] for _ in range(len(hands), count)]
+        waiting += itertools.chain(*position.hands[count:])
         for hand in hands:
             waiting += hand[1:]
             del hand[1:]
     waiting.sort(reverse=True)
-    dealt = position.dealt
-    in_turn = [hands[member * readers + reader] for reader in range(readers) for member in range(members)]
-    for size in range(min(map(len, hands)), position.hand_size):
+    in_turn = [hand for reader in range(readers) for hand in hands[reader::readers]]
+    # Filled beyond the need, so that with small shards most steps still have nothing to deal.
+    for size in range(min(map(len, hands)), position.hand_size * 3 // 2):
         if not waiting and dealt == shards:
             break
         for hand in in_turn:
@@ -82,8 +88,9 @@ def deal(position: Position, members: int, readers: int, shards: int) -> Positio
             elif len(hand) == size and dealt < shards:
                 hand.append(Piece(dealt))
                 dealt += 1
-    idle = [hands[first] for first in range(0, count, readers) if not any(hands[first : first + readers])]
-    _share_out(hands, idle, _MAX_STRIDE_PER_MEMBER * members)
+    if not all(hands):
+        idle = [hands[first] for first in range(0, count, readers) if not any(hands[first : first + readers])]
+        _share_out(hands, idle, _MAX_STRIDE_PER_MEMBER * members)
     return position._replace(dealt=dealt, hands=tuple(map(tuple, hands)), waiting=tuple(waiting))
 
 
@@ -114,7 +121,7 @@ def settle(position: Position, reports: Mapping[int, Sequence[int]], readers: in
             continue
         finished, start, sample, offset = reports[member][4 * reader : 4 * reader + 4]
         left = hand[finished:]
-        hands.append(left and (left[0]._replace(start=start, bookmark=Bookmark(sample, offset)), *left[1:]))
+        hands.append(left and (Piece(left[0].place, start, left[0].stride, Bookmark(sample, offset)), *left[1:]))
         ran_dry = ran_dry or finished >= position.hand_size
     # Between two syncs of DiLoCo a reader may get through many small shards. Then it needs more at a time.
     hand_size = min(position.hand_size * 2, shards) if ran_dry else position.hand_size

@@ -19,7 +19,8 @@ def shuffled(start: int, stop: int, size: int, seed: int, epoch: int) -> list[in
     # The network permutes a range that may be larger. Going on from a value outside ours comes back into it.
     while (outside := values >= size).any():
         values[outside] = _feistel(values[outside], keys, half_bits)
-    return [int(value) for value in values]
+    samples: list[int] = values.tolist()
+    return samples
 
 
 def _feistel(values: npt.NDArray[np.uint64], keys: npt.NDArray[np.uint64], half_bits: int) -> npt.NDArray[np.uint64]:
