@@ -1,8 +1,14 @@
 """Streams of real files, WebDataset tars and Hugging Face datasets, and the loaders that a stream replaces."""
 
+import bz2
 import gzip
+import io
 import json
+import lzma
 import random
+import re
+import tarfile
+import tracemalloc
 
 import pytest
 import torch
@@ -11,11 +17,25 @@ from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lighthouse_client.errors import ConfigurationError
-from lighthouse_client.training import ElasticStream
+from lighthouse_client.training import ElasticStream, StateError
+from lighthouse_client.training.data.deal import Bookmark
+from lighthouse_client.training.data.files import MAX_LINE_BYTES
 from lighthouse_client.training.data.loaders import check_state
+from lighthouse_client.training.data.shards import Shards
 from tests.data.consumers import FakeJob, FakeReplica, numbered, streams, suffer
 
 SHARDS = numbered(17, 3, 40, 9)
+ROWS = [{"cls": number, "text": f"row {number}"} for number in range(3)]
+COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
+
+
+@pytest.fixture
+def datasets(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path_factory.getbasetemp() / "hugging-face"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    import datasets
+
+    return datasets
 
 
 def write_tar(path, shard):
@@ -53,6 +73,34 @@ def read_all(shards, **arguments):
     return job.trained[0]
 
 
+def refusal(shards, state=None, **arguments):
+    """The text of the error that ends the epoch, and the samples that were trained on before it."""
+    with FakeJob(streams(shards, 4, epochs=1, shuffle=False, **arguments)) as job:
+        if state:
+            job.members[0].load_state_dict(state)
+        with pytest.raises(ConfigurationError) as caught:
+            job.finish()
+    return str(caught.value), job.trained[0]
+
+
+def state_after(shards, steps, **arguments):
+    job = FakeJob(streams(shards, 4, epochs=1, shuffle=False, **arguments))
+    for _ in range(steps):
+        job.step()
+    return job.members[0].state_dict()
+
+
+def finish_from(state, shards, **arguments):
+    job = FakeJob(streams(shards, 4, epochs=1, shuffle=False, **arguments))
+    job.members[0].load_state_dict(state)
+    job.finish()
+    return job.trained[0]
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
 @pytest.mark.parametrize("suffix", [".tar", ".tar.gz", ".jsonl", ".jsonl.gz"])
 def test_each_sample_of_files_comes_once(tmp_path, suffix):
     write_shards(tmp_path, suffix)
@@ -79,18 +127,295 @@ def test_a_resume_reads_nothing_before_its_position(tmp_path, suffix):
     assert job.step() == [list(range(30, 40))]
 
 
-def test_a_hugging_face_dataset_is_dealt_by_its_own_shards(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    import datasets
+@pytest.mark.parametrize("block", [1, 7])
+def test_each_bookmark_gives_the_rest_of_a_shard_that_is_read_in_several_runs(tmp_path, block):
+    rows = [{"cls": number, "text": "é" * 700 * (number % 9)} for number in range(40)]
+    (path := tmp_path / "long.jsonl").write_bytes(as_lines(rows).replace(b"\n", b"\n\n", 3))
+    shards = Shards(path, None, 5, block)
+    bookmarks, samples = zip(*shards.samples(0, 0, Bookmark()), strict=True)
+    assert sorted(samples, key=lambda row: row["cls"]) == rows
+    for number, bookmark in enumerate(bookmarks):
+        assert bookmark.sample == number - number % block
+        assert tuple(sample for _, sample in shards.samples(0, 0, bookmark)) == samples[bookmark.sample :]
 
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/**", "/**/*"])
+def test_notes_and_markers_in_a_folder_are_not_shards(tmp_path, pattern):
+    write_shards(tmp_path, ".jsonl")
+    for name in ("README.txt", "readme.md", "LICENSE", "_SUCCESS", ".part-00.jsonl.crc"):
+        (tmp_path / name).write_text("not data\n")
+    (tmp_path / "empty").mkdir()
+    assert classes(read_all(f"{tmp_path}{pattern}")) == list(range(69))
+    assert len(read_all(f"{tmp_path}{pattern}", read=lambda path: [path])) == 4
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/*.json*"])
+@pytest.mark.parametrize(
+    ("suffix", "name", "make", "cause"),
+    [
+        (".jsonl", "stats.json", lambda path: path.write_text('{"rows": 69}'), "of another kind"),
+        (".json", "stats.json", lambda path: path.write_text('{"rows": 69}'), "not one of the numbered files"),
+        (".jsonl", "part-04.jsonl", lambda path: path.symlink_to("gone"), "dead link"),
+        (".jsonl", "more.jsonl", lambda path: (path / "inner").mkdir(parents=True), "a folder"),
+    ],
+)
+def test_what_may_not_be_a_shard_is_refused_by_name_at_once(tmp_path, pattern, suffix, name, make, cause):
+    write_shards(tmp_path, suffix)
+    make(tmp_path / name)
+    with pytest.raises(ConfigurationError, match=f"takes in '{tmp_path / name}', .*{cause}"):
+        ElasticStream(FakeReplica(), f"{tmp_path}{pattern}", 1)
+
+
+@pytest.mark.parametrize(
+    "names", [["a.txt.bz2"], ["1984.txt", "emma.txt.gz"], ["a.tfrecord-00", "a.tfrecord-01"], ["0.h5", "1.h5", "b2.h5"]]
+)
+def test_files_of_one_kind_are_all_shards(tmp_path, names):
+    for name in names:
+        (tmp_path / name).touch()
+    assert read_all(tmp_path, read=lambda path: [path]) == [str(tmp_path / name) for name in names]
+
+
+def test_globs_and_braces_name_what_the_shell_would_and_a_real_name_is_taken_as_it_is(tmp_path):
+    names = ["a/08.txt", "a/09.txt", "a/10.txt", "b/c/d.txt", "b/e.jsonl", "{1..2}.txt", "{x,y}/f.txt", "{.txt"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+
+    def found(pattern):
+        return read_all(f"{tmp_path}/{pattern}", read=lambda path: [path.removeprefix(f"{tmp_path}/")])
+
+    assert found("a/{08..10}.txt") == names[:3]
+    assert found("{a,b}/**/*.txt") == names[:4]
+    assert found("b/**/*.{txt,jsonl}") == names[3:5]
+    assert [*found("{1..2}.txt"), *found("{x,y}/*.txt"), *found("{.txt")] == names[5:]
+    for pattern, message in [("a/{08..11}.txt", "no file matches .*a/11.txt"), ("a/{08.txt", "not in pairs")]:
+        with pytest.raises(ConfigurationError, match=message):
+            found(pattern)
+
+
+def test_a_job_that_took_a_readme_for_a_shard_is_told_how_to_go_on(tmp_path):
+    for name in ("README.txt", "a.txt", "b.txt"):
+        (tmp_path / name).write_text("".join(f"{name} {number}\n" for number in range(5)))
+    everything = sorted(tmp_path.iterdir())
+    state = state_after(everything, 2)
+    with pytest.raises(StateError, match=r"took .*README.txt for data. To go on, pass a sorted list"):
+        finish_from(state, tmp_path)
+    assert finish_from(state, everything) == read_all(tmp_path)[3:]
+
+
+def write_parquet(path):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.json", json.dumps(ROWS), "JSON array"),
+        ("a.jsonl", json.dumps(ROWS) + "\n\n", "only JSON value"),
+        ("a.json", json.dumps(ROWS, indent=2), "line 1 is not JSON"),
+        ("data.json", json.dumps({"data": ROWS}), "only JSON value"),
+        ("data.jsonl", json.dumps({"data": ROWS}), "only JSON value"),
+        ("data.json", json.dumps({"data": ROWS}, indent=2), "line 1 is not JSON"),
+        ("a.jsonl", as_lines(ROWS).decode().replace("\n", "\r"), "carriage return"),
+        ("a.txt", "row 0\rrow 1\rrow 2\r", "line 1 holds a carriage return"),
+        ("a.txt", "row 0\nrow 1\rrow 2\n", "line 2 holds a carriage return"),
+        ("a.csv", "cls,text\n0,row 0\n1,row 1\n2,row 2\n", "reads only"),
+        ("a.tsv", "cls\ttext\n0\trow 0\n1\trow 1\n2\trow 2\n", "reads only"),
+        ("a.parquet", write_parquet, "reads only"),
+    ],
+)
+def test_another_form_of_file_is_refused_with_a_call_that_reads_its_rows(tmp_path, datasets, name, content, cause):
+    path = tmp_path / name
+    content(path) if callable(content) else path.write_bytes(content.encode())
+    with pytest.raises(ConfigurationError, match=cause) as caught:
+        read_all(path)
+    call = re.search(r"datasets\.load_dataset\(.*streaming=True\)", str(caught.value))[0]
+    if path.stem == "data":
+        assert 'with field="data"' in str(caught.value)
+        call = call[:-1] + ', field="data")'
+    assert [row["text"] for row in read_all(eval(call, {"datasets": datasets}))] == ["row 0", "row 1", "row 2"]
+
+
+def test_a_compression_that_the_stream_cannot_undo_is_refused_with_the_call_for_its_content():
+    with pytest.raises(ConfigurationError, match=r"""load_dataset\("json", data_files='a.jsonl.zst'"""):
+        read_all(["a.jsonl.zst"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"messages": [{"role": "user"}]}',
+        "[1, 2]\n",
+        '["a"]\n["b"]\n',
+        '\ufeff1\r\n\r\n 2 \r\n\ufeff"a\u2028b"\n \t\n',
+        '1e400\n123456789012345678901234567890\n"\\ud800"\nnull\n',
+    ],
+)
+def test_json_lines_give_what_json_loads_gives(tmp_path, text):
+    (path := tmp_path / "a.jsonl").write_bytes(text.encode())
+    assert read_all(path) == [json.loads(line.lstrip("\ufeff")) for line in text.split("\n") if line.strip()]
+
+
+def test_a_line_may_be_as_long_as_the_limit_and_a_longer_one_is_not_read_whole(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes(b"a" * (MAX_LINE_BYTES - 1) + b"\nb")
+    assert list(map(len, read_all(path))) == [MAX_LINE_BYTES - 1, 1]
+    with open(path, "wb") as file:
+        file.write(b"short\n")
+        file.truncate(2**30)
+    tracemalloc.start()
+    try:
+        message, _ = refusal(path)
+        assert tracemalloc.get_traced_memory()[1] < 3 * MAX_LINE_BYTES
+    finally:
+        tracemalloc.stop()
+    assert re.match(r"cannot read .*a.txt: line 2 is longer than the limit of 64 MiB.*read=.*load_dataset", message)
+
+
+def test_a_function_that_cannot_seek_takes_over_from_a_position_with_offsets(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes(b"".join(b"%d\n" % number for number in range(20)) + b"a\rb\n")
+    rest = finish_from(state_after([path], 2), [path], read=lambda path: path.read_bytes().decode().split("\n")[:-1])
+    assert rest == [*map(str, range(8, 20)), "a\rb"]
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+@pytest.mark.parametrize("bad", [b'{"cls": ', b"1 2", b"1,\n2]", b'"\xff"', b"\0\0\0", b"[" * 10**5], ids=range(6))
+def test_a_damaged_line_is_reported_by_number_and_alike_wherever_reading_began(tmp_path, suffix, bad):
+    rows = [{"cls": number, "text": "x" * 1000} for number in range(101)]
+    data = b"\n" + as_lines(rows) + bad + b"\n" + as_lines(rows)
+    (path := tmp_path / f"a.jsonl{suffix}").write_bytes(gzip.compress(data) if suffix else data)
+    message, trained = refusal(path)
+    assert message.startswith(f"cannot read {path}: line 103 ")
+    assert trained == rows[:100]
+    assert refusal(path, state_after(path, 11)) == (message, rows[44:100])
+    assert refusal(path, state_after(path, 3), num_workers=1) == (message, rows[12:100])
+
+
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_damaged_compression_is_reported_alike_wherever_reading_began(tmp_path, suffix):
+    chance, compress = random.Random(0), COMPRESSORS[suffix]
+    first, second = (compress(as_lines(chance.randbytes(500).hex() for _ in range(100))) for _ in range(2))
+    (path := tmp_path / f"a.jsonl{suffix}").write_bytes(first + second)
+    assert len(read_all(path)) == 200
+    states = [None, state_after(path, 1), state_after(path, 7)]
+    for at in (0, 10, 14, *chance.sample(range(len(second) - 8), 3), None):
+        path.write_bytes(first + (second[:-20] if at is None else second[:at] + b"\xff" * 8 + second[at + 8 :]))
+        (message,) = {refusal(path, state)[0] for state in states}
+        line = re.match(f"cannot read {path}: its compressed data is damaged .* at line (\\d+) ", message)[1]
+        assert 100 < int(line) <= 201
+
+
+def test_damage_that_only_the_checksum_of_a_tar_shows_is_reported(tmp_path):
+    with tarfile.open(path := tmp_path / "a.tgz", "w:gz", compresslevel=0) as archive:
+        member = tarfile.TarInfo("0.jpg")
+        member.size = 6
+        archive.addfile(member, io.BytesIO(b"pixels"))
+    path.write_bytes(path.read_bytes().replace(b"pixels", b"pixies"))
+    assert re.match(r"cannot read .*a.tgz: its compressed data is damaged.*CRC", refusal(path)[0])
+
+
+def test_a_damaged_file_that_the_script_opens_is_named(tmp_path):
+    (path := tmp_path / "a.bin").write_bytes(gzip.compress(b"a\nb\n")[:-4])
+    assert re.match(r"cannot read .*a.bin: .* cut short, which shows at line 3", refusal(path, read=gzip.open)[0])
+
+
+@pytest.fixture
+def streamed(tmp_path, datasets):
     paths = write_shards(tmp_path, ".jsonl")
-    dataset = datasets.load_dataset("json", data_files=paths, split="train", streaming=True)
-    mapped = dataset.map(lambda rows: {"double": [2 * each for each in rows["cls"]]}, batched=True)
-    assert read_all(mapped) == list(mapped)
-    assert FakeJob(streams(mapped, 2, shuffle=False, collate_fn=classes), 3).step() == [[0, 1], [17, 18], [20, 21]]
-    check_each_sample_once(mapped, num_workers=2)
-    check_each_sample_once(mapped.shuffle(seed=1, buffer_size=8))
+    return lambda count=4: datasets.load_dataset("json", data_files=paths[:count], split="train", streaming=True)
+
+
+def packed(rows):
+    return {"cls": [sum(rows["cls"][at : at + 2]) for at in range(0, len(rows["cls"]), 2)]}
+
+
+def generated(shards):
+    yield from ({"cls": number} for shard in shards for number in shard)
+
+
+PIPELINES = {
+    "plain": (4, lambda hf, data: data()),
+    "map and filter": (4, lambda hf, data: data().map(lambda row: {"a": 1}).filter(lambda row: row["cls"] > 20)),
+    "columns": (4, lambda hf, data: data().rename_column("text", "a").select_columns("cls").with_format("numpy")),
+    "shuffle": (4, lambda hf, data: data().shuffle(seed=1, buffer_size=8)),
+    "concatenate": (7, lambda hf, data: hf.concatenate_datasets([data(), data(3)])),
+    "generator": (4, lambda hf, data: hf.IterableDataset.from_generator(generated, gen_kwargs={"shards": SHARDS})),
+    "skip": (1, lambda hf, data: data().skip(25)),
+    "take": (1, lambda hf, data: data().take(25).map(lambda row: {"a": 1})),
+    "shuffle and skip": (1, lambda hf, data: data().shuffle(seed=1, buffer_size=8).skip(25)),
+    "concatenate a skip": (1, lambda hf, data: hf.concatenate_datasets([data(), data(3).skip(25)])),
+    "interleave": (1, lambda hf, data: hf.interleave_datasets([data(), data(3)])),
+    "mix": (1, lambda hf, data: hf.interleave_datasets([data(), data(3)], [0.3, 0.7], seed=0)),
+    "pack": (1, lambda hf, data: data().map(packed, batched=True, remove_columns="text")),
+    "drop a batch": (1, lambda hf, data: data().map(dict, batched=True, batch_size=8, drop_last_batch=True)),
+    "batched filter": (1, lambda hf, data: data().filter(lambda rows: [n % 5 for n in rows["cls"]], batched=True)),
+    "indices": (1, lambda hf, data: data().filter(lambda row, index: index % 2 == 0, with_indices=True)),
+    "batch": (1, lambda hf, data: data().batch(5)),
+    "repeat": (1, lambda hf, data: data().repeat(2)),
+}
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_hugging_face_dataset_gives_the_rows_of_a_plain_loop(datasets, streamed, name):
+    shards, make = PIPELINES[name]
+    dataset = make(datasets, streamed)
+    rows = list(map(repr, dataset))
+    assert ElasticStream(FakeReplica(), dataset, 1).state_dict()["data"]["shards"] == shards
+    if shards == 1:
+        assert list(map(repr, read_all(dataset))) == rows
+    chance, workers = random.Random(1), 2 * (name in ("shuffle", "skip"))
+    with FakeJob(streams(dataset, 5, epochs=1, num_workers=workers), 2) as job:
+        while not job.members[0]._exhausted():
+            suffer(job, chance)
+    assert sorted(map(repr, job.trained[0])) == sorted(rows)
+
+
+def test_a_hugging_face_dataset_is_dealt_by_its_own_shards(streamed):
+    assert FakeJob(streams(streamed(), 2, shuffle=False, collate_fn=classes), 3).step() == [[0, 1], [17, 18], [20, 21]]
+    check_each_sample_once(streamed().shuffle(seed=1, buffer_size=8))
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_each_epoch_shuffles_a_hugging_face_dataset_anew_but_lets_in_no_held_out_row(streamed, num_workers):
+    def epochs(dataset):
+        with FakeJob(streams(dataset, 8, epochs=2, collate_fn=classes, num_workers=num_workers)) as job:
+            job.finish()
+        assert dataset.epoch == 0, "the script's dataset, whose epoch all workers share, is left alone"
+        return list(job.trained.values())
+
+    dataset = streamed().shuffle(seed=1, buffer_size=30).skip(25)
+    assert epochs(dataset) == [classes(dataset)] * 2
+    dataset = streamed().skip(25).shuffle(seed=1, buffer_size=30)
+    trained = epochs(dataset)
+    dataset.set_epoch(1)
+    assert trained[0] != trained[1] == classes(dataset)
+
+
+def test_an_evaluation_on_the_same_hugging_face_dataset_does_not_move_the_stream(streamed):
+    whole = streamed()
+    job = FakeJob(streams(whole.skip(5), 4, epochs=1, collate_fn=classes))
+    while not job.members[0]._exhausted():
+        job.step()
+        assert classes(whole.take(5)) == list(range(5))
+    assert job.trained[0] == list(range(5, 69))
+
+
+def test_a_job_that_dealt_a_skip_by_shards_is_told_how_to_go_on(streamed):
+    dataset = streamed().skip(8)
+    shards = [dataset.shard(4, n) for n in range(4)]
+    state = state_after(shards, 3)
+    assert state["data"] == {"shards": 4, "names": "e3b0c44298fc1c14", "seed": None, "shuffle_block": 1}
+    with pytest.raises(StateError, match=re.escape("pass [dataset.shard(4, n) for n in range(4)] as the shards")):
+        finish_from(state, dataset)
+    assert finish_from(state, shards) == [row for shard in shards for row in shard][12:]
+
+
+def test_one_nodes_part_of_a_hugging_face_dataset_is_refused(streamed):
+    from datasets.distributed import split_dataset_by_node
+
+    with pytest.raises(ConfigurationError, match="drop split_dataset_by_node"):
+        read_all(split_dataset_by_node(streamed(), rank=0, world_size=2))
 
 
 def test_text_is_read_as_people_save_it(tmp_path):
@@ -104,8 +429,8 @@ def test_text_is_read_as_people_save_it(tmp_path):
         (".tar", lambda data: data[: 512 * 9], "cut short|end of data"),
         (".tar", lambda data: data[: 512 * 7] + b"?" * 512 + data[512 * 8 :], "damaged"),
         (".tar.gz", lambda data: data[: len(data) // 2], "ended before"),
-        (".jsonl", lambda data: data[:-5], r"the line at byte \d+ is not JSON"),
-        (".json", lambda data: b"[1, 2]", "JSON array"),
+        (".jsonl", lambda data: data[:-5], "line 17 is not JSON"),
+        (".json", lambda data: data + b"[1, 2]\n", "line 18 .* JSON array"),
         (".jsonl", lambda data: data.decode().encode("utf-16"), "UTF-8"),
     ],
 )

@@ -13,6 +13,7 @@ import torch
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training import ElasticSampler, ElasticStream, StateError
 from lighthouse_client.training.data import readers
+from lighthouse_client.training.data.shuffle import shuffled
 from tests.data.consumers import FakeJob, FakeReplica, numbered, streams, suffer
 from tests.support.waiting import wait_until
 
@@ -220,6 +221,19 @@ def test_workers_load_ahead_and_end_with_the_replica(tmp_path):
     assert not any(map(psutil.pid_exists, pids))
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_worker_is_told_of_further_shards_while_it_reads_ahead(size):
+    with FakeJob(streams(numbered(*[size] * 90), 4, epochs=1, shuffle=False, num_workers=1)) as job:
+        steps = job.finish()
+    assert steps == [[list(range(90 * size))[at : at + 4]] for at in range(0, 90 * size, 4)]
+
+
+def test_the_order_of_many_shards_is_that_of_the_permutation():
+    job = FakeJob(streams(numbered(*[1] * 5000), 500, seed=3, epochs=1))
+    job.finish()
+    assert job.trained[0] == shuffled(0, 5000, 5000, 3, 0)
+
+
 def test_a_long_skip_to_a_saved_position_is_reported_as_progress(monkeypatch):
     job = FakeJob(streams([range(1000)], 10))
     for _ in range(20):
@@ -239,7 +253,7 @@ def test_an_error_in_a_shard_reaches_the_script_each_time_and_is_never_taken_for
 
     with FakeJob(streams(["shard"], 4, read=read, num_workers=num_workers)) as job:
         for _ in range(2):
-            with pytest.raises(OSError, match="the disk is gone"):
+            with pytest.raises(OSError, match="the disk is gone\nElasticStream was reading shard"):
                 job.step()
 
 

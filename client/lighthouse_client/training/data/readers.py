@@ -3,8 +3,10 @@
 import copy
 import functools
 import os
+import sys
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils import worker as torch_worker
 
+from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training.data.batches import micro_batches, portion
 from lighthouse_client.training.data.deal import Hand, Piece, untrained
 from lighthouse_client.training.data.shards import Shards, Window
@@ -43,172 +46,186 @@ class Part(NamedTuple):
     """See `Position.trained`. These samples are passed over."""
 
 
-@dataclass(frozen=True)
-class Order:
-    epoch: int
-    hand: Hand
-    part: Part
+class Order(NamedTuple):
+    """News for `_Loads`. A load is asked for with None if there is none, since a hand is slow to send to a worker."""
+
     restarts: int
-    """While this stays the same, a reader goes on from its last load, which is further on than `hand`."""
+    """While this stays the same, a reader goes on from its last load."""
+    epoch: int
+    part: Part
+    pieces: Hand
+    """After a restart the whole hand, and later what has been added to it."""
 
 
-@dataclass(frozen=True)
-class Load:
-    order: Order
-    """With `hand` cut down to the pieces that were looked at."""
+class Load(NamedTuple):
+    restarts: int
+    finished: int
+    """How many pieces it took the last of."""
     next_piece: Piece | None
-    """What is left of the last of those. None if the hand ran out."""
+    """What is left of the piece after those. None if the hand ran out."""
     total: int
-    count: int
+    own: int
     """The samples of all portions, and of this one."""
-
-    def answers(self, order: Order) -> bool:
-        looked_at = order.hand[: len(self.order.hand)] if self.next_piece else order.hand
-        return (self.order.epoch, self.order.part, self.order.hand) == (order.epoch, order.part, looked_at)
-
-    def rest_of(self, hand: Hand) -> Hand:
-        return (self.next_piece, *hand[len(self.order.hand) :]) if self.next_piece else ()
-
-
-class Delivery(NamedTuple):
-    """A tuple, since a DataLoader looks into those for tensors to pin."""
-
-    load: Load
     batches: list[tuple[Any, float]]
     """Each with its share of the load's mean loss."""
 
 
-class _Loads(Dataset[Delivery | None]):
+class Refusal(NamedTuple):
+    """A `ConfigurationError` on its way from a worker, where a DataLoader would add a traceback to its text."""
+
+    restarts: int
+    message: str
+
+
+class _Loads(Dataset[Load | Refusal | None]):
     """Gives one load after another. None means that it is still reading, and should be asked again."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._windows: dict[tuple[int, int], Window] = {}
-        self._run: tuple[int, int] | None = None
-        self._work: Iterator[Delivery | None] | None = None
-        self._piece: Piece | None = None
-        self._begun: set[tuple[int, int, int]] = set()
+        self._order = Order(0, 0, Part(), ())
+        self._hand: deque[Piece] = deque()
+        self._work: Iterator[Load | None] | None = None
 
-    def __getitem__(self, order: Order) -> Delivery | None:
-        if self._run != (order.epoch, order.restarts):
-            self._run, self._work, self._piece, self._begun = (order.epoch, order.restarts), None, None, set()
-        if self._work is None:
-            self._work = self._load(order)
+    def __getitem__(self, order: Order | None) -> Load | Refusal | None:
+        if order:
+            if order.restarts != self._order.restarts:
+                self._order, self._hand, self._work = order, deque(), None
+            self._hand += order.pieces
+        work, self._work = self._work or self._load(self._order), None
         deadline = time.monotonic() + PROGRESS_EVERY_S
         try:
-            while (delivery := next(self._work)) is None:
+            while (load := next(work)) is None:
                 if time.monotonic() > deadline:
-                    return None
-        except BaseException:
-            self._run, self._windows = None, {}  # A shard that has raised an error would now seem to have ended.
+                    self._work = work
+                    break
+        except BaseException as error:
+            self._hand, self._windows = deque(), {}  # A shard that has raised an error would now seem to have ended.
+            if type(error) is ConfigurationError:
+                return Refusal(self._order.restarts, str(error))
             raise
-        self._work = None
-        return delivery
+        return load
 
-    def _load(self, order: Order) -> Iterator[Delivery | None]:
-        """Yields None after each sample that it reads, and at last the delivery."""
-        self._begun &= {piece.identity for piece in order.hand}
-        hand = [piece for piece in order.hand if piece.identity not in self._begun]
-        looked_at: list[Piece] = []
+    def _load(self, order: Order) -> Iterator[Load | None]:
+        """Yields None each time that it has read on, and at last the load."""
+        recipe, hand, (place, places, trained) = self._recipe, self._hand, order.part
+        size, finished = recipe.load_size + len(trained), 0
         samples: list[Any] = []
-        left = None
-        for piece in [self._piece, *hand] if self._piece else hand:
-            looked_at.append(piece)
-            if left := (yield from self._read(order, piece, samples)):
-                break
-        self._piece = left
-        self._begun |= {piece.identity for piece in looked_at}
-        recipe, (place, places, trained) = self._recipe, order.part
-        samples = [samples[number] for number in untrained(len(samples), trained)]
-        own = samples[slice(*portion(len(samples), place, places))]
-        # Copies, since the windows may give the same samples again and a collate function may change them.
-        own = [copy.copy(sample) if isinstance(sample, dict | list) else sample for sample in own]
-        batches = [(recipe.collate(part), share) for part, share in micro_batches(own, recipe.batch_size, recipe.split)]
-        load = Load(Order(order.epoch, tuple(looked_at), order.part, order.restarts), left, len(samples), len(own))
-        yield Delivery(load, batches)
-
-    def _read(self, order: Order, piece: Piece, samples: list[Any]) -> Generator[None, None, Piece | None]:
-        """Fill `samples` from the piece, and return its rest. Looking one sample ahead avoids an empty last step."""
-        window, index = self._window(order.epoch, piece), piece.start
-        size = self._recipe.load_size + len(order.part.trained)
-        keep = size * piece.stride * (self._recipe.loads_per_step + PREFETCH + 2)
-        while True:
-            while window.stop <= index:
-                if not window.read_one(keep):
-                    return None
+        while hand:
+            piece = hand[0]
+            window = self._window(order.epoch, piece)
+            # The sample after the load is read too, which avoids an empty last step.
+            after = piece.start + (size - len(samples)) * piece.stride
+            keep_from = after - size * piece.stride * (recipe.loads_per_step + PREFETCH + 2)
+            while window.stop <= after and window.read(keep_from):
                 yield None
-            bookmark, sample = window.recent[index - window.start]
-            if len(samples) == size:
-                return piece._replace(start=index, bookmark=bookmark)
-            samples.append(sample)
-            index += piece.stride
+            samples += window.samples[piece.start - window.start : after - window.start : piece.stride]
+            if after < window.stop:
+                hand[0] = Piece(piece.place, after, piece.stride, window.bookmark(after))
+                break
+            hand.popleft()
+            finished += 1
+        if trained:
+            samples = [samples[number] for number in untrained(len(samples), trained)]
+        own = samples[slice(*portion(len(samples), place, places))] if places > 1 else samples
+        # Copies, since the windows may give the same samples again and a collate function may change them.
+        own = [sample.copy() if type(sample) is dict else _copied(sample) for sample in own]
+        batches = [(recipe.collate(part), share) for part, share in micro_batches(own, recipe.batch_size, recipe.split)]
+        yield Load(order.restarts, finished, hand[0] if hand else None, len(samples), len(own), batches)
 
     def _window(self, epoch: int, piece: Piece) -> Window:
         window = self._windows.pop((epoch, piece.place), None)
         if window is None or piece.start < window.start or window.stop < piece.bookmark.sample:
-            window = Window(self._recipe.shards.samples(epoch, piece.place, piece.bookmark), piece.bookmark.sample)
-        # The shard before stays open too, for a step that is redone across the end of it.
-        self._windows = {**dict(list(self._windows.items())[-1:]), (epoch, piece.place): window}
+            window = self._recipe.shards.open(epoch, piece.place, piece.bookmark)
+        if len(self._windows) > 1:  # The shard before stays open too, for a step that is redone across the end of it.
+            del self._windows[next(iter(self._windows))]
+        self._windows[epoch, piece.place] = window
         return window
 
 
 class Reader:
-    """Reads one hand. A worker loads ahead on the guess that the hand stays as it is, and each load is checked."""
+    """Reads one hand. A worker loads ahead on the guess that the hand only grows, and starts again if it is wrong."""
 
     def __init__(self, recipe: Recipe, *, in_worker: bool, pin_memory: bool, seed: int) -> None:
-        self._latest: list[Order] = []
         self._restarts = 0
-        self._loader = DataLoader(
-            _Loads(recipe),
-            batch_size=None,
-            sampler=_repeat_latest(self._latest),
-            collate_fn=_unchanged,
-            num_workers=int(in_worker),
-            prefetch_factor=PREFETCH if in_worker else None,
-            pin_memory=pin_memory,
-            worker_init_fn=functools.partial(start_worker, os.getpid(), _hide_worker_info),
-            generator=torch.Generator().manual_seed(seed),
-        )
-        self._deliveries: Iterator[Delivery | None] | None = None
-        self._expected: tuple[int, Piece | None, Part] | None = None
+        self._expected: tuple[int, Part, Hand] | None = None
+        """What `_Loads` knows of the hand, as it is before the next load that the trainer takes."""
+        self._unsent: list[Order] = []  # At most one.
+        loads, orders = _Loads(recipe), _orders(self._unsent)
+        self._loader: Iterable[Load | Refusal | None] = map(loads.__getitem__, orders)
+        if in_worker or pin_memory:  # A DataLoader takes as long over a load as it takes to read a small batch.
+            self._loader = DataLoader(
+                loads,
+                batch_size=None,
+                sampler=orders,
+                collate_fn=_unchanged,
+                num_workers=int(in_worker),
+                prefetch_factor=PREFETCH if in_worker else None,
+                pin_memory=pin_memory,
+                worker_init_fn=functools.partial(start_worker, os.getpid(), _set_up_worker),
+                generator=torch.Generator().manual_seed(seed),
+            )
+        self._loads: Iterator[Load | Refusal | None] | None = None
 
     def start(self, epoch: int, hand: Hand, part: Part) -> None:
         """Have the worker, if it is new, begin on this hand."""
-        if self._deliveries is None:
-            self._latest[:] = [Order(epoch, hand, part, self._restarts)]
-            self._deliveries, self._expected = iter(self._loader), (epoch, hand[0], part)
+        if self._loads is None:
+            self._restart(epoch, hand, part)
+            self._loads, self._expected = iter(self._loader), (epoch, part, hand)
 
-    def load(self, epoch: int, hand: Hand, part: Part, on_progress: Callable[[], None]) -> Delivery:
+    def load(self, epoch: int, hand: Hand, part: Part, on_progress: Callable[[], None]) -> tuple[Load, Hand]:
+        """The next load of the hand, and the rest of the hand."""
         self.start(epoch, hand, part)
-        assert self._deliveries is not None
-        self._restarts += self._expected != (epoch, hand[0], part)
-        self._expected = None
+        assert self._loads is not None
+        expected, self._expected = self._expected, None
+        if not expected or expected != (epoch, part, hand[: len(expected[2])]):
+            self._restart(epoch, hand, part)
+        elif added := hand[len(expected[2]) :]:
+            earlier = self._unsent[0].pieces if self._unsent else ()
+            self._unsent[:] = [Order(self._restarts, epoch, part, earlier + added)]
         while True:
-            self._latest[:] = [order := Order(epoch, hand, part, self._restarts)]
-            delivery = next(self._deliveries)
-            if delivery is None:
+            load = next(self._loads)
+            if load is None:
                 on_progress()
-            elif delivery.load.order.restarts == self._restarts:
-                if delivery.load.answers(order):
-                    self._expected = (epoch, delivery.load.next_piece, part)
-                    return delivery
-                self._restarts += 1
+            elif load.restarts != self._restarts:
+                continue
+            elif isinstance(load, Refusal):
+                raise ConfigurationError(load.message)
+            elif load.next_piece:
+                rest = (load.next_piece, *hand[load.finished + 1 :])
+                self._expected = (epoch, part, rest)
+                return load, rest
+            elif load.finished == len(hand):
+                return load, ()
+            else:  # The worker ran out before it heard of the last pieces.
+                self._restart(epoch, hand, part)
 
     def close(self) -> None:
-        deliveries, self._deliveries = self._deliveries, None
-        if shut_down := getattr(deliveries, "_shutdown_workers", None):
+        loads, self._loads = self._loads, None
+        if shut_down := getattr(loads, "_shutdown_workers", None):
             shut_down()
 
+    def _restart(self, epoch: int, hand: Hand, part: Part) -> None:
+        self._restarts += 1
+        self._unsent[:] = [Order(self._restarts, epoch, part, hand)]
 
-def _repeat_latest(latest: list[Order]) -> Iterator[Order]:
+
+def _orders(unsent: list[Order]) -> Iterator[Order | None]:
     while True:
-        yield latest[0]
+        yield unsent.pop() if unsent else None
 
 
-def _unchanged(delivery: Any) -> Any:
-    return delivery
+def _copied(sample: Any) -> Any:
+    return copy.copy(sample) if isinstance(sample, (dict, list)) else sample
 
 
-def _hide_worker_info(worker_id: int) -> None:
+def _unchanged(load: Any) -> Any:
+    return load
+
+
+def _set_up_worker(worker_id: int) -> None:
     """A dataset that finds itself in a worker may read or shuffle differently, and positions must mean one thing."""
     torch_worker._worker_info = None
+    # Hugging Face does this only when it sees a worker. Without it, older versions of fsspec hang after a fork.
+    if reset_lock := getattr(sys.modules.get("fsspec.asyn"), "reset_lock", None):
+        reset_lock()

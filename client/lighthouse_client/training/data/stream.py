@@ -1,10 +1,11 @@
 """Iterable data in shards, each sample once an epoch. deal.py has the rules, and readers.py does the reading."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
@@ -19,10 +20,10 @@ from lighthouse_client.training.errors import StateError
 from lighthouse_client.training.options import require_integer
 
 FORMAT_VERSION = 1
+_WHOLE_LOAD = Part()
 
 
-@dataclass(frozen=True)
-class _Progress:
+class _Progress(NamedTuple):
     """This member's reading since the position was last committed: one step, or under DiLoCo many."""
 
     rank: int
@@ -92,6 +93,7 @@ class ElasticStream:
         self._readers: dict[int, Reader] = {}
         self._least_hand_size = 2 * (size * passes + 1)  # Enough for a full step even if each shard is one sample.
         self._position = Position(self._least_hand_size)
+        self._last_deal: tuple[Position, int, Position] | None = None
         self._step: _Step | None = None
         self._unshared: _Progress | None = None  # Under DiLoCo: the local steps since the last sync.
         self._before_sync: _Progress | None = None
@@ -124,10 +126,8 @@ class ElasticStream:
         if state["stream_format"] != FORMAT_VERSION:
             raise StateError(f"the stream's position has format {state['stream_format']}: use a newer client")
         if state["data"] != (own := self._shards.description()):
-            raise StateError(
-                f"the job streams {state['data']}, and this script {own}. "
-                "It needs the same shards, with the same names and in the same order"
-            )
+            advice = self._shards.advice(state["data"])
+            raise StateError(f"the job streams {state['data']}, and this script {own}. {advice}")
         position = deal.from_state(state["position"])
         if position.trained and not self._fixed:
             raise StateError("the job's position is in the middle of a fixed global batch: keep global_batch_size")
@@ -152,8 +152,8 @@ class ElasticStream:
         progress = self._step.progress if self._step and not self._steps_are_local else self._unshared
         if progress is None:
             return [0] * (3 + len(deal.progress((), ())) * self._hands)
-        hands = (deal.progress(dealt, left) for dealt, left in zip(progress.dealt, progress.left, strict=True))
-        return [progress.rank, progress.world_size, progress.samples, *(n for hand in hands for n in hand)]
+        hands = map(deal.progress, progress.dealt, progress.left)
+        return [progress.rank, progress.world_size, progress.samples, *itertools.chain(*hands)]
 
     def _advance(self, reports: Reports | None) -> None:
         if reports is None:
@@ -176,11 +176,12 @@ class ElasticStream:
         world_size = readings[0][1]
         readings.sort(key=lambda report: report[2])  # With a fixed global batch, a member that left may have read less.
         by_member = {0 if self._fixed else rank: hands for rank, size, _, *hands in readings if size == world_size}
-        has_samples = self._position.has_samples or any(report[2] for report in readings)
-        dealt = self._deal(world_size)._replace(has_samples=has_samples)
+        dealt = self._deal(world_size)
+        if not dealt.has_samples and any(report[2] for report in readings):
+            dealt = dealt._replace(has_samples=True)
         position = deal.settle(dealt, by_member, self._hands, len(self._shards))
         if position.epoch != self.epoch:
-            if not has_samples:
+            if not dealt.has_samples:
                 raise ConfigurationError(f"the stream's shards gave no sample in epoch {self.epoch}")
             self._before_sync = None
         self._position = position
@@ -193,8 +194,14 @@ class ElasticStream:
             self._readers.popitem()[1].close()
 
     def _deal(self, world_size: int) -> Position:
-        position = self._position._replace(hand_size=max(self._position.hand_size, self._least_hand_size))
-        return deal.deal(position, 1 if self._fixed else world_size, self._hands, len(self._shards))
+        """Kept, since a step needs it both to read and to commit."""
+        last, position = self._last_deal, self._position
+        if last is None or last[0] is not position or last[1] != world_size:
+            if position.hand_size < self._least_hand_size:
+                position = position._replace(hand_size=self._least_hand_size)
+            dealt = deal.deal(position, 1 if self._fixed else world_size, self._hands, len(self._shards))
+            last = self._last_deal = (self._position, world_size, dealt)
+        return last[2]
 
     def _present_step(self) -> _Step:
         step, seat = self._step, self._unshared or self._replica
@@ -215,10 +222,10 @@ class ElasticStream:
 
     def _load_step(self) -> _Step:
         before = self._unshared or self._take_hands()
-        part = Part(before.rank, before.world_size, self._position.trained) if self._fixed else Part()
+        part = Part(before.rank, before.world_size, self._position.trained) if self._fixed else _WHOLE_LOAD
         hands, passes = list(before.left), self._recipe.loads_per_step
         for number, hand in enumerate(hands):
-            if hand:
+            if hand and number not in self._readers:  # So that all workers begin at once.
                 self._reader(number).start(self.epoch, hand, part)
         read, count, batches = before.samples, 0, []
         first_turn = (self._position.commits + before.steps) * passes
@@ -226,10 +233,10 @@ class ElasticStream:
             if not (in_use := [number for number, hand in enumerate(hands) if hand]):
                 break
             number = in_use[turn % len(in_use)]
-            load, loaded = self._reader(number).load(self.epoch, hands[number], part, self._replica.report_progress)
-            hands[number] = load.rest_of(hands[number])
-            read, count = read + load.total, count + load.count
-            batches += [(batch, share * load.count) for batch, share in loaded]
+            reader = self._reader(number)
+            load, hands[number] = reader.load(self.epoch, hands[number], part, self._replica.report_progress)
+            read, count = read + load.total, count + load.own
+            batches += [(batch, share * load.own) for batch, share in load.batches]
         after = _Progress(before.rank, before.world_size, before.dealt, tuple(hands), read, before.steps + 1)
         return _Step(after, count, [(batch, weight / count) for batch, weight in batches])
 
