@@ -1,10 +1,11 @@
 """The stream's deal, on stand-ins for the replica."""
 
+import dataclasses
 import io
 import itertools
 import os
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 
 import psutil
 import pytest
@@ -12,8 +13,9 @@ import torch
 
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training import ElasticSampler, ElasticStream, StateError
-from lighthouse_client.training.data import readers
-from tests.data.consumers import FakeJob, FakeReplica, numbered, streams, suffer
+from lighthouse_client.training.data.shuffle import shuffled
+from lighthouse_client.training.data.stream import readers
+from tests.data.consumers import FakeJob, FakeReplica, numbered, run_diloco, streams, suffer
 from tests.support.waiting import wait_until
 
 
@@ -28,7 +30,7 @@ def random_streams(chance, in_workers=False, **arguments):
         "seed": chance.randrange(99),
         "epochs": 2,
         "shuffle_block": chance.choice([1, 1, 5]),
-        "num_workers": chance.randint(1, 3),
+        "num_workers": chance.randint(1, 3) * (in_workers or not arguments),
         "read": chance.choice([None, as_seekable_file]),
         "collate_fn": lambda samples: list(map(int, samples)),
         **(arguments or {"accumulation_steps": chance.randint(1, 3)}),
@@ -37,8 +39,7 @@ def random_streams(chance, in_workers=False, **arguments):
 
     def make_without_processes(replica):
         stream = make(replica)
-        stream._in_workers = False
-        return stream
+        stream._source._recipe = dataclasses.replace(stream._source._recipe, in_worker=False)
 
     return make if in_workers else make_without_processes, sum(sizes)
 
@@ -70,53 +71,48 @@ def test_a_fixed_global_batch_holds_what_one_plain_process_reads_whoever_is_aliv
     assert [list(map(len, steps[at])) for at in (0, 2, 8)] == [[3, 2, 2], [4, 3], [2, 2, 1]]
 
 
-def run_diloco(chance, delay):
-    """Returns the samples of each epoch that went into a sync, those read while one travelled, and their number."""
-    make, size = random_streams(chance)
-    job = FakeJob(make, chance.randint(1, 4))
-    unsynced, overlapped = {member: [] for member in job.members}, defaultdict(set)
-
-    def local_steps(count):
-        for _ in range(count):
-            for member, hand in zip(job.members, job.read(), strict=True):
-                if chance.random() < 0.8:  # Otherwise it discards the step, and does it again.
-                    unsynced[member] += hand
-                else:
-                    unsynced[member] += [sample for batch, _ in member for sample in batch]
-                member._advance(None)
-
-    while not job.members[0]._exhausted():
-        local_steps(chance.randint(1, 20))
-        if len(job.members) > 1 and chance.random() < 0.3:
-            job.remove(chance.randrange(len(job.members)))
-        if chance.random() < 0.3:  # It heals, and takes part in the sync with no step of its own.
-            job.join(chance.randint(0, len(job.members)))
-        reports = [member._report() for member in job.members]
-        for member in job.members:
-            job.trained[member.epoch] += unsynced.get(member, [])
-            unsynced[member] = []
-        local_steps(delay)
-        overlapped[job.members[0].epoch].update(*(unsynced[member] for member in job.members))
-        epoch = job.members[0].epoch
-        for member in job.members:
-            member._share(reports)
-            if member.epoch != epoch:
-                job.trained[epoch] += unsynced.pop(member)
-                unsynced[member] = []
-    return job.trained, overlapped, size
-
-
 @pytest.mark.parametrize("delay", [0, 2])
 def test_under_diloco_each_sample_goes_into_a_sync_and_only_those_read_during_one_may_come_again(delay):
     for seed in range(25):
-        trained, overlapped, size = run_diloco(random.Random(seed), delay)
+        make, size = random_streams(chance := random.Random(seed))
+        trained, overlapped = run_diloco(FakeJob(make, chance.randint(1, 4), local_steps=True), chance, delay)
         assert [sorted(set(samples)) for samples in trained.values()] == [list(range(size))] * 2, f"seed {seed}"
         for epoch, samples in trained.items():
             assert {sample for sample, times in Counter(samples).items() if times > 1} <= overlapped[epoch]
 
 
+@pytest.mark.parametrize("delay", [0, 2])
+def test_under_diloco_each_sample_of_a_fixed_global_batch_goes_into_one_sync(delay):
+    for seed in range(25):
+        make, size = random_streams(chance := random.Random(seed), global_batch_size=1 + seed % 9)
+        trained, _ = run_diloco(FakeJob(make, chance.randint(1, 4), local_steps=True), chance, delay)
+        assert [sorted(samples) for samples in trained.values()] == [list(range(size))] * 2, f"seed {seed}"
+
+
+@pytest.mark.parametrize("arguments", [{}, {"num_workers": 1}, {"global_batch_size": 4}])
+def test_each_batch_is_augmented_with_numbers_of_its_own_also_after_a_resume(arguments):
+    def draws(resumes, seed=0):
+        def make(replica):
+            torch.manual_seed(0)
+            replica.seed = seed
+            ElasticStream(
+                replica, numbered(30, 30), 4, collate_fn=lambda rows: torch.rand(len(rows)).tolist(), **arguments
+            )
+
+        with FakeJob(make) as job:
+            for step in range(14):
+                if step == 7 and resumes:
+                    job.join(0)
+                    job.remove(1)
+                job.step()
+        return job.trained[0]
+
+    assert draws(resumes=True) == draws(resumes=False) != draws(resumes=False, seed=1)
+    assert len(set(draws(resumes=True))) == 56
+
+
 def test_under_diloco_a_member_goes_on_from_what_it_read_during_a_sync():
-    (stream,) = (job := FakeJob(streams(numbered(3, 9), 2, shuffle=False))).members
+    (stream,) = (job := FakeJob(streams(numbered(3, 9), 2, shuffle=False), local_steps=True)).members
     assert job.read() == [[0, 1]]
     stream._advance(None)
     report = stream._report()
@@ -132,11 +128,10 @@ def test_a_replica_opens_only_its_own_shards_and_survivors_of_a_loss_read_on():
 
     def make(replica):
         def read(shard):
-            opened.append((stream, shard))
+            opened.append((replica.source, shard))
             return shard
 
-        stream = ElasticStream(replica, numbered(*[20] * 9), 2, read=read, collate_fn=list, shuffle=False)
-        return stream
+        ElasticStream(replica, numbered(*[20] * 9), 2, read=read, collate_fn=list, shuffle=False)
 
     job = FakeJob(make, 3)
     a, b, c = job.members
@@ -177,7 +172,7 @@ def test_the_ranks_of_a_replica_divide_each_pass_and_all_but_the_last_accumulate
         replica = FakeReplica()
         stream = ElasticStream(replica, [range(7)], 3, accumulation_steps=3, split=(place, 2))
         passes.append([(batch.tolist(), round(share * 7), replica.accumulating) for batch, share in stream])
-        assert stream._count() == (7, 9)
+        assert replica.source._count() == (7, 9)
     assert passes == [
         [([0, 1], 4, True), ([3, 4], 4, True), ([6], 2, False)],
         [([2], 2, True), ([5], 2, True), ([6], 0, False)],
@@ -220,6 +215,19 @@ def test_workers_load_ahead_and_end_with_the_replica(tmp_path):
     assert not any(map(psutil.pid_exists, pids))
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_worker_is_told_of_further_shards_while_it_reads_ahead(size):
+    with FakeJob(streams(numbered(*[size] * 90), 4, epochs=1, shuffle=False, num_workers=1)) as job:
+        steps = job.finish()
+    assert steps == [[list(range(90 * size))[at : at + 4]] for at in range(0, 90 * size, 4)]
+
+
+def test_the_order_of_many_shards_is_that_of_the_permutation():
+    job = FakeJob(streams(numbered(*[1] * 5000), 500, seed=3, epochs=1))
+    job.finish()
+    assert job.trained[0] == shuffled(0, 5000, 5000, 3, 0)
+
+
 def test_a_long_skip_to_a_saved_position_is_reported_as_progress(monkeypatch):
     job = FakeJob(streams([range(1000)], 10))
     for _ in range(20):
@@ -239,7 +247,7 @@ def test_an_error_in_a_shard_reaches_the_script_each_time_and_is_never_taken_for
 
     with FakeJob(streams(["shard"], 4, read=read, num_workers=num_workers)) as job:
         for _ in range(2):
-            with pytest.raises(OSError, match="the disk is gone"):
+            with pytest.raises(OSError, match="the disk is gone\nElasticStream was reading shard"):
                 job.step()
 
 
@@ -251,6 +259,11 @@ def test_a_job_can_resume_with_other_workers_and_another_batch_size():
         job.make = streams(shards, 3, epochs=1, global_batch_size=5)
         job.join(2)
         job.remove(0)
+        job.remove(0)
+        for _ in range(3):
+            job.step()
+        job.make = streams(shards, 4, epochs=1)
+        job.join(1)
         job.remove(0)
         job.finish()
     assert Counter(job.trained[0]) == Counter(range(100))

@@ -163,7 +163,7 @@ def test_a_replica_refuses_a_split_loader_and_trains_with_one_that_all_share(lig
     split = StatefulDataLoader(range(9), sampler=torch.utils.data.DistributedSampler(range(9), num_replicas=3, rank=0))
     shared = StatefulDataLoader(range(9), batch_size=3)
     with LighthouseClient(lighthouse.url, job) as client:
-        with pytest.raises(ConfigurationError, match="Use ElasticStream"):
+        with pytest.raises(ConfigurationError, match="Give ElasticLoader"):
             Replica(model, optimizer, {"loader": split}, client=client)
         with Replica(model, optimizer, {"loader": shared}, client=client) as replica:
             for _, batch in zip(replica.steps(3), shared, strict=True):

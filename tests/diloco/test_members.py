@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.training import DiLoCo, ElasticSampler, ElasticStream, Replica
+from lighthouse_client.training import DiLoCo, Replica
 from tests.diloco.loop import Loop, check_against_one_process, train
 from tests.harness.journal import JournaledReplica
 from tests.recovery.test_recovery import assert_rolled, received
@@ -109,11 +109,6 @@ def test_what_skipped_steps_would_spoil_is_refused(monkeypatch):
         Replica(model, optimizer, sync=sync)
     with pytest.raises(ConfigurationError, match="GradScaler"):
         Replica(model, optimizer, {"scaler": torch.amp.GradScaler("cpu")}, sync=sync, update=optimizer.step)
-    with Replica(model, optimizer, sync=sync, update=optimizer.step) as replica:
-        with pytest.raises(ConfigurationError, match="Use an ElasticStream without global_batch_size"):
-            ElasticSampler(replica, 100, 4)
-        with pytest.raises(ConfigurationError, match="Use an ElasticStream without global_batch_size"):
-            ElasticStream(replica, [range(100)], 4, global_batch_size=8)
 
 
 def test_a_newcomer_catches_up_while_the_others_train_and_outlives_its_source_and_another_newcomer(run):

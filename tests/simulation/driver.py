@@ -246,7 +246,9 @@ class Rank:
         if serves := bool(self.quorum.ranks[self.index].recover_dst_ranks):
             self.referee.hand_out(self, "served", in_a_step=action.kind is Heal.OUTLINE)
         with self.blocked(healing=any(plan.recover_dst_ranks for plan in self.quorum.ranks)):
-            begun = await self.seat.gather(action.kind, serves and (self.memory, self.trainer.position, self._data_state()))
+            begun = await self.seat.gather(
+                action.kind, serves and (self.memory, self.trainer.position, self._data_state())
+            )
             ended = await self._succeeded(begun and await self.seat.gather("end of the heal"))
         return events.Done() if ended else events.Failed()
 

@@ -25,6 +25,7 @@ class Fetcher:
     """
 
     def __init__(self, load: Callable[[Any], Any], like: DataLoader[Any], seed: int) -> None:
+        self._load = load
         self._asked: deque[Any] = deque()  # The requests that are with the workers. None keeps an idle one's place.
         self._guess: list[Iterator[Any]] = [iter(())]
         setup = functools.partial(_set_up, like.dataset, like.worker_init_fn)
@@ -45,6 +46,8 @@ class Fetcher:
 
     def fetch(self, request: Any, following: Callable[[], Iterable[Any]]) -> Any:
         """`following()` gives the requests that should come after this one. It is called only for a new guess."""
+        if not (self._loader.num_workers or self._loader.pin_memory):
+            return self._load(request)
         try:
             if not self._asked or self._asked[0] != request:
                 self._guess[0] = itertools.chain([request], following() if self._loader.num_workers else ())

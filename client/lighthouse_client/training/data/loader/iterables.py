@@ -23,6 +23,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data._utils.worker import _generate_state
 
 from lighthouse_client.training.data.chance import Generators, Stream, seed_all, seed_for, seeded
+from lighthouse_client.training.data.hugging_face import is_streaming_dataset, unshared
 from lighthouse_client.training.data.loader.marks import MARK_EVERY, Key, Mark, check, digest_of
 from lighthouse_client.training.data.loader.sequence import (
     PROGRESS_EVERY_S,
@@ -52,18 +53,19 @@ class _Reading:
     first_needed: int
 
     def __iter__(self) -> Iterator[Entry]:
-        tell_epoch(self.dataset, self.key[0])
+        dataset = unshared(self.dataset) if is_streaming_dataset(self.dataset) else self.dataset
+        tell_epoch(dataset, self.key[0])
         start = Generators.now()
-        entries = self._from_bookmark()
+        entries = self._from_bookmark(dataset)
         if entries is None:
             start.restore()
-            entries = self._entries(self.dataset, 0)
+            entries = self._entries(dataset, 0)
         for entry in entries:
             if entry.mark is not None:
                 check(entry.mark, self.marks, self.key)
             yield entry
 
-    def _from_bookmark(self) -> Iterator[Entry] | None:
+    def _from_bookmark(self, dataset: Any) -> Iterator[Entry] | None:
         """None unless it leads to the very batch that was marked. A shuffle buffer, say, is in no dataset's state."""
         mark = next((each for each in self.marks if each.bookmark and each.item <= self.first_needed), None)
         if mark is None or mark.bookmark is None:
@@ -73,7 +75,7 @@ class _Reading:
         tensors = [
             torch.tensor(each, dtype=spec.dtype).view(spec.shape) for each, spec in zip(values, specs, strict=True)
         ]
-        dataset = copy.copy(self.dataset)
+        dataset = unshared(dataset) if is_streaming_dataset(dataset) else copy.copy(dataset)
         dataset.load_state_dict(rebuild_state(skeleton, tensors))
         if generators is not None:
             Generators.from_json(generators).restore()
@@ -252,8 +254,6 @@ class InWorker(_Iterable):
 
     def _loader_for(self, reading: _Reading) -> DataLoader[Any]:
         setting, like, seed = self._setting, self._setting.loader, self._base_seed(reading.key[0])[0]
-        if like.persistent_workers:  # As in the plain script, the worker's copy stays as it was at the start.
-            tell_epoch(like.dataset, reading.key[0])
         setup = functools.partial(_set_up, like.dataset, like.worker_init_fn, self.number, like.num_workers, seed)
         return DataLoader(
             _Worker(reading, like.collate_fn, self._shared, seed, like.persistent_workers),

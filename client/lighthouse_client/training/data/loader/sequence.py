@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import DataLoader
 
 from lighthouse_client.training.data.chance import Generators, Stream
+from lighthouse_client.training.data.hugging_face import may_be_told_epoch
 from lighthouse_client.training.data.loader.marks import Mark, Marks
 
 PROGRESS_EVERY_S = 0.5
@@ -137,5 +138,5 @@ class Sequence(ABC):
 
 def tell_epoch(part: object, epoch: int) -> None:
     """As a plain script does at the top of each epoch."""
-    if callable(set_epoch := getattr(part, "set_epoch", None)):
+    if callable(set_epoch := getattr(part, "set_epoch", None)) and may_be_told_epoch(part):
         set_epoch(epoch)
