@@ -17,6 +17,7 @@ NAMES = (
     "failover",
     "memory",
     "steps",
+    "loader",
     "streams",
     "stalls",
     "diagnosis",

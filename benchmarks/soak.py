@@ -26,7 +26,8 @@ HEARTBEAT_TIMEOUT_S = 2.0
 # The first trainer and the first instance are never killed, so that what grows in them can be seen.
 NAMES = "abcd"
 UNITS = ("MB", "descriptors", "threads")
-AVERAGING, DILOCO = ("train.py",), ("diloco.py", "--sync-every=6", "--bits=8")
+AVERAGING = ("train.py", "--batch-size=4", "--batches-per-step=4")
+DILOCO = ("diloco.py", "--batch-size=8", "--sync-every=6", "--bits=8")
 
 
 def train(example: str, *flags: str) -> None:
@@ -65,7 +66,7 @@ class Soak(contextlib.ExitStack):
                 if old and not old.harmed and (old.process.exitcode or old.last("end").get("reason") != "preempted"):
                     raise AssertionError(f"the survivor {name} has crashed:\n{old.log()[-3000:]}")
                 urls = ",".join(each.url for each in self.chance.sample(self.instances, len(self.instances)))
-                flags = ["--steps=100000000", "--batch-size=4", "--step-delay-s=0.04", "--min-replicas=2"]
+                flags = ["--steps=100000000", "--step-delay-s=0.04", "--min-replicas=2"]
                 flags += [f"--checkpoint-dir={self.directory / 'checkpoints'}"]
                 self.trainers[name] = self.run.start(name, train, *self.example, *flags, env={"LIGHTHOUSE_URL": urls})
 
@@ -156,9 +157,11 @@ def play(soak: Soak, count: int) -> None:
 
     kinds = Counter(fault.__name__ for fault in faults)
     print(", ".join(f"{times} {kind}" for kind, times in kinds.items()), f"in {elapsed_s:.0f} s")
-    if soak.example == DILOCO:  # A killed member's steps since its last sync are lost, so samples are not counted.
-        syncs = max(each.last()["state"][1] for each in soak.trainers.values())
-        print(f"{soak.step()} steps and {syncs} syncs: no divergence, no survivor crashed")
+    if soak.example == DILOCO:
+        records = soak.run.records()
+        epochs, syncs = history.check_each_sample_once(records, len(Text(None))), history.winning_history(records)
+        print(f"{soak.step()} steps, {len(syncs)} syncs and {epochs} whole epochs: ", end="")
+        print("no divergence, every sample once, no survivor crashed")
     else:
         judge(soak, elapsed_s, kinds["kill_trainer"] + kinds["freeze_trainer"])
     for name, *readings in zip(("trainer", "instance"), *usages, strict=True):

@@ -56,7 +56,8 @@ class Transformer(nn.Module):
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     flags = _common_flags(description)
-    flags.add_argument("--batch-size", type=int, default=16, help="samples for each replica in a step")
+    flags.add_argument("--batch-size", type=int, default=16, help="samples in one forward pass")
+    flags.add_argument("--batches-per-step", type=int, help="by default, one for each replica")
     flags.add_argument("--min-replicas", type=int, default=1)
     flags.add_argument("--checkpoint-dir", help="save here, and resume from here if every replica dies")
     flags.add_argument("--checkpoint-every", type=int, default=100)

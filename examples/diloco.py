@@ -11,7 +11,7 @@ import time
 import torch
 from char_model import Text, Transformer, digest, job_arguments, parser
 
-from lighthouse_client.training import DiLoCo, ElasticSampler, LocalSGD, Replica
+from lighthouse_client.training import DiLoCo, ElasticLoader, LocalSGD, Replica
 
 
 def main() -> None:
@@ -27,17 +27,18 @@ def main() -> None:
         flags.error("--bits is for DiLoCo, so it does not go with --local-sgd")
 
     text, model = Text(arguments.text), Transformer()
+    loader = torch.utils.data.DataLoader(text, arguments.batch_size, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = {name: getattr(arguments, name) for name in ("sync_every", "fragments", "delay", "mixing")}
     sync = LocalSGD(**schedule) if arguments.local_sgd else DiLoCo(**schedule, bits=arguments.bits)
 
     with Replica(model, optimizer, update=optimizer.step, sync=sync, **job_arguments(arguments)) as replica:
-        sampler = ElasticSampler(replica, len(text), arguments.batch_size)
+        batches = ElasticLoader(replica, loader, arguments.batches_per_step)
         for step in replica.steps(arguments.steps):
             optimizer.zero_grad()
-            if indices := sampler.indices():
-                loss = model(text[indices])
-                loss.backward()
+            for batch, share in batches:
+                loss = model(batch)
+                (loss * share).backward()
                 if step % 20 == 0:
                     print(f"step {step}: loss {loss.item():.3f}, {replica.world_size} replicas", flush=True)
             time.sleep(arguments.step_delay_s)

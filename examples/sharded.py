@@ -15,19 +15,17 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from lighthouse_client.training import ElasticSampler, Replica
+from lighthouse_client.training import ElasticLoader, Replica
 
 
-def shard(model: Transformer, mesh: DeviceMesh, tensor_parallel: bool, bf16: bool) -> tuple[int, int]:
-    """Returns which part of the replica's samples this rank takes, and of how many."""
+def shard(model: Transformer, mesh: DeviceMesh, tensor_parallel: bool, bf16: bool) -> None:
     if tensor_parallel:
         for block in model.blocks:
             parallelize_module(block, mesh, {"linear1": ColwiseParallel(), "linear2": RowwiseParallel()})
-        return 0, 1
+        return
     precision = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if bf16 else None, reduce_dtype=torch.float32)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, mp_policy=precision)
-    return mesh.get_rank(), mesh.size()
 
 
 def main() -> None:
@@ -45,20 +43,22 @@ def main() -> None:
 
     torch.manual_seed(0)  # The ranks of one replica must start from the same weights.
     text, model = Text(arguments.text), Transformer().to(arguments.device)
-    split = shard(model, mesh, arguments.tensor_parallel, arguments.bf16)
+    loader = torch.utils.data.DataLoader(text, arguments.batch_size, shuffle=True)
+    shard(model, mesh, arguments.tensor_parallel, arguments.bf16)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, foreach=False)
 
     with Replica(model, optimizer, update=optimizer.step, **job_arguments(arguments)) as replica:
-        sampler = ElasticSampler(replica, len(text), arguments.batch_size)
+        batches = ElasticLoader(replica, loader, arguments.batches_per_step)
         for step in replica.steps(arguments.steps):
             optimizer.zero_grad()
-            for indices, share in sampler.micro_batches(split):
-                loss = model(text[indices].to(arguments.device))
-                (loss * share).backward()
-                if step % 20 == 0 and rank == 0:
-                    print(f"step {step}: loss {loss.item():.3f}, {replica.world_size} replicas", flush=True)
+            mean_loss = 0.0
+            for batch, share in batches:  # FSDP2's ranks get different batches, and tensor parallelism's the same.
+                loss = model(batch.to(arguments.device)) * share
+                loss.backward()
+                mean_loss += loss.detach()
             time.sleep(arguments.step_delay_s)
-            replica.commit()
+            if replica.commit(means={"loss": mean_loss}) and step % 20 == 0 and rank == 0:
+                print(f"step {step}: loss {replica.reduced['loss']:.3f}, {replica.world_size} replicas", flush=True)
 
     print(f"rank {rank} {replica.stop_reason} at step {replica.step}, digest {digest(model, optimizer)}", flush=True)
     dist.destroy_process_group()

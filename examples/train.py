@@ -12,7 +12,7 @@ import time
 import torch
 from char_model import Text, Transformer, digest, job_arguments, parser
 
-from lighthouse_client.training import ElasticSampler, Replica
+from lighthouse_client.training import ElasticLoader, Replica
 
 
 def main() -> int:
@@ -23,6 +23,7 @@ def main() -> int:
 
     torch.manual_seed(0)
     text, model = Text(arguments.text), Transformer().to(arguments.device)
+    loader = torch.utils.data.DataLoader(text, arguments.batch_size, shuffle=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=10)
 
@@ -32,15 +33,16 @@ def main() -> int:
         scheduler.step()
 
     with Replica(model, optimizer, {"scheduler": scheduler}, update=update, **job_arguments(arguments)) as replica:
-        sampler = ElasticSampler(replica, len(text), arguments.batch_size)
+        batches = ElasticLoader(replica, loader, arguments.batches_per_step)
         for step in replica.steps(arguments.steps):
             optimizer.zero_grad()
-            loss = 0.0
-            if indices := sampler.indices():  # An epoch's last step may have too few samples for everyone.
-                loss = model(text[indices].to(arguments.device))
+            mean_loss = 0.0
+            for batch, share in batches:
+                loss = model(batch.to(arguments.device)) * share
                 loss.backward()
+                mean_loss += loss.detach()
             time.sleep(arguments.step_delay_s)
-            if replica.commit(means={"loss": loss}) and step % 20 == 0:
+            if replica.commit(means={"loss": mean_loss}) and step % 20 == 0:
                 print(f"step {step}: loss {replica.reduced['loss']:.3f}, {replica.world_size} replicas", flush=True)
 
     print(f"{replica.stop_reason} at step {replica.step}, digest {digest(model, optimizer)}", flush=True)

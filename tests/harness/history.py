@@ -55,14 +55,15 @@ def samples_by_epoch(records):
 
 
 def check_each_sample_once(records, size):
-    """Returns the number of whole epochs."""
+    """Returns the number of whole epochs. The last may have gaps, and under DiLoCo the one before it too."""
     epochs = samples_by_epoch(records)
+    unfinished = 1 + any(record["kind"] == "sync" for record in records)
     assert list(epochs) == list(range(len(epochs))), f"the epochs came as {list(epochs)}"
     for epoch, samples in epochs.items():
         repeated = [sample for sample, count in Counter(samples).items() if count > 1]
         assert not repeated, f"epoch {epoch} repeats samples {repeated[:5]}"
         missed = set(range(size)) - set(samples)
-        assert not missed or epoch == len(epochs) - 1, f"epoch {epoch} misses samples {sorted(missed)[:5]}"
+        assert not missed or epoch >= len(epochs) - unfinished, f"epoch {epoch} misses samples {sorted(missed)[:5]}"
     return sum(len(samples) == size for samples in epochs.values())
 
 

@@ -1,4 +1,4 @@
-"""One script, as a plain accumulating loop and as a replica. Its loss runs across the batch, as in-batch negatives do."""
+"""One script, as a plain accumulating loop and as a replica. Its loss spans the batch, as in-batch negatives do."""
 
 import logging
 import os

@@ -1,11 +1,14 @@
 """Real replicas on the script's own loader, against that script in one plain process."""
 
 import dataclasses
+import signal
 from collections import Counter
 
 import pytest
 
+from lighthouse_client.training import DiLoCo, LocalSGD
 from tests.harness import history
+from tests.loader.datasets import SIZE
 from tests.loader.loop import Loop, plain, train
 from tests.support.waiting import wait_until
 
@@ -16,8 +19,9 @@ class Job:
     def __init__(self, run, lighthouse, directory):
         self.run, self.lighthouse, self.directory = run, lighthouse, directory
 
-    def configure(self, **fields):
-        self.run.function, self.run.script = train, Loop(replica={"checkpoint_dir": self.directory}, **fields)
+    def configure(self, sync=None, **fields):
+        replica = {"checkpoint_dir": self.directory, "sync": sync}
+        self.run.function, self.run.script = train, Loop(replica=replica, **fields)
 
     def start(self, name, **keywords):
         if self.run.script.wrapper:
@@ -171,6 +175,22 @@ def test_the_others_run_the_batches_of_a_member_that_breaks_off_or_raises(elasti
     elastic.assert_plain_result()
 
 
+@pytest.mark.parametrize(
+    ("loader", "sync"),
+    [("shuffled", DiLoCo(4, fragments=2, delay=1)), ("iterable", LocalSGD(5, wait_for_slow=False))],
+    ids=["diloco", "local sgd that skips"],
+)
+def test_with_local_steps_every_sample_is_in_one_sync_through_a_kill_between_two(elastic, loader, sync):
+    elastic.configure(loader=loader, batches_per_step=None, sync=sync)
+    a, b, c = elastic.launch()
+    elastic.kill(b, "commit")
+    elastic.at_work(a, c, b := elastic.start("b"))
+    c.send(signal.SIGTERM)
+    elastic.at_work(a, b)
+    elastic.finish()
+    assert history.check_each_sample_once(elastic.run.records(), SIZE) == elastic.run.script.epochs
+
+
 @pytest.mark.parametrize("loader", ["shuffled", "iterable, drop_last"])
 def test_without_batches_per_step_each_member_gets_a_batch_and_a_lost_one_comes_next(elastic, loader):
     elastic.configure(loader=loader, batches_per_step=None)
@@ -180,6 +200,6 @@ def test_without_batches_per_step_each_member_gets_a_batch_and_a_lost_one_comes_
     elastic.finish()
     assert attempts_at(step, a) == 1 or not passes_in(step, a, c)
     assert max(each.total() for each in (passes_in(at, *elastic.run.processes) for at in range(step))) == 3
-    size = 103 if loader == "shuffled" else 100
+    size = SIZE if loader == "shuffled" else 100
     epochs = history.samples_by_epoch(elastic.run.records()).values()
     assert [(len(each), len(set(each))) for each in epochs] == [(size, size)] * elastic.run.script.epochs

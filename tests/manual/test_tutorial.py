@@ -60,7 +60,7 @@ def test_the_tutorial_ends_with_the_plain_scripts_weights(launch, monkeypatch): 
     monkeypatch.chdir(first.directory)
     assert export.main(*commands(TUTORIAL, "lighthouse-export")) == 0
     plain = {}
-    exec(plain_script.replace("time.sleep(0.05)", "pass"), plain)
+    exec(plain_script.replace("time.sleep(0.02)", "pass"), plain)
     expected = {name: value.clone() for name, value in plain["model"].state_dict().items()}
     for parameter in plain["model"].parameters():
         parameter.data.zero_()

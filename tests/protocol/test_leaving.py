@@ -19,6 +19,7 @@ from lighthouse_client.protocol.events import (
     Commit,
     Done,
     Exit,
+    Failed,
     JobOver,
     Next,
     Saved,
@@ -99,7 +100,22 @@ def test_a_break_where_the_data_ends_stands_in_for_no_further_step():
     replica.on(Exit(data_ended=True), Leave(announced=True), End(None))
 
 
-def test_an_exception_leaves_at_once_and_saves_nothing():
+@pytest.mark.parametrize(
+    ("outcome", "saves"),
+    [
+        (tallied(present=1, discard=1, leaving=1, staying=1, min_replicas=1), []),
+        (tallied(present=0, discard=2, leaving=2, min_replicas=1), [SaveTogether]),
+        (Failed(), [SaveAlone]),
+    ],
+)
+def test_after_an_exception_a_replica_saves_unless_it_learns_that_others_stay(outcome, saves):
+    replica = member(save_every=100)
+    vote = replica.on(Exit(raised=True), Exchange).vote
+    assert (vote.present, vote.leaving, vote.discard) == (False, True, True)
+    assert type(replica.hears(outcome)) is [*saves, End][0]
+
+
+def test_an_exception_in_an_update_leaves_at_once_and_saves_nothing():
     replica = member(save_every=5)
     replica.commits()
     replica.on(Exit(orderly=False, whole=False), Leave(announced=False), End(None))

@@ -31,7 +31,7 @@ def test_each_sample_comes_once_while_the_members_go_3_2_3_and_steps_are_redone(
 
 def test_the_example_loads_through_workers_and_finishes_its_epochs_through_a_kill(run, tmp_path):
     (text := tmp_path / "text").write_text("All work and no play. " * 730)
-    flags = ("exact_data.py", f"--text={text}", "--epochs=3", "--global-batch-size=40", "--min-replicas=3")
+    flags = ("exact_data.py", f"--text={text}", "--epochs=3", "--batches-per-step=3", "--min-replicas=3")
     a, b, c = (run.start_example(name, *flags, "--step-delay-s=0.05") for name in "abc")
     run.together(a, b, c)
     b.kill()

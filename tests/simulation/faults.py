@@ -97,6 +97,12 @@ def finish(world, process):
     follow_a_whim(world, process, FINISHES)
 
 
+def raise_everywhere(world, process):
+    for each in world.processes:
+        each.plan("raise")
+    world.later(3 * world.job.step_s, _nothing)
+
+
 def freeze(world, process):
     _afflict(world, process, "freezes", for_ever=world.chance.random() < 0.2)
 

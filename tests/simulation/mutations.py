@@ -5,6 +5,8 @@ Each also names the kind of job and the faults that need the rule, so that a few
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,9 +18,20 @@ from lighthouse.core.rules import control, history, liveness, quorum, rounds, st
 from lighthouse.core.rules.diagnosis import links, stragglers, suspicion
 from lighthouse.service.pauses import Pauses
 from lighthouse.store import base, memory
-from lighthouse_client.protocol import asking, local_steps, roll_call, saving, seating, trainer
+from lighthouse_client.protocol import (
+    asking,
+    leaving,
+    local_steps,
+    machine,
+    roll_call,
+    saving,
+    seating,
+    stepping,
+    trainer,
+)
 from lighthouse_client.protocol.schedule import Schedule
 from lighthouse_client.protocol.trainer import Weights
+from lighthouse_client.training.data.numbered import NumberedSource
 from tests.simulation import faults, servers
 
 
@@ -229,6 +242,30 @@ TRAINER_RULES = {
     "the last to leave save": Mutation(
         saving.all_wait, lambda rule, each: each, "lost save", under(faults.preempt_the_job, save_every=50)
     ),
+    "the last to raise save": Mutation(
+        leaving.on_exit,
+        lambda rule, each, event: rule(each, dataclasses.replace(event, orderly=not event.raised)),
+        "lost save",
+        under(faults.raise_everywhere, save_every=50, strikes=1),
+    ),
+    "survivors run a lost member's batches": Mutation(
+        stepping.on_pooled,
+        lambda rule, each, event: rule(each, dataclasses.replace(event, more=False)),
+        "whole step",
+        under(faults.crash, deals_data=True, samples=300, pools=True, salvage=True, strikes=1),
+    ),
+    "a step is resumed only if all wait in their loaders": Mutation(
+        roll_call.salvageable,
+        lambda rule, rows: rule([row._replace(resumes=False) for row in rows]),
+        "same collective",
+        under(faults.split_a_collective, deals_data=True, samples=300, pools=True, salvage=True),
+    ),
+    "a sync gives back what a lost member took": Mutation(
+        NumberedSource._share,
+        lambda rule, data, reports: data._settle(tuple(itertools.chain(*data._dealt.values()))),
+        "exactly once",
+        under(faults.crash, deals_data=True, samples=300, local_steps=True, schedule=Schedule(4), strikes=1),
+    ),
     "a member that leaves hands in its local steps": Mutation(
         local_steps.hands_in,
         always(False),
@@ -261,4 +298,8 @@ def applied(mutation):
     with contextlib.ExitStack() as stack:
         for module in (module for module in homes if vars(module).get(name) is rule):
             stack.enter_context(mock.patch.object(module, name, lambda *arguments: mutation.broken(rule, *arguments)))
+        broken = functools.partial(mutation.broken, rule)
+        stack.enter_context(
+            mock.patch.dict(machine.TRANSITIONS, {k: broken for k, v in machine.TRANSITIONS.items() if v is rule})
+        )
         yield

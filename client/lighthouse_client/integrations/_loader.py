@@ -13,7 +13,7 @@ from lighthouse_client.training import ElasticSampler, ElasticStream, Replica
 
 logger = logging.getLogger("lighthouse_client")
 
-_WORKER_ARGUMENTS = ("worker_init_fn", "prefetch_factor", "multiprocessing_context", "timeout")
+_WORKER_ARGUMENTS = ("worker_init_fn", "prefetch_factor", "persistent_workers", "multiprocessing_context", "timeout")
 
 
 @dataclass(frozen=True)
