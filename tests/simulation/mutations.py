@@ -248,11 +248,11 @@ TRAINER_RULES = {
         "lost save",
         under(faults.raise_everywhere, save_every=50, strikes=1),
     ),
-    "survivors run a lost member's batches": Mutation(
+    "the others run the batches of a member that leaves": Mutation(
         stepping.on_pooled,
         lambda rule, each, event: rule(each, dataclasses.replace(event, more=False)),
         "whole step",
-        under(faults.crash, deals_data=True, samples=300, pools=True, salvage=True, strikes=1),
+        under(faults.follow_a_whim, deals_data=True, samples=300, pools=True, salvage=True),
     ),
     "a step is resumed only if all wait in their loaders": Mutation(
         roll_call.salvageable,
