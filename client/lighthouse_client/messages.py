@@ -1,6 +1,6 @@
 """What goes to the lighthouse and what comes back. docs/api.md explains each field."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, TypedDict
 
 
@@ -79,6 +79,7 @@ class QuorumFields(StateFields, total=False):
     protocol: int
     group_size: int
     store_address: str
+    store_secret: str
     checkpoint_metadata: list[str]
     init_sync: bool
     one_source: bool
@@ -101,17 +102,18 @@ class LeaveFields(OperatorFields, total=False):
 
 def _known(cls: Any, values: dict[str, Any]) -> dict[str, Any]:
     """Only the fields that this release knows, since a later service may send more."""
-    return {field.name: values[field.name] for field in fields(cls)}
+    return {each.name: values[each.name] for each in fields(cls)}
 
 
 @dataclass(frozen=True)
 class RankPlan:
-    """What one rank of this replica has to do in a quorum."""
+    """What one rank of this replica has to do in a quorum. What may hold a secret is not printed."""
 
     store_address: str
     recover_src_rank: int | None
-    recover_src_metadata: str | None
+    recover_src_metadata: str | None = field(repr=False)
     recover_dst_ranks: list[int]
+    store_secret: str = field(repr=False)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import pytest
 
 from lighthouse_client import AuthenticationError, ConfigurationError, LighthouseClient
 from tests.support import certificates
+from tests.support.replicas import together
 from tests.support.servers import LighthouseServer, clean_environment, free_port
 from tests.support.waiting import wait_until
 
@@ -113,3 +114,26 @@ def test_another_sites_page_cannot_drive_the_api(lighthouse, job, headers, statu
     response = lighthouse.http.post(f"/v1/jobs/{job}/heartbeat", json=BEAT, headers=headers)
     assert response.status_code == status
     assert "access-control-allow-origin" not in response.headers
+
+
+def test_a_stores_secret_goes_to_the_members_who_meet_there_and_is_shown_nowhere(guarded, job):
+    def ask(name):
+        with LighthouseClient(guarded.url, job, name, token=TOKEN) as client:
+            client.configure(min_replicas=2, heartbeat_timeout_s=600)
+            fields = {"store_address": f"{name}:1", "store_secret": f"{name}-0123456789abcdef", "group_size": 2}
+            return client.quorum(0, **fields), {"replica_id": name, "incarnation": client.incarnation}
+
+    def call(method, path, body=None):
+        return guarded.http.request(method, path, json=body, headers=bearer(ADMIN))
+
+    (first, _), (second, caller) = together(lambda: ask("a"), lambda: ask("b"))
+    for quorum in (first, second):
+        stores = [(rank.store_address, rank.store_secret) for rank in quorum.ranks]
+        assert stores == [("a:1", "a-0123456789abcdef"), ("b:1", "b-0123456789abcdef")]
+
+    url = f"/v1/jobs/{job}"
+    answers = [call("GET", path) for path in ("/v1/jobs", url, f"{url}/events", f"{url}/steps", "/metrics")]
+    answers += [call("POST", f"{url}/pulse", caller), call("POST", f"{url}/heartbeat", {**caller, "step": 0})]
+    answers.append(call("POST", f"{url}/quorum", {**caller, "step": 0, "store_secret": "0123456789abcdef" * 9}))
+    assert [each.status_code for each in answers] == [200] * 7 + [422]
+    assert "0123456789abcdef" not in "".join(each.text for each in answers) + repr(first) + guarded.log()

@@ -40,13 +40,12 @@ def test_a_quorum_with_a_healer_and_ids_of_any_spelling(lighthouse, job, post):
     waiting = post("quorum", replica_id="pod/ü:0", step=0, timeout_s=0)
     assert (waiting.status_code, waiting.json()["code"]) == (202, "below_min_replicas")
 
-    holder = post("quorum", replica_id=" 节点:1\n", step=7, store_address="b:1", checkpoint_metadata=["m"]).json()
+    store = {"store_address": "b:1", "store_secret": "s"}
+    holder = post("quorum", replica_id=" 节点:1\n", step=7, checkpoint_metadata=["m"], **store).json()
     healer = post("quorum", replica_id="pod/ü:0", step=0).json()
     assert healer.keys() >= RESULT_FIELDS and healer["quorum_id"] == holder["quorum_id"]
     assert (healer["heal"], healer["max_step"], holder["ranks"][0]["recover_dst_ranks"]) == (True, 7, [0])
-    assert healer["ranks"] == [
-        {"store_address": "b:1", "recover_src_rank": 1, "recover_src_metadata": "m", "recover_dst_ranks": []}
-    ]
+    assert healer["ranks"] == [{**store, "recover_src_rank": 1, "recover_src_metadata": "m", "recover_dst_ranks": []}]
     replicas = lighthouse.status(job)["replicas"]
     assert [(each["replica_id"], each["healing_from"]) for each in replicas] == [
         ("pod/ü:0", "节点:1"),

@@ -136,6 +136,7 @@ class Replay(contextlib.ExitStack):
                 assert missing(then, now) == []
                 if "ranks" in then:
                     self.ids[str(then["quorum_id"])] = str(now["quorum_id"])
+                    now["ranks"] = [{name: rank[name] for name in then["ranks"][0]} for rank in now["ranks"]]
                     assert json.loads(self.translate(json.dumps(then))).items() <= now.items()
 
 

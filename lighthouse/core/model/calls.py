@@ -238,6 +238,8 @@ class QuorumRequest(StateCall):
     """Ranks in the replica. All replicas of a job have the same number."""
     store_address: Annotated[str, Field(max_length=512), AfterValidator(_check_text)] = ""
     """Where members can meet to make their process groups."""
+    store_secret: Annotated[str, Field(max_length=128, repr=False), AfterValidator(_check_text)] = ""
+    """What that store demands of callers. It is handed to the members who meet there, and is never shown."""
     checkpoint_metadata: list[Annotated[str, Field(max_length=4096)]] = Field(default_factory=list, fail_fast=True)
     """One opaque string for each rank, handed to those who heal from it."""
     init_sync: bool = True

@@ -26,6 +26,8 @@ class RankResult:
     """That member's `checkpoint_metadata` for this rank."""
     recover_dst_ranks: list[int]
     """The `replica_rank` of each member that heals from this one."""
+    store_secret: str
+    """What the store at `store_address` demands of callers."""
 
 
 @described
@@ -60,7 +62,7 @@ class QuorumResult:
 @dataclass(frozen=True)
 class _Roles:
     holders: dict[int, int]  # Replica rank to rank among those at the winning state.
-    stores: list[str]
+    stores: list[Ask]
     sources: list[int]
     turns: dict[int, int]  # Healer's replica rank to its source for group rank 0, as an index into `sources`.
     healers: dict[int, list[int]]  # The inverse of `turns`.
@@ -116,9 +118,11 @@ class HealPlan:
         if (turn := roles.turns.get(rank)) is not None:
             source = roles.sources[(turn + shift) % len(roles.sources)]
             metadata = self.quorum.members[source].checkpoint_metadata
-            return RankResult(store, source, metadata[group_rank] if group_rank < len(metadata) else "", [])
+            own = metadata[group_rank] if group_rank < len(metadata) else ""
+            return RankResult(store.store_address, source, own, [], store.store_secret)
         index = roles.holders[rank] if len(roles.sources) > 1 else 0
-        return RankResult(store, None, None, roles.healers.get((index - shift) % len(roles.sources), []))
+        healers = roles.healers.get((index - shift) % len(roles.sources), [])
+        return RankResult(store.store_address, None, None, healers, store.store_secret)
 
     @cached_property
     def _roles(self) -> _Roles:
@@ -134,7 +138,7 @@ class HealPlan:
             healers.setdefault(turns[rank], []).append(rank)
         return _Roles(
             holders={rank: index for index, rank in enumerate(holders)},
-            stores=[members[rank].store_address for rank in holders],
+            stores=[members[rank] for rank in holders],
             sources=sources,
             turns=turns,
             healers=healers,

@@ -212,6 +212,7 @@ class Ask(Record, frozen=True):
     data: str = ""
     one_source: bool = False
     parked: bool = False  # Its caller was told to ask again, so nobody is there to take the result.
+    store_secret: str = ""
 
 
 class Quorum(Record, frozen=True):

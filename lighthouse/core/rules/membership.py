@@ -361,6 +361,7 @@ def _ask_row(job: Job, call: QuorumRequest, request_id: str, state: StateId, ask
         restarted=restarted,
         group_size=call.group_size,
         store_address=call.store_address,
+        store_secret=call.store_secret,
         checkpoint_metadata=tuple(call.checkpoint_metadata),
         init_sync=call.init_sync,
         one_source=call.one_source,

@@ -1,4 +1,4 @@
-"""A job as operators see it. Opaque metadata, which may hold a transport's secret, is never shown."""
+"""A job as operators see it. A store's secret is never shown, nor opaque metadata, which may hold another."""
 
 from dataclasses import dataclass
 from heapq import nsmallest
