@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousServer
 from lighthouse_client.training.transport import CheckpointTransport, HTTPTransport, ProcessGroupTransport, Transfer
@@ -55,9 +56,10 @@ def lighthouse(kind: type[CheckpointTransport], rank: int, state: State, store: 
     transport = kind()
     transport.open(HOST)
     if rank == SOURCE:
-        store.set("rendezvous", RendezvousServer(HOST).address)
+        store.set("rendezvous", " ".join(RendezvousServer(HOST).ticket))
         store.set("metadata", transport.metadata())
-    group = Group(store.get("rendezvous").decode(), "healing", rank, 2, host=HOST, device=torch.device("cpu"))
+    ticket = Ticket(*store.get("rendezvous").decode().split())
+    group = Group(ticket, "healing", rank, 2, host=HOST, device=torch.device("cpu"))
     group.connect()
     transfer = Transfer(group, 1, 1, SOURCE, store.get("metadata").decode(), (HEALER,), lambda _: None, lambda: None)
     if rank == SOURCE:

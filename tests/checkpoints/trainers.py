@@ -90,7 +90,7 @@ def on_ranks(scratch, count, function, *arguments):
     scratch = Path(scratch, f"ranks-{len(os.listdir(scratch))}")
     scratch.mkdir()
     server = RendezvousServer("127.0.0.1")
-    call = (scratch, count, server.address, function, arguments)
+    call = (scratch, count, server.ticket, function, arguments)
     processes = [fork.start(_rank, rank, *call, env={"GLOO_SOCKET_IFNAME": "lo"}) for rank in range(count)]
     try:
         for process in processes:
@@ -103,11 +103,11 @@ def on_ranks(scratch, count, function, *arguments):
     return [pickle.loads((scratch / str(rank)).read_bytes()) for rank in range(count)]
 
 
-def _rank(rank, scratch, count, address, function, arguments):
+def _rank(rank, scratch, count, store, function, arguments):
     try:
         dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=count)
         ranks = Ranks(None)
-        ranks.connect(address, "127.0.0.1", CPU)
+        ranks.connect(store, "127.0.0.1", CPU)
         (scratch / str(rank)).write_bytes(pickle.dumps(function(ranks, *arguments)))
         dist.barrier()
     except BaseException:

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import torch
 
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousServer
 from tests.support import fork
@@ -96,8 +97,8 @@ class Cluster:
         """Have `others` start to connect, and return rank 0's group, which is not connected yet."""
         name, size = f"group-{next(_names)}", 1 + len(others) + absent
         for rank, member in enumerate(others, 1):
-            member.begin(join, self.server.address, name, rank, size, self.host, self.kind)
-        self.own.group, self._invited = make_group(self.server.address, name, 0, size, self.host, self.kind), others
+            member.begin(join, self.server.ticket, name, rank, size, self.host, self.kind)
+        self.own.group, self._invited = make_group(self.server.ticket, name, 0, size, self.host, self.kind), others
         self._groups = [*(group for group in self._groups if group.failure is None), self.own.group]
         return self.own.group
 
@@ -126,13 +127,13 @@ def running_cluster(host: str = HOST, kind: str = "cpu") -> Iterator[Cluster]:
         yield stack.enter_context(closing(Cluster(host, kind)))
 
 
-def make_group(address: str, name: str, rank: int, size: int, host: str, kind: str) -> Group:
+def make_group(store: Ticket, name: str, rank: int, size: int, host: str, kind: str) -> Group:
     device = torch.device("cpu")
     if kind.startswith("cuda"):
         device = torch.device("cuda", rank % torch.cuda.device_count())
         if torch.cuda.device_count() < 3:
             os.environ.update(sharing_a_gpu())
-    return Group(address, name, rank, size, host=host, device=device, backend="nccl" if "nccl" in kind else "gloo")
+    return Group(store, name, rank, size, host=host, device=device, backend="nccl" if "nccl" in kind else "gloo")
 
 
 def sharing_a_gpu() -> dict[str, str]:
@@ -140,11 +141,16 @@ def sharing_a_gpu() -> dict[str, str]:
     return {"NCCL_HOSTID": f"process-{os.getpid()}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
-def join(own: Any, address: str, name: str, rank: int, size: int, host: str, kind: str) -> None:
+def join(own: Any, store: Ticket, name: str, rank: int, size: int, host: str, kind: str) -> None:
     if hasattr(own, "group"):
         own.group.close()
-    own.group = make_group(address, name, rank, size, host, kind)
+    own.group = make_group(store, name, rank, size, host, kind)
     own.group.connect()
+
+
+def publish_early(cluster: Cluster, group: Group) -> None:
+    """Members other than rank 0 then give gloo their addresses without waiting for the rest."""
+    cluster.server.set(f"{group._name}/all/all-present", b"")
 
 
 def reduce(own: Any, size: int = 4) -> float:

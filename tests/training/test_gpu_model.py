@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lighthouse_client import ConfigurationError
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training import Options
 from lighthouse_client.training.collectives import group as group_module
 from lighthouse_client.training.collectives.nccl import _make_process_group
@@ -142,7 +143,7 @@ def test_the_real_nccl_wrapper_has_the_models_methods_and_takes_the_options():
     """It runs under `make test-torch`, as torch's usual build has CUDA."""
     assert [name for name in vars(Nccl) if not name.startswith("_") and not hasattr(dist.ProcessGroupNCCL, name)] == []
     with pytest.raises(ValueError, match="no GPUs found"):
-        _make_process_group(RendezvousStore(RendezvousClient(""), "name"), "name", 0, 2)
+        _make_process_group(RendezvousStore(RendezvousClient(Ticket("", "")), "name"), "name", 0, 2)
 
 
 @pytest.mark.parametrize("own_setting", [{}, {"TORCH_NCCL_BLOCKING_WAIT": "1"}, {"NCCL_BLOCKING_WAIT": "1"}])

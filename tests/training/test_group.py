@@ -8,18 +8,21 @@ import threading
 import tomllib
 import types
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from packaging.requirements import Requirement
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.net import sockets
+from lighthouse_client.net import sealing
 from lighthouse_client.net.address import split_address
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training.collectives import backend, gloo, gloo_store, small_sums
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.errors import PeerError
@@ -31,6 +34,7 @@ from tests.training.members import (
     abort,
     group_threads,
     join,
+    publish_early,
     reduce,
     running_cluster,
     wait_until,
@@ -85,7 +89,7 @@ def test_messages_share_their_threads_since_torch_keeps_memory_for_each(cluster,
 
 
 def test_a_group_of_one_needs_no_network():
-    group = Group("not an address", "alone", 0, 1, host="nor a host", device=CPU)
+    group = Group(Ticket("not an address", ""), "alone", 0, 1, host="nor a host", device=CPU)
     group.connect()
     group.all_reduce(tensor := torch.ones(2)).wait()
     assert tensor.tolist() == [1, 1]
@@ -115,6 +119,7 @@ def test_a_member_lost_after_it_gave_gloo_its_address(cluster, monkeypatch, faul
     # Which side dials depends on the ports, so try until both cases are all but certain.
     for _ in range(6):
         group = cluster.form(victim := cluster.member())
+        publish_early(cluster, group)
         victim.call(start_a_large_sum)
         wait_until(lambda group=group: cluster.server.get(f"{group._name}/all/0/1"))
         fault(victim)
@@ -155,30 +160,59 @@ def test_small_sums_of_different_sizes_fail_and_say_so(cluster):
 
 
 def test_a_stranger_at_the_listener_is_not_taken_for_a_member(cluster):
-    group = Group(cluster.server.address, "scanned", 0, 2, host=HOST, device=CPU)
+    group = Group(cluster.server.ticket, "scanned", 0, 2, host=HOST, device=CPU)
     with ThreadPoolExecutor() as pool, contextlib.closing(group):
         connecting = pool.submit(group.connect)
         wait_until(lambda: cluster.server.get("scanned/tree/0"))
         for words in (b"", b"GET / HTTP/1.1\r\n\r\n"):
             with socket.create_connection(split_address(cluster.server.get("scanned/tree/0").decode())) as stranger:
                 stranger.sendall(words)
-        (other := cluster.member()).call(join, cluster.server.address, "scanned", 1, 2, HOST, "cpu")
+        (other := cluster.member()).call(join, cluster.server.ticket, "scanned", 1, 2, HOST, "cpu")
         connecting.result()
         other.begin(reduce)
         assert reduce(types.SimpleNamespace(group=group)) == other.result() == 3
 
 
-@pytest.mark.parametrize("fault", ["a late greeting", "no descriptor left"])
-def test_a_connection_that_cannot_be_taken_fails_the_member_that_made_it(cluster, monkeypatch, fault):
-    if fault == "a late greeting":
-        monkeypatch.setattr(sockets, "read_exactly", mock.Mock(side_effect=TimeoutError))
-    else:
-        refusing = mock.Mock(wraps=sockets, **{"accept.side_effect": OSError(errno.EMFILE, "Too many open files")})
-        monkeypatch.setattr(small_sums, "sockets", refusing)
-    parent, child = (Group(cluster.server.address, "late", rank, 2, host=HOST, device=CPU) for rank in (0, 1))
+@pytest.mark.parametrize("call", ["accept", "dup"])
+def test_a_connection_that_cannot_be_taken_fails_the_member_that_made_it(cluster, monkeypatch, call):
+    real = getattr(socket.socket, call)
+
+    def out_of_descriptors(self):
+        if threading.current_thread().name == "lighthouse-tree":
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real(self)
+
+    monkeypatch.setattr(socket.socket, call, out_of_descriptors)
+    monkeypatch.setattr(small_sums, "CONNECT_TIMEOUT_S", 0.3)
+    parent, child = (Group(cluster.server.ticket, "late", rank, 2, host=HOST, device=CPU) for rank in (0, 1))
     with ThreadPoolExecutor() as pool, contextlib.closing(parent), contextlib.closing(child):
         pool.submit(parent.connect)
         assert isinstance(pool.submit(child.connect).exception(timeout=60), PeerError)
+
+
+def listening_ports(own: Any) -> set[int]:
+    return {each.laddr.port for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN}
+
+
+def test_gloo_listens_only_once_all_have_come_and_takes_no_connection_afterwards(cluster):
+    group = cluster.form(other := cluster.member())
+    before = other.call(listening_ports)
+    other.call(start_a_large_sum)
+    wait_until(lambda: cluster.server.get(f"{group._name}/all/present-1") is not None)
+    assert other.call(listening_ports) == before
+    group.all_reduce(torch.ones(LARGE)).wait()
+    (port,) = other.call(listening_ports) - before
+    with pytest.raises(TimeoutError):
+        socket.create_connection((HOST, port), timeout=0.2)
+    assert cluster.everyone(partial(reduce, size=LARGE)) == [3, 3]
+
+
+def test_a_system_without_socket_filters_trains_and_is_warned_of(cluster, monkeypatch, caplog):
+    gloo._warn_of_open_listener.cache_clear()
+    monkeypatch.setattr(sealing, "_SO_ATTACH_FILTER", 9999)
+    cluster.form(cluster.member())
+    assert cluster.everyone(partial(reduce, size=LARGE)) == [3, 3]
+    assert "guard it with a firewall" in caplog.text
 
 
 def test_a_group_raises_the_limit_on_open_files_for_its_members(cluster):

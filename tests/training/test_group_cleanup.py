@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer
 from lighthouse_client.training.errors import PeerError
@@ -33,9 +34,9 @@ from tests.training.members import (
 CPU = torch.device("cpu")
 
 
-def join_in_background(own: Any, address: str, name: str) -> None:
+def join_in_background(own: Any, store: Ticket, name: str) -> None:
     """As rank 0."""
-    own.group = Group(address, name, 0, 2, host=HOST, device=CPU)
+    own.group = Group(store, name, 0, 2, host=HOST, device=CPU)
     own.connecting = own.pool.submit(own.group.connect)
 
 
@@ -67,9 +68,9 @@ def footprint(own: Any) -> tuple[int, int, int]:
     return process.num_threads(), process.num_fds(), process.memory_info().rss
 
 
-def join_many(own: Any, address: str, name: str) -> None:
+def join_many(own: Any, store: Ticket, name: str) -> None:
     """Connect as rank 1, and leave the earlier groups open."""
-    own.groups = [*getattr(own, "groups", []), Group(address, name, 1, 2, host=HOST, device=CPU)]
+    own.groups = [*getattr(own, "groups", []), Group(store, name, 1, 2, host=HOST, device=CPU)]
     own.groups[-1].connect()
     if len(own.groups) % 2:  # The others leave the survivor's gloo groups half made.
         own.groups[-1].recv(torch.ones(1), 0, 1)
@@ -86,11 +87,11 @@ def test_200_failures_leak_nothing_and_are_quiet(cluster, tmp_path):
         # A member that never answers looks just like a frozen one, and costs no new process.
         stage = {3: "kill", 7: "freeze"}.get(number % 10, "connect" if number % 2 else "silence")
         peer = cluster.member() if stage in ("kill", "freeze") else idle
-        survivor.call(join_in_background, cluster.server.address, f"leak-{number}")
+        survivor.call(join_in_background, cluster.server.ticket, f"leak-{number}")
         if stage == "connect":
             wait_until(lambda number=number: cluster.server.get(f"leak-{number}/tree/0"))
         else:
-            peer.call(join_many, cluster.server.address, f"leak-{number}")
+            peer.call(join_many, cluster.server.ticket, f"leak-{number}")
         survivor.call(suffer, stage)
         if peer is not idle:
             peer.kill() if stage == "kill" else peer.freeze()
@@ -134,7 +135,7 @@ def cut_in_mid_payload(cluster: Cluster, kind: str, survivor: Member, rank: int,
     victim = cluster.member()
     pair = (survivor, victim) if rank == 0 else (victim, survivor)
     for place, member in enumerate(pair):
-        member.begin(join, cluster.server.address, name, place, 2, HOST, "cpu")
+        member.begin(join, cluster.server.ticket, name, place, 2, HOST, "cpu")
         member.begin(keep_busy_until_signalled, kind)
     assert [member.result() for member in (*pair, *pair)] == [None, None, "under way", "under way"]
     victim.freeze()
@@ -168,7 +169,7 @@ def test_an_all_reduce_cut_in_mid_payload_gives_its_memory_back(cluster):
     wait_until(lambda: survivor.call(resident_bytes) - baseline < 60 << 20)
 
 
-def fork_a_worker(own: Any) -> tuple[int, str]:
+def fork_a_worker(own: Any) -> tuple[int, Ticket]:
     own.server = RendezvousServer(HOST)
     ready, announce = os.pipe()
     if (worker := os.fork()) == 0:
@@ -176,14 +177,14 @@ def fork_a_worker(own: Any) -> tuple[int, str]:
         while True:
             signal.pause()
     os.read(ready, 1)
-    return worker, own.server.address
+    return worker, own.server.ticket
 
 
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 def test_a_forked_worker_does_not_keep_a_killed_members_sockets_open(cluster, size):
     group = cluster.form(trainer := cluster.member())
     assert cluster.everyone(partial(reduce, size=size)) == [3, 3]
-    worker, address = trainer.call(fork_a_worker)
+    worker, store = trainer.call(fork_a_worker)
     try:
         assert cluster.everyone(partial(reduce, size=size)) == [3, 3], "the fork must not disturb the parent"
         pending = group.all_reduce(torch.ones(size))
@@ -191,7 +192,7 @@ def test_a_forked_worker_does_not_keep_a_killed_members_sockets_open(cluster, si
         with pytest.raises(PeerError):
             pending.wait()
         with pytest.raises(PeerError, match="refused"):
-            RendezvousClient(address).set("key", b"")
+            RendezvousClient(store).set("key", b"")
     finally:
         os.kill(worker, signal.SIGKILL)
 
@@ -199,10 +200,11 @@ def test_a_forked_worker_does_not_keep_a_killed_members_sockets_open(cluster, si
 LEAVES_EVERYTHING_OPEN = """
 import os, sys, threading, torch
 from lighthouse_client.training.errors import PeerError
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training.collectives.group import Group
 
 def member(name):
-    return Group(sys.argv[1], name, 0, 2, host="127.0.0.1", device=torch.device("cpu"))
+    return Group(Ticket(*sys.argv[1:]), name, 0, 2, host="127.0.0.1", device=torch.device("cpu"))
 
 def wait_for_nobody():
     try:
@@ -223,7 +225,7 @@ assert os.wait()[1] == 0
 
 
 def test_a_process_with_blocked_groups_exits_cleanly_and_so_does_its_fork(cluster):
-    cluster.member().begin(join, cluster.server.address, "exit", 1, 2, HOST, "cpu")
-    command = [sys.executable, "-W", "ignore", "-c", LEAVES_EVERYTHING_OPEN, cluster.server.address]
+    cluster.member().begin(join, cluster.server.ticket, "exit", 1, 2, HOST, "cpu")
+    command = [sys.executable, "-W", "ignore", "-c", LEAVES_EVERYTHING_OPEN, *cluster.server.ticket]
     result = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (result.returncode, result.stderr) == (0, "")

@@ -22,6 +22,7 @@ from tests.training.members import (
     group_threads,
     join,
     make_group,
+    publish_early,
     running_cluster,
     wait_until,
 )
@@ -44,10 +45,10 @@ def groups_of(cluster, size=SIZE, last=None, connect=True, local=None):
     """Every member's group, except for the last one's if that is a process."""
     name = f"large-{next(_names)}"
     if last is not None:
-        last.begin(join, cluster.server.address, name, size - 1, size, HOST, "cpu")
+        last.begin(join, cluster.server.ticket, name, size - 1, size, HOST, "cpu")
         wait_until(lambda: cluster.server.get(f"{name}/tree/{size - 1}"))
     ranks = range(local or size - (last is not None))
-    groups = [make_group(cluster.server.address, name, rank, size, HOST, "cpu") for rank in ranks]
+    groups = [make_group(cluster.server.ticket, name, rank, size, HOST, "cpu") for rank in ranks]
     try:
         if connect:
             together(*(group.connect for group in groups))
@@ -167,9 +168,9 @@ def test_nobody_gives_up_on_a_member_that_is_late_for_the_first_large_sum(cluste
 
 
 def test_nobody_gives_up_on_an_absent_member_before_the_abort(cluster, monkeypatch):
-    monkeypatch.setattr(small_sums, "CONNECT_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(small_sums, "CONNECT_TIMEOUT_S", 1.0)
     with groups_of(cluster, connect=False, local=LAST) as groups:
-        threading.Timer(0.3, lambda: [group.abort("absent") for group in groups]).start()
+        threading.Timer(1.3, lambda: [group.abort("absent") for group in groups]).start()
         assert together(*(lambda group=group: fails(group.connect) for group in groups))[0] == "absent"
 
 
@@ -178,6 +179,7 @@ def test_a_member_lost_after_it_published_its_address_leaves_nothing(cluster, mo
     monkeypatch.setattr(gloo, "CONNECT_TIMEOUT_S", 0.5)
     for _ in range(3):
         with groups_of(cluster, last=(victim := cluster.member())) as groups:
+            publish_early(cluster, groups[0])
             victim.call(start_a_sum, LARGE)
             wait_until(lambda groups=groups: cluster.server.get(f"{groups[0]._name}/all/0/{LAST}"))
             fault(victim)
@@ -194,7 +196,7 @@ from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousServer
 
 server = RendezvousServer("127.0.0.1")
-groups = [Group(server.address, "exit", rank, 9, host="127.0.0.1", device=torch.device("cpu")) for rank in range(9)]
+groups = [Group(server.ticket, "exit", rank, 9, host="127.0.0.1", device=torch.device("cpu")) for rank in range(9)]
 threads = [threading.Thread(target=group.connect) for group in groups]
 [thread.start() for thread in threads], [thread.join() for thread in threads]
 groups[5].all_reduce(torch.ones(4))

@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 import torch
 
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.errors import PeerError, StateError
 from lighthouse_client.training.state.tensors import CPU
@@ -18,7 +19,9 @@ from lighthouse_client.training.transport import Transfer
 from lighthouse_client.training.transport.stream import PREAMBLE_BYTES, Incoming, Outgoing, Preamble
 from tests.training.states import assert_same, oddities
 
-TRANSFER = Transfer(Group("", "", 0, 1, host="", device=CPU), 1, 2, 0, "", (0,), lambda _: None, lambda: None)
+TRANSFER = Transfer(
+    Group(Ticket("", ""), "", 0, 1, host="", device=CPU), 1, 2, 0, "", (0,), lambda _: None, lambda: None
+)
 STATE = {"model": {"weight": torch.ones(2, 3)}, "odd": oddities(1)}
 STREAM = b"".join(slot.buffer.numpy().tobytes() for slot in Outgoing(TRANSFER, STATE).messages(CPU, 1))
 SKELETON = json.dumps(split_state(STATE)[0])

@@ -15,8 +15,9 @@ from typing import Any
 import pytest
 import torch
 
-from lighthouse_client.net.address import split_address
-from lighthouse_client.net.sockets import Listener
+from lighthouse_client.net.handshake import Ticket
+from lighthouse_client.net.listener import Listener
+from lighthouse_client.net.sockets import Dialer
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.errors import PeerError, StateError
 from lighthouse_client.training.state.tree import tensors_by_path
@@ -311,9 +312,9 @@ class DamagingGroup:
         return self._group.send(tensor, dst, tag)
 
 
-def damaging_proxy(address: str, offset: int, *, cut: bool) -> Listener:
+def damaging_proxy(metadata: str, offset: int, *, cut: bool) -> Listener:
     def serve(healer: socket.socket) -> None:
-        with socket.create_connection(split_address(address)) as source:
+        with Dialer(Ticket(**json.loads(metadata))).connection() as source:
             request, position = healer.recv(4096), 0
             source.sendall(request)
             while not (head := source.recv(len(b"HTTP/1.1 200"), socket.MSG_PEEK)).endswith(b"200"):
@@ -329,11 +330,11 @@ def damaging_proxy(address: str, offset: int, *, cut: bool) -> Listener:
                 position += len(data)
                 healer.sendall(data)
 
-    return Listener(HOST, serve, name="proxy", max_connections=4)
+    return Listener(HOST, serve, name="proxy")
 
 
-def through(metadata: str, proxy: Listener) -> str:
-    return json.dumps({**json.loads(metadata), "address": proxy.address})
+def through(proxy: Listener) -> str:
+    return json.dumps(proxy.ticket._asdict())
 
 
 @pytest.mark.parametrize("offset", [60, 130, 20_000_000], ids=["preamble", "skeleton", "tensor"])
@@ -341,8 +342,8 @@ def test_a_changed_bit_is_noticed(cluster, transport, offset):
     (healer,), transfer = with_healers(cluster, transport, 1)
     metadata, proxy = transfer.source_metadata, None
     if isinstance(transport, HTTPTransport):
-        proxy = damaging_proxy(json.loads(metadata)["address"], offset, cut=False)
-        metadata = through(metadata, proxy)
+        proxy = damaging_proxy(metadata, offset, cut=False)
+        metadata = through(proxy)
     else:
         transfer = dataclasses.replace(transfer, group=DamagingGroup(transfer.group, offset - 20))
     with ThreadPoolExecutor() as pool:
@@ -362,8 +363,8 @@ only_http = pytest.mark.parametrize("transport", [HTTPTransport], indirect=True)
 @only_http
 def test_a_cut_stream_fails_both_sides(cluster, transport):
     (healer,), transfer = with_healers(cluster, transport, 1)
-    proxy = damaging_proxy(json.loads(transfer.source_metadata)["address"], 5_000_000, cut=True)
-    healer.begin(receive, through(transfer.source_metadata, proxy), large_state)
+    proxy = damaging_proxy(transfer.source_metadata, 5_000_000, cut=True)
+    healer.begin(receive, through(proxy), large_state)
     with pytest.raises(PeerError):
         transport.send(transfer, large_state(2))
     with pytest.raises(PeerError, match="cut short"):
@@ -377,8 +378,9 @@ def test_http_serves_only_the_right_request_and_only_during_send(cluster, transp
     metadata = json.loads(transfer.source_metadata)
 
     def status(path: str, secret: str = metadata["secret"]) -> int:
-        connection = http.client.HTTPConnection(*split_address(metadata["address"]))
-        connection.request("GET", path, headers={"Authorization": f"Bearer {secret}"})
+        connection = http.client.HTTPConnection("source")
+        connection.sock = Dialer(Ticket(metadata["address"], secret)).connection()
+        connection.request("GET", path)
         code = connection.getresponse().status
         connection.close()
         return code
@@ -389,7 +391,8 @@ def test_http_serves_only_the_right_request_and_only_during_send(cluster, transp
             while (answer := status(f"/state/{QUORUM_ID}/{STEP + 1}/1")) == 503:
                 pass
             assert answer == 404
-            assert status(f"/state/{QUORUM_ID}/{STEP}/1", "wrong é") == 401
+            with pytest.raises(PermissionError):
+                status(f"/state/{QUORUM_ID}/{STEP}/1", "wrong é")
             assert status(f"/state/{QUORUM_ID}/{STEP}/2") == 404
             assert status(f"/state/{QUORUM_ID - 1}/{STEP}/1") == 410
             assert status("/") == 404
@@ -402,9 +405,9 @@ def test_http_serves_only_the_right_request_and_only_during_send(cluster, transp
 
 @only_http
 def test_http_ignores_proxy_settings(cluster, transport, monkeypatch):
-    proxy = Listener(HOST, lambda _: None, name="proxy", max_connections=4)
+    proxy = Listener(HOST, lambda _: None, name="proxy")
     for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY"):
-        monkeypatch.setenv(name, f"http://{proxy.address}")
+        monkeypatch.setenv(name, f"http://{proxy.ticket.address}")
     monkeypatch.setenv("no_proxy", "")
     source, transfer = with_source(cluster, transport)
     source.begin(send, no_tensors)

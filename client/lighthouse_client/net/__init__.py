@@ -1,1 +1,1 @@
-"""Addresses, sockets, and what a forked child may keep of them. It needs only the standard library."""
+"""Addresses, sockets, who may connect, and what a forked child may keep. It needs only the standard library."""

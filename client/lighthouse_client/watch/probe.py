@@ -1,10 +1,11 @@
-"""Finding out which peers this machine can connect to."""
+"""Finding out which peers this machine can connect to. No byte is sent, so it takes no secret."""
 
 import contextlib
+import socket
 import threading
 from collections.abc import Mapping
 
-from lighthouse_client.net.sockets import Dialer
+from lighthouse_client.net.address import split_address
 
 _PATIENCE_S = 1.5  # Time for one lost SYN to be sent again.
 
@@ -14,11 +15,9 @@ def unreachable(peers: Mapping[str, str]) -> list[str]:
     reached: set[str] = set()
 
     def attempt(name: str) -> None:
-        dialer = Dialer(peers[name])
-        with contextlib.suppress(OSError):
-            dialer.connection(_PATIENCE_S)
+        with contextlib.suppress(OSError, ValueError):
+            socket.create_connection(split_address(peers[name]), _PATIENCE_S).close()
             reached.add(name)
-        dialer.disconnect()
 
     threads = [threading.Thread(target=attempt, args=(name,), name="lighthouse-probe", daemon=True) for name in peers]
     for thread in threads:

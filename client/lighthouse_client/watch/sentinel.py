@@ -15,6 +15,7 @@ from typing import NamedTuple, TypedDict
 from urllib.parse import quote, urlsplit
 
 from lighthouse_client.net import forks
+from lighthouse_client.net.handshake import Ticket
 
 _PROGRAM = Path(__file__).with_name("sentinel_process.py")
 
@@ -27,12 +28,13 @@ class Target(TypedDict):
 
 
 class Orders(NamedTuple):
-    """Where signs of life go. With a `body`, each request is HTTP's head, and otherwise it is sent as it is."""
+    """Where signs of life go. With a `body`, each request is HTTP's head. With a `ticket`, it follows a handshake."""
 
     targets: list[Target]
     body: dict[str, str] | None = None
     ca_bundle: str | None = None
     every_s: float = 0.5
+    ticket: Ticket | None = None
 
 
 def http_target(url: str, token: str | None) -> Target:

@@ -7,6 +7,7 @@ It is run as a file, and imports nothing of the client, so that it starts in a f
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -19,6 +20,15 @@ _LATE_S = 0.4
 _PATIENCE_S = 2.0
 _DUMP_AFTER_S = 20.0
 _RETRY_S = 5.0
+
+
+@functools.cache
+def handshake() -> dict:  # type: ignore[type-arg]
+    """The names in net/handshake.py. Only the sentinel of a rank other than 0 needs them."""
+    names = {"__name__": __name__}
+    with open(os.path.join(os.path.dirname(os.path.dirname(__file__)), "net", "handshake.py"), "rb") as file:
+        exec(file.read(), names)
+    return names
 
 
 class Watch:
@@ -105,6 +115,8 @@ class Watch:
 
                 context = ssl.create_default_context(cafile=orders["ca_bundle"])
                 connection = stack.enter_context(context.wrap_socket(connection, server_hostname=target["host"]))
+            if orders["ticket"]:
+                handshake()["introduce"](connection, handshake()["Ticket"](*orders["ticket"]))
             connection.sendall(request)
             answer = stack.enter_context(connection.makefile("rb")).read(65536 if http else 1)
             if not self.proven and (answer[8:13] == b" 200 " if http else answer):

@@ -7,6 +7,8 @@ gloo has no working abort, so this file leans on three things that it does do:
   transferred. So nothing here waits for a payload, only for an empty message that follows it.
   An all-reduce cannot be guarded so: cut at such a moment, it keeps its group's threads until the backstop.
 - A member that is connecting accepts whoever names the right pair. `interrupt_connect` names them all.
+
+That listener asks for no secret. So it is opened only once all members have come, and sealed once they are connected.
 """
 
 import contextlib
@@ -26,7 +28,9 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store
 
+from lighthouse_client.connection import logger
 from lighthouse_client.net import forks
+from lighthouse_client.net.sealing import seal
 from lighthouse_client.training.collectives.backend import (
     BACKSTOP,
     CONNECT_TIMEOUT_S,
@@ -49,6 +53,11 @@ def check_gloo(host: str) -> None:
     """Raise ConfigurationError now if no group could be made later."""
     with torch_internals("gloo"):
         _make(HashStore(), 0, 1, host, lazy=False)._set_default_timeout(BACKSTOP)
+
+
+@functools.cache
+def _warn_of_open_listener(why: str) -> None:
+    logger.warning("gloo's port cannot be closed to strangers on this system, so guard it with a firewall: %s", why)
 
 
 def _make(store: Store, rank: int, size: int, host: str, *, lazy: bool) -> Any:
@@ -96,12 +105,18 @@ class GlooGroup:
     def connect(self) -> None:
         forks.hide_library_sockets(self, self._store.listeners)
         try:
+            self._await_members()
             group = _make(self._store, self._rank, len(self._members), self._host, lazy=self._lazy)
             if self._lazy:
                 self._connect_peers(group)
         finally:
-            self._store.own_address = None
+            own, self._store.own_address = self._store.own_address, None
             self._client.close()
+        if own is not None:
+            try:
+                seal(own.listener)
+            except OSError as error:
+                _warn_of_open_listener(error.strerror or "it was not found")
         group._set_default_timeout(BACKSTOP)
         self._group = group
 
@@ -152,14 +167,19 @@ class GlooGroup:
                 stand_in.close()
         forks.stop_hiding(self)
 
+    def _await_members(self) -> None:
+        """The open-ended wait for an absent member is here, in the rendezvous."""
+        if self._rank:
+            self._store.set(f"present-{self._rank}", b"")
+            self._store.wait(["all-present"])
+        else:
+            self._store.wait([f"present-{rank}" for rank in range(1, len(self._members))])
+            self._store.set("all-present", b"")
+
     def _connect_peers(self, group: Any) -> None:
         """Open now each connection that a lazy group will use. Later, an abort could not safely interrupt it."""
-        # Rank 0 waits for all, so that the open-ended wait for an absent member is in the rendezvous.
-        # The peers come last: until then, `interrupt_connect` knows that gloo is not dialling.
-        far = (address_key(each) for each in range(2, len(self._members) - 1))
-        self._store.wait([*(["present"] if self._rank else far), *map(address_key, self._peers)])
-        if not self._rank:
-            self._store.set("present", b"")
+        # Until it has the peers' addresses, `interrupt_connect` knows that gloo is not dialling.
+        self._store.wait(list(map(address_key, self._peers)))
         for peer in self._peers:  # All go in the order of rank, so no two wait for each other.
             group.recv([_NOTHING], peer, _UNANSWERED_TAG)
 

@@ -49,7 +49,8 @@ class MemberAddress:
 def _warn_of_unknown_layout() -> None:
     logger.warning(
         "the gloo of torch %s publishes addresses that this release of Lighthouse cannot read. Training works, but a "
-        "killed peer that has DataLoader workers is noticed only at its heartbeat timeout",
+        "killed peer that has DataLoader workers is noticed only at its heartbeat timeout, and gloo's port stays "
+        "open to strangers",
         torch.__version__,
     )
 

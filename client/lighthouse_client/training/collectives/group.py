@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from lighthouse_client.errors import ConfigurationError
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training.collectives.backend import (
     CONNECT_TIMEOUT_S,
     Backend,
@@ -84,12 +85,12 @@ class Pending:
 class Group:
     """Gloo for a CPU `device`, and `backend` for a CUDA one. It neither needs nor touches torch's default group.
 
-    All members give the same `store_address` and `name`, and no earlier group there may have had that name.
+    All members give the same `store` and `name`, and no earlier group there may have had that name.
     """
 
     def __init__(
         self,
-        store_address: str,
+        store: Ticket,
         name: str,
         rank: int,
         size: int,
@@ -110,10 +111,10 @@ class Group:
         self.device = indexed(device)
         self.backend = backend if Gpu.holds(device) else "gloo"
         self.failure: str | None = None
-        self.store_address = store_address
+        self.store = store
         self._name = name
         self._host = host
-        self._client = RendezvousClient(store_address)
+        self._client = RendezvousClient(store)
         self._backend: Backend | None = None
         self._connected = False
         self._misconfigured = False

@@ -27,7 +27,7 @@ class OnDemandBackend(Backend):
     def __init__(
         self, client: RendezvousClient, name: str, rank: int, size: int, host: str, on_error: Callable[[str], None]
     ) -> None:
-        self.store_address = client.address
+        self.store = client.ticket
         self.rank, self.host, self.on_error = rank, host, on_error
         self.small_sums = SmallSums(client, name, rank, size, host)
         self._name, self._size = name, size
@@ -83,9 +83,9 @@ class _Part:
     def __init__(self, whole: OnDemandBackend, name: str, members: Sequence[int]) -> None:
         place = members.index(whole.rank)
         self._next = members[(place + 1) % len(members)]
-        self._next_key = whole.small_sums.address_key(self._next)
+        self._small_sums = whole.small_sums
         self._on_error = whole.on_error
-        self._client = RendezvousClient(whole.store_address)
+        self._client = RendezvousClient(whole.store)
         self._gloo = GlooGroup(self._client, name, members, place, whole.host, whole.on_error)
         self._launcher = Launcher(whole.on_error)
         self._launcher.submit(self._connect)
@@ -106,14 +106,15 @@ class _Part:
         self._gloo.destroy()
 
     def _connect(self) -> None:
-        address = self._client.wait(self._next_key, 0) or b""
-        watch = Dialer(address.decode())
-        if address:  # Without it, only the lighthouse tells of that member's death.
+        ticket = self._small_sums.ticket_of(self._next, self._client, 0)
+        watch = None if ticket is None else Dialer(ticket)
+        if watch is not None:  # Without it, only the lighthouse tells of that member's death.
             threading.Thread(target=self._watch_next, args=(watch,), name="lighthouse-p2p", daemon=True).start()
         try:
             self._gloo.connect()
         finally:
-            watch.abort()
+            if watch is not None:
+                watch.abort()
         if self._launcher.stopped:  # The release may have come too early to find the connections.
             self._gloo.release()
 

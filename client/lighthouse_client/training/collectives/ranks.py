@@ -13,12 +13,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient
 from lighthouse_client.training.errors import PeerError, ReplicaError
 from lighthouse_client.training.state.tensors import CPU
 
-_ADDRESS_BYTES = 256
+_TICKET_BYTES = 256
 
 
 class Ranks:
@@ -27,19 +28,19 @@ class Ranks:
         several = group is not None or (dist.is_available() and dist.is_initialized())
         self.rank = dist.get_rank(group) if several else 0
         self.size = dist.get_world_size(group) if several else 1
-        self.leader_address = ""
+        self.leader = Ticket("", "")
         self._group: Group | None = None
 
-    def connect(self, address: str, host: str, device: torch.device) -> None:
-        """Meet at rank 0's `address`. Sending that is the one use made of the script's process group."""
-        self.leader_address = address
+    def connect(self, store: Ticket, host: str, device: torch.device) -> None:
+        """Meet at rank 0's `store`. Sending its ticket is the one use made of the script's process group."""
+        self.leader = store
         if self.size == 1:
             return
-        padded = list(address.encode().ljust(_ADDRESS_BYTES))
+        padded = list(" ".join(store).encode().ljust(_TICKET_BYTES))
         message = torch.tensor(padded, dtype=torch.uint8, device=broadcast_device(self._torch_group, device))
         dist.broadcast(message, group=self._torch_group, group_src=0)
-        self.leader_address = bytes(message.tolist()).decode().strip()
-        self._group = Group(self.leader_address, "ranks", self.rank, self.size, host=host, device=CPU, backend="gloo")
+        self.leader = Ticket(*bytes(message.tolist()).decode().split())
+        self._group = Group(self.leader, "ranks", self.rank, self.size, host=host, device=CPU, backend="gloo")
         try:
             self._group.connect()
         except PeerError as error:
@@ -79,7 +80,7 @@ class Ranks:
         if self._group is None or self._group.failure is not None:
             return self.size == 1
         deadline = time.monotonic() + timeout_s
-        with contextlib.suppress(PeerError), contextlib.closing(RendezvousClient(self.leader_address)) as store:
+        with contextlib.suppress(PeerError), contextlib.closing(RendezvousClient(self.leader)) as store:
             store.set(f"{name}/{self.rank}", b"", timeout_s)
             keys = (f"{name}/{rank}" for rank in range(self.size))
             return all(store.wait(key, max(deadline - time.monotonic(), 0)) is not None for key in keys)

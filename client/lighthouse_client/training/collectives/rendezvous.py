@@ -4,7 +4,6 @@ It stands in for torch's TCPStore, whose waits cannot be aborted and whose failu
 A request is `_REQUEST`, a key and a value. A reply is `_REPLY` and a value.
 """
 
-import contextlib
 import math
 import socket
 import struct
@@ -16,14 +15,15 @@ from weakref import WeakValueDictionary
 
 from torch._C._distributed_c10d import Store
 
-from lighthouse_client.net.sockets import Dialer, Listener, read_exactly
+from lighthouse_client.net.handshake import Ticket, read_exactly
+from lighthouse_client.net.listener import Listener
+from lighthouse_client.net.sockets import Dialer
 from lighthouse_client.training.errors import PeerError
 
 MAX_KEY_BYTES = 1024
 MAX_VALUE_BYTES = 1 << 20
 MAX_KEYS = 16_384
 MAX_STORED_BYTES = 64 << 20
-MAX_CONNECTIONS = 4096
 
 _REQUEST = struct.Struct("!4sHII")  # operation, key bytes, value bytes, milliseconds to wait
 _REPLY = struct.Struct("!?I")  # found, value bytes
@@ -34,7 +34,7 @@ _REPLY_GRACE_S = 1.0
 
 
 class RendezvousServer:
-    """Serves on a free port of `host`. Past its bounds it drops the oldest keys, which belong to dead quorums."""
+    """Serves whoever has its `ticket`. Past its bounds it drops the oldest keys, which belong to dead quorums."""
 
     def __init__(self, host: str) -> None:
         self._values: OrderedDict[bytes, bytes] = OrderedDict()
@@ -43,8 +43,8 @@ class RendezvousServer:
         # By key, so that a value wakes only those who wait for it. In a new group, all members set one and wait.
         self._arrivals: WeakValueDictionary[bytes, threading.Condition] = WeakValueDictionary()
         self._closed = False
-        self._listener = Listener(host, self._serve, name="lighthouse-rendezvous", max_connections=MAX_CONNECTIONS)
-        self.address = self._listener.address
+        self._listener = Listener(host, self._serve, name="lighthouse-rendezvous")
+        self.ticket = self._listener.ticket
 
     def set(self, key: str, value: bytes) -> None:
         self._store(_checked(key, value), value)
@@ -83,35 +83,29 @@ class RendezvousServer:
             return self._values.get(key)
 
     def _serve(self, connection: socket.socket) -> None:
-        while True:
-            operation, key_bytes, value_bytes, wait_ms = _REQUEST.unpack(read_exactly(connection, _REQUEST.size))
-            if (
-                operation not in (_SET, _WAIT, _SET_ON_HANG_UP)
-                or key_bytes > MAX_KEY_BYTES
-                or value_bytes > MAX_VALUE_BYTES
-            ):
-                return None
-            body = read_exactly(connection, key_bytes + value_bytes)
-            if operation == _SET_ON_HANG_UP:
-                with contextlib.suppress(OSError):
-                    connection.sendall(_REPLY.pack(True, 0))
-                    connection.recv(1)
-                return self._store(body[:key_bytes], body[key_bytes:])
-            if operation == _SET:
-                self._store(body[:key_bytes], body[key_bytes:])
-                connection.sendall(_REPLY.pack(True, 0))
-            elif (value := self._wait(body[:key_bytes], wait_ms / 1000)) is None:
-                connection.sendall(_REPLY.pack(False, 0))
-            else:
-                connection.sendall(_REPLY.pack(True, len(value)) + value)
+        last_words: tuple[bytes, bytes] | None = None
+        try:
+            while request := _read_request(connection):
+                operation, key, value, wait_s = request
+                reply: bytes | None = b""
+                if operation == _SET_ON_HANG_UP:
+                    last_words = (key, value)
+                elif operation == _SET:
+                    self._store(key, value)
+                else:
+                    reply = self._wait(key, wait_s)
+                connection.sendall(_REPLY.pack(reply is not None, len(reply or b"")) + (reply or b""))
+        finally:
+            if last_words is not None:
+                self._store(*last_words)
 
 
 class RendezvousClient:
     """Connects on first use. Calls raise PeerError when the server is gone, and after `abort()`."""
 
-    def __init__(self, address: str) -> None:
-        self.address = address
-        self._dialer = Dialer(address)
+    def __init__(self, ticket: Ticket) -> None:
+        self.ticket = ticket
+        self._dialer = Dialer(ticket)
         self._in_use = threading.Lock()
 
     def set(self, key: str, value: bytes, timeout_s: float | None = None) -> None:
@@ -119,7 +113,7 @@ class RendezvousClient:
         self._call(_SET, key, value, wait_s=0, timeout_s=timeout_s)
 
     def set_on_hang_up(self, key: str) -> None:
-        """Have the server set the key when this connection closes, as when the process dies. Make no further call."""
+        """Have the server set the key when this connection closes, as when the process dies."""
         self._call(_SET_ON_HANG_UP, key, b"", wait_s=0, timeout_s=None)
 
     def wait(self, key: str, timeout_s: float) -> bytes | None:
@@ -160,7 +154,7 @@ class RendezvousClient:
                 if isinstance(error, TimeoutError) and timeout_s is not None:
                     return None
                 reason = "aborted" if self._dialer.aborted else error
-                raise PeerError(f"rendezvous at {self.address}: {reason}") from None
+                raise PeerError(f"rendezvous at {self.ticket.address}: {reason}") from None
             finally:
                 # A late reply would be taken for the answer to the next request.
                 if not answered or self._dialer.aborted:
@@ -197,13 +191,21 @@ class RendezvousStore(Store):
 
 
 def set_request(key: str, value: bytes) -> bytes:
-    """What to send to a server to store a value, for a process that cannot import this module."""
+    """What to send after the handshake to store a value, for a process that cannot import this module."""
     return _request(_SET, key, value, 0)
 
 
 def _request(operation: bytes, key: str, value: bytes, wait_s: float) -> bytes:
     encoded = _checked(key, value)
     return _REQUEST.pack(operation, len(encoded), len(value), math.ceil(wait_s * 1000)) + encoded + value
+
+
+def _read_request(connection: socket.socket) -> tuple[bytes, bytes, bytes, float] | None:
+    operation, key_bytes, value_bytes, wait_ms = _REQUEST.unpack(read_exactly(connection, _REQUEST.size))
+    if operation not in (_SET, _WAIT, _SET_ON_HANG_UP) or key_bytes > MAX_KEY_BYTES or value_bytes > MAX_VALUE_BYTES:
+        return None
+    body = read_exactly(connection, key_bytes + value_bytes)
+    return operation, body[:key_bytes], body[key_bytes:], wait_ms / 1000
 
 
 def _checked(key: str, value: bytes) -> bytes:

@@ -6,6 +6,7 @@ threads. Here a member sends one up and gets one back, and whichever thread wait
 - Rank 0's total goes to all, so all have the same bits.
 - Until a member has that total, the closing of any of its connections fails the sum. So a member that dies while it
   waits fails the sum for all, and not only for those below it.
+- Every member's listener demands the secret of the group's store.
 """
 
 import contextlib
@@ -22,7 +23,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from lighthouse_client.net import sockets
+from lighthouse_client.net import forks, sockets
+from lighthouse_client.net.handshake import Ticket, read_exactly
+from lighthouse_client.net.listener import Listener
 from lighthouse_client.training.collectives.backend import CONNECT_TIMEOUT_S, Operation
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient
 from lighthouse_client.training.errors import PeerError
@@ -31,7 +34,7 @@ from lighthouse_client.training.errors import PeerError
 _MOST_BYTES, _MOST_BYTES_PER_MEMBER = 512 << 10, 8 << 10
 _DTYPES = (torch.float32, torch.float64, torch.int64, torch.uint8)
 _SIZE = struct.Struct("!Q")
-_GREETING_S = 10.0  # A member greets as soon as it has connected, so this is what a silent stranger can cost.
+_GREETING_BYTES = 16
 _HUNG_UP = getattr(select, "POLLRDHUP", 0)
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 _CLOSED = "the connection was closed"
@@ -49,24 +52,29 @@ class SmallSums:
         self._parent: dict[int, socket.socket] = {}  # By rank, like the children. Rank 0 has none.
         self._children: dict[int, socket.socket] = {}
         self._sockets: list[socket.socket] = []
+        self._listener: Listener | None = None
+        self._arrivals: dict[int, socket.socket] = {}  # Children, as the listener's threads hand them over.
+        self._bell: socket.socket | None = None  # Wakes the thread that waits for those.
         self._dialer: sockets.Dialer | None = None
         self._queue: deque[_Sum] = deque()
         self._failure: str | None = None
         self._working = threading.Lock()
         self._closing = threading.Lock()  # A closed socket's descriptor may be another's by the time of a hang-up.
 
-    def address_key(self, rank: int) -> str:
-        """Of a member's listener, which takes connections until its group closes, and then resets them."""
-        return f"{self._name}/tree/{rank}"
+    def ticket_of(self, rank: int, client: RendezvousClient, timeout_s: float) -> Ticket | None:
+        """For a member's listener, which holds a connection that sends nothing until its group closes."""
+        address = client.wait(self._address_key(rank), timeout_s)
+        return None if address is None else Ticket(address.decode(), client.ticket.secret)
 
     def connect(self) -> None:
         """Returns once all members have connected. Raises PeerError."""
-        listener = self._own(sockets.listen(self._host, backlog=self._size + 16))
-        self._client.set(self.address_key(self._rank), sockets.address_of(listener, self._host).encode())
+        rung, self._bell = map(self._own, socket.socketpair())
+        self._listener = Listener(self._host, self._greet, name="lighthouse-tree", secret=self._client.ticket.secret)
+        self._client.set(self._address_key(self._rank), self._listener.ticket.address.encode())
         if self._rank:
             self._dial((self._rank - 1) // 2)
         self._client.close()
-        for work in (self._accept_children(listener), self._sum(np.zeros(1, dtype=np.uint8))):
+        for work in (self._await_children(rung), self._sum(np.zeros(1, dtype=np.uint8))):
             started = self._start(work)
             while not started.wait(1.0):
                 pass
@@ -85,11 +93,15 @@ class SmallSums:
         with self._closing:
             if self._dialer is not None:
                 self._dialer.abort()
+            if self._listener is not None:
+                self._listener.abort()
             for each in self._sockets.copy():
                 sockets.hang_up(each)
 
     def release(self) -> None:
         self.interrupt()
+        if self._listener is not None:
+            self._listener.close()
         with self._working, self._closing:
             for each in self._sockets:
                 each.close()
@@ -122,16 +134,22 @@ class SmallSums:
         return started
 
     def _own(self, connection: socket.socket) -> socket.socket:
+        forks.hide(connection)
         connection.setblocking(False)
         self._sockets.append(connection)
         return connection
 
+    def _address_key(self, rank: int) -> str:
+        return f"{self._name}/tree/{rank}"
+
     def _greeting(self, rank: int) -> bytes:
-        return hashlib.blake2b(f"{self._client.address}/{self._name}/{rank}".encode(), digest_size=16).digest()
+        """It names the group too, since a later one with the same store may get the same port."""
+        return hashlib.blake2b(f"{self._name}/{rank}".encode(), digest_size=_GREETING_BYTES).digest()
 
     def _dial(self, parent: int) -> None:
-        address = self._client.wait(self.address_key(parent), math.inf) or b""
-        self._dialer = sockets.Dialer(address.decode())
+        ticket = self.ticket_of(parent, self._client, math.inf)
+        assert ticket is not None
+        self._dialer = sockets.Dialer(ticket)
         if self._failure is not None:  # The interrupt came too early to find the dialer.
             self._dialer.abort()
         try:
@@ -140,25 +158,24 @@ class SmallSums:
         except OSError as error:
             raise _lost(parent, error) from None
 
-    def _accept_children(self, listener: socket.socket) -> _Waits:
-        children = (rank for rank in (2 * self._rank + 1, 2 * self._rank + 2) if rank < self._size)
-        absent = {self._greeting(rank): rank for rank in children}
-        while absent:
-            yield listener, select.POLLIN, self._parent | self._children
-            try:
-                self._sockets.append(connection := sockets.accept(listener))
-            except (BlockingIOError, ConnectionAbortedError):
-                continue
-            except OSError as error:
-                raise PeerError(f"cannot accept a member's connection: {error}") from None
-            try:
-                connection.settimeout(_GREETING_S)
-                rank = absent.pop(sockets.read_exactly(connection, 16))
-            except (OSError, KeyError):
-                sockets.hang_up(connection)  # If it is a member that greets too late, it must not wait for ever.
-            else:
-                connection.setblocking(False)
-                self._children = dict(sorted((self._children | {rank: connection}).items()))
+    def _child_ranks(self) -> list[int]:
+        return [rank for rank in (2 * self._rank + 1, 2 * self._rank + 2) if rank < self._size]
+
+    def _greet(self, connection: socket.socket) -> None:
+        """In a thread of the listener's, which closes `connection` afterwards."""
+        greeting = read_exactly(connection, _GREETING_BYTES)
+        rank = next((each for each in self._child_ranks() if self._greeting(each) == greeting), None)
+        with self._closing:
+            if rank is not None and rank not in self._arrivals and self._failure is None and self._bell is not None:
+                self._arrivals[rank] = self._own(connection.dup())
+                self._bell.send(b".", _NO_SIGNAL)
+
+    def _await_children(self, rung: socket.socket) -> _Waits:
+        while len(self._children) < len(self._child_ranks()):
+            yield rung, select.POLLIN, self._parent | self._children
+            with contextlib.suppress(BlockingIOError):
+                rung.recv(2)
+            self._children = dict(sorted(self._arrivals.copy().items()))
 
     def _sum(self, values: np.ndarray) -> _Waits:
         own, size, children = values.view(np.uint8).data, _SIZE.pack(values.nbytes), self._children

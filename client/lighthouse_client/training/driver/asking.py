@@ -8,6 +8,7 @@ from typing import Any
 from lighthouse_client.connection import logger, pause_s
 from lighthouse_client.errors import JobFinishedError
 from lighthouse_client.messages import Quorum
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.ballot import Stop
 from lighthouse_client.protocol.trainer import VERSION
@@ -31,9 +32,9 @@ def checkpoint_of(claim: events.Claim) -> Checkpoint:
 
 
 class Asking:
-    def __init__(self, context: Context, address: Callable[[], str], changes_request: Callable[[events.Event], bool]):
+    def __init__(self, context: Context, store: Callable[[], Ticket], changes_request: Callable[[events.Event], bool]):
         self._context = context
-        self._address = address
+        self._store = store
         self._changes_request = changes_request
 
     def back_off(self, action: actions.BackOff) -> None:
@@ -93,7 +94,8 @@ class Asking:
                 init_sync=action.init_sync,
                 one_source=action.one_source,
                 group_size=context.ranks.size,
-                store_address=self._address(),
+                store_address=self._store().address,
+                store_secret=self._store().secret,
                 checkpoint_metadata=metadata,
             )
         except _Answered as answered:

@@ -45,7 +45,7 @@ class Driver:
         self.dealing = dealing = Dealing(context, seating)
         self.stepping = stepping = Stepping(context, seating, saving, rolling, dealing)
         self._meetings = meetings = Meetings(context, seating)
-        asking = Asking(context, lambda: seating.address, self._changes_request)
+        asking = Asking(context, lambda: seating.store, self._changes_request)
         healing = Healing(context, seating, rolling, dealing)
         self._asking = asking
         self._calls: dict[type[actions.Action], Callable[[Any], Any]] = {

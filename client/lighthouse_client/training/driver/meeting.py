@@ -44,7 +44,7 @@ class _Calls:
 
     def _in_background(self, work: Callable[[RendezvousClient], None]) -> None:
         def run() -> None:
-            store = RendezvousClient(self.group.store_address)
+            store = RendezvousClient(self.group.store)
             with contextlib.suppress(PeerError), contextlib.closing(store), self.group.on_abort(store.abort):
                 work(store)
 

@@ -98,9 +98,8 @@ class Rolling:
             self._done = min(self._rows[each].pieces for each in healers)
         own_rank, members = self._context.ranks.rank, [self._source, *healers]
         name = f"{seating.quorum.quorum_id}/{own_rank}/pieces/{self._source}/{seating.roll_calls}"
-        address = seating.quorum.ranks[own_rank].store_address
         place = (members.index(rank), len(members))
-        self._channel = Channel(Group(address, name, *place, host=seating.host, device=CPU, backend="gloo"))
+        self._channel = Channel(Group(seating.group.store, name, *place, host=seating.host, device=CPU, backend="gloo"))
 
     def give_up(self, why: str) -> None:
         self._unable = True

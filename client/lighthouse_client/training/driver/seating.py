@@ -11,6 +11,7 @@ from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.messages import Quorum
 from lighthouse_client.net.address import advertised_host
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.protocol import actions, events, roll_call
 from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading, Row
 from lighthouse_client.training.collectives.gloo import check_gloo
@@ -54,10 +55,10 @@ class Seating:
         return self.channel.group
 
     @property
-    def address(self) -> str:
+    def store(self) -> Ticket:
         """Of this process's rendezvous store."""
         assert self._server is not None
-        return self._server.address
+        return self._server.ticket
 
     def open(self) -> None:
         context = self._context
@@ -66,7 +67,7 @@ class Seating:
             check_gloo(self.host)  # In the first group, all other members would wait for it.
         self._server = RendezvousServer(self.host)
         context.transport.open(self.host)
-        context.ranks.connect(self._server.address, self.host, context.state.device)
+        context.ranks.connect(self._server.ticket, self.host, context.state.device)
         context.link.open(self._server)
 
     def close(self) -> None:
@@ -82,7 +83,7 @@ class Seating:
             self._seat = (quorum, self.channel)
             return
         group = Group(
-            quorum.ranks[rank].store_address,
+            Ticket(quorum.ranks[rank].store_address, quorum.ranks[rank].store_secret),
             f"{quorum.quorum_id}/{rank}",
             quorum.replica_rank,
             quorum.replica_world_size,

@@ -1,16 +1,14 @@
 """Healers pull the state from a small HTTP server in the source.
 
 `GET /state/{quorum id}/{step}/{healer's rank}` returns the stream, less the frozen tensors whose digests are in the
-request's body. A `DELETE` of that path on the same connection says that it arrived whole. Both need the source's
-secret as a bearer token.
+request's body. A `DELETE` of that path on the same connection says that it arrived whole. The connection begins with
+the listener's handshake, whose secret is in the source's metadata.
 """
 
 import contextlib
-import hmac
 import http.client
 import json
 import re
-import secrets
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -21,14 +19,15 @@ from typing import Any
 
 import torch
 
-from lighthouse_client.net.sockets import Dialer, Listener, hang_up
+from lighthouse_client.net.handshake import Ticket
+from lighthouse_client.net.listener import Listener
+from lighthouse_client.net.sockets import Dialer, hang_up
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.transport.base import CheckpointTransport, Transfer, aborting_on_failure
 from lighthouse_client.training.transport.stream import MAX_HOLDINGS_BYTES, Holdings, Incoming, Outgoing
 
 _PATH = re.compile(r"/state/(\d{1,20})/(\d{1,20})/(\d{1,10})")
-_MAX_CONNECTIONS = 4096
 _REQUEST_TIMEOUT_S = 30.0
 # A healer may ask before the source has begun to send. It is held this long, then told to ask again.
 _OFFER_WAIT_S = 0.5
@@ -38,18 +37,17 @@ class HTTPTransport(CheckpointTransport):
     """Keeps healing traffic off the process group. Each healer has a connection of its own to the source."""
 
     def __init__(self) -> None:
-        self._secret = secrets.token_urlsafe(32)
         self._offers = _OfferBoard()
         self._listener: Listener | None = None
 
     def open(self, host: str) -> None:
         self.close()
-        self._listener = Listener(host, self._serve, name="lighthouse-http", max_connections=_MAX_CONNECTIONS)
+        self._listener = Listener(host, self._serve, name="lighthouse-http")
 
     def metadata(self) -> str:
         if self._listener is None:
             raise RuntimeError("the transport is not open")
-        return json.dumps({"address": self._listener.address, "secret": self._secret})
+        return json.dumps(self._listener.ticket._asdict())
 
     def send(self, transfer: Transfer, state: dict[str, Any]) -> None:
         with aborting_on_failure(transfer.group):
@@ -81,7 +79,7 @@ class HTTPTransport(CheckpointTransport):
             self._listener = None
 
     def _serve(self, connection: socket.socket) -> None:
-        _Handler(connection, self._secret, self._offers)
+        _Handler(connection, self._offers)
 
 
 @dataclass
@@ -153,8 +151,7 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     timeout = _REQUEST_TIMEOUT_S
 
-    def __init__(self, connection: socket.socket, secret: str, offers: _OfferBoard) -> None:
-        self._authorization = f"Bearer {secret}".encode()
+    def __init__(self, connection: socket.socket, offers: _OfferBoard) -> None:
         self._offers = offers
         self._reading: tuple[_Offer, int, str] | None = None
         server: Any = None
@@ -164,8 +161,6 @@ class _Handler(BaseHTTPRequestHandler):
             self._stop_reading(served=False)
 
     def do_GET(self) -> None:
-        if not self._authorized():
-            return
         if self._reading is not None or (match := _PATH.fullmatch(self.path)) is None:
             self._reply(HTTPStatus.NOT_FOUND)
             return
@@ -196,8 +191,6 @@ class _Handler(BaseHTTPRequestHandler):
                 offer.transfer.on_progress(len(message.buffer))
 
     def do_DELETE(self) -> None:
-        if not self._authorized():
-            return
         if self._reading is None or self.path != self._reading[2]:
             self._reply(HTTPStatus.NOT_FOUND)
             return
@@ -208,14 +201,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
-
-    def _authorized(self) -> bool:
-        given = self.headers.get("Authorization", "").encode(errors="replace")
-        if hmac.compare_digest(given, self._authorization):
-            return True
-        self.close_connection = True
-        self._reply(HTTPStatus.UNAUTHORIZED)
-        return False
 
     def _reply(self, status: HTTPStatus, size: int = 0) -> None:
         self.send_response_only(status)
@@ -240,8 +225,8 @@ class _Download:
             raise PeerError("the source does not serve HTTP: all replicas must use the same transport") from None
         self._group = transfer.group
         self._path = f"/state/{transfer.quorum_id}/{transfer.step}/{transfer.group.rank}"
-        self._headers = {"Authorization": f"Bearer {secret}", "Host": self._address}
-        self._dialer = Dialer(self._address)
+        self._headers = {"Host": self._address}
+        self._dialer = Dialer(Ticket(self._address, secret))
         self._http = http.client.HTTPConnection("source")
         self._http.auto_open = 0
         self._response: http.client.HTTPResponse | None = None

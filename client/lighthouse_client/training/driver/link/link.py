@@ -87,7 +87,7 @@ class Link:
             self._watchdog = LeaderWatchdog(self, limit_s, self._client, self._heartbeats, self._followers)
             self._heartbeats.start()
         else:
-            self._line = Follower(self._ranks.leader_address, rank, self._starts, lambda: self.seat)
+            self._line = Follower(self._ranks.leader, rank, self._starts, lambda: self.seat)
             self._pass_stop_up()
             self._watchdog = FollowerWatchdog(self, f"rank {rank} of this replica", limit_s, self._line)
         self._watchdog.start()

@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from lighthouse_client.messages import LostRank
 from lighthouse_client.net.address import split_address
+from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.training.collectives import rendezvous
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousClient, RendezvousServer
@@ -27,26 +28,29 @@ _BUSY = b"busy"
 class Follower:
     """The end of a rank other than 0. Its watchdog sets the public attributes. `start` counts its joins."""
 
-    def __init__(self, address: str, rank: int, start: int, seat: Callable[[], tuple[int, Group] | None]) -> None:
+    def __init__(self, store: Ticket, rank: int, start: int, seat: Callable[[], tuple[int, Group] | None]) -> None:
         self.news: tuple[Condition, bool] = (Condition(), False)  # With whether a sentinel watches this rank.
         self.stacks: str | None = None
         self.stop = b""
         self.leader_gone = False
-        host, port = split_address(address)
+        host, port = split_address(store.address)
         request = rendezvous.set_request(f"rank/{rank}", _BUSY).decode("latin-1")
-        self.sentinel_orders = Orders([Target(host=host, port=port, tls=False, request=request)], every_s=0.25)
+        target = Target(host=host, port=port, tls=False, request=request)
+        self.sentinel_orders = Orders([target], every_s=0.25, ticket=store)
         self._rank = rank
         self._start = start
         self._seat = seat
-        self._closed = False
-        self._leader = RendezvousClient(address)
-        self._lifeline = RendezvousClient(address)  # Apart, since a wait that times out closes its connection.
+        self._closed = self._has_lifeline = False
+        self._leader = RendezvousClient(store)
+        self._lifeline = RendezvousClient(store)  # Apart, since a wait that times out closes its connection.
         threading.Thread(target=self._run, name="lighthouse-relay", daemon=True).start()
 
     def close(self) -> None:
         self._closed = True
         self._leader.abort()
-        with contextlib.suppress(PeerError), contextlib.closing(RendezvousClient(self._leader.address)) as leader:
+        # A new connection needs rank 0's answer first, so the goodbye would be lost while its GIL is held.
+        leader = self._lifeline if self._has_lifeline else RendezvousClient(self._leader.ticket)
+        with contextlib.suppress(PeerError), contextlib.closing(leader):
             leader.set(f"left/{self._rank}/{self._start}", b"", timeout_s=1.0)
         self._lifeline.abort()
 
@@ -54,6 +58,7 @@ class Follower:
         leader = self._leader
         try:
             self._lifeline.set_on_hang_up(f"gone/{self._rank}/{self._start}")
+            self._has_lifeline = True
             while True:
                 leader.set(f"rank/{self._rank}", json.dumps(self.news).encode())
                 if (stacks := self.stacks) is not None:
