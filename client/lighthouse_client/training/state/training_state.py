@@ -1,7 +1,8 @@
 """Everything that must be the same on all replicas, gathered into one tree and put back from one."""
 
+import contextlib
 import random
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -11,8 +12,9 @@ from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training.errors import StateError
 from lighthouse_client.training.state.landing import move_in
+from lighthouse_client.training.state.optimizers import insist, trained_by, uncast
 from lighthouse_client.training.state.tensors import CPU, indexed, local
-from lighthouse_client.training.state.tree import Path
+from lighthouse_client.training.state.tree import Path, memory_identity, tensors_by_path
 from lighthouse_client.training.state.wrappers import PlainNames
 
 T = TypeVar("T")
@@ -48,7 +50,7 @@ class TrainingState:
         own = dict(model.named_parameters())
         known = set(map(id, own.values()))
         # What any optimizer trains must be averaged too: a loss's temperature, say, or a second model in `state`.
-        trained = (each for one in self.optimizers().values() for each in _trained_by(one))
+        trained = (each for one in self.optimizers().values() for each in trained_by(one))
         self._foreign = list({id(each): each for each in trained if id(each) not in known}.values())
         self.parameters: list[torch.Tensor] = [*own.values(), *self._foreign]
         self.names = [*map(PlainNames(model).of, own), *(f"parameters.{index}" for index in range(len(self._foreign)))]
@@ -119,23 +121,51 @@ class TrainingState:
         try:
             # The parts are not asked for their state here: DiLoCo would reset the weights that have just landed in it.
             tree = move_in(tree, self._capture_script())
-            PlainNames(self.model).load_state_dict(tree["model"])
-            del self.optimizer.param_groups[len(tree["groups"]) :]
-            for indices in tree["groups"][len(self.optimizer.param_groups) :]:  # Added since the script began.
-                self.optimizer.add_param_group({"params": [self.parameters[index] for index in indices]})
-            self.optimizer.load_state_dict(tree["optimizer"])
-            for parameter, value in zip(self._foreign, tree["parameters"], strict=True):
-                restore_value(parameter, value)
-            for parameter, trainable in zip(self.parameters, tree["trainable"], strict=True):
-                parameter.requires_grad_(trainable)
-            for name, value in tree["state"].items():
-                self.extra[name] = restore_value(self.extra.get(name), value)
+            self._load_script(tree)
         except (RuntimeError, ValueError, LookupError, TypeError) as error:
             raise StateError(f"the job's state does not fit this script: {error}") from error
         for name, part in self.parts.items():
             part.load_state_dict(tree["parts"][name])
         self.drop_gradients()
         self._adopt_rates(tree.get("first_rates") or _first_rates(self.optimizer.param_groups))
+
+    def _load_script(self, tree: dict[str, Any]) -> None:
+        """Every tensor keeps the job's dtype, unless the script has changed the model's. Then torch's casts apply."""
+        retyped = self._retyped(tree)
+        for path, module in self.modules().items() if not retyped else ():
+            if isinstance(given := _entry(tree, path), dict):
+                PlainNames(module).take_dtypes(given)
+        PlainNames(self.model).load_state_dict(tree["model"])
+        for parameter, value in zip(self._foreign, tree["parameters"], strict=True):
+            if parameter.shape != value.shape:
+                raise ValueError(f"a parameter outside the model is {tuple(value.shape)}, not {tuple(parameter.shape)}")
+            local(parameter).detach().copy_(local(value))
+        for parameter, trainable in zip(self.parameters, tree["trainable"], strict=True):
+            parameter.requires_grad_(trainable)
+        del self.optimizer.param_groups[len(tree["groups"]) :]
+        for indices in tree["groups"][len(self.optimizer.param_groups) :]:  # Added since the script began.
+            self.optimizer.add_param_group({"params": [self.parameters[index] for index in indices]})
+        exact = not any(each.requires_grad for each in retyped)
+        in_use = {memory_identity(local(each)) for _, each in tensors_by_path(tree)}
+        with uncast([self.optimizer, dict(self.extra)]) if exact else contextlib.nullcontext():
+            self.optimizer.load_state_dict(tree["optimizer"])
+            for name, value in tree["state"].items():
+                self.extra[name] = restore_value(self.extra.get(name), value, in_use)
+        for path, optimizer in self.optimizers().items() if exact else ():
+            insist(optimizer, _entry(tree, path))
+
+    def _retyped(self, tree: dict[str, Any]) -> list[torch.Tensor]:
+        """The parameters that have another dtype in this script than in the tree."""
+        names, known = PlainNames(self.model), set(self.names)
+        found = {name: pair for name, pair in names.of_other_dtype(tree["model"]).items() if name in known}
+        foreign = zip(
+            self.names[len(self.names) - len(self._foreign) :], self._foreign, tree["parameters"], strict=True
+        )
+        found |= {name: (own, given.dtype) for name, own, given in foreign if own.dtype != given.dtype}
+        if found:
+            name, (own, dtype) = next(iter(found.items()))
+            logger.warning("%s is %s in this script, but %s in the job, so the state is cast", name, own.dtype, dtype)
+        return [own for own, _ in found.values()]
 
     def _adopt_rates(self, rates: list[float]) -> None:
         """The rates at the start are compared, since a schedule has moved the present ones."""
@@ -150,7 +180,7 @@ class TrainingState:
 
     def _groups(self) -> list[list[int]]:
         places = {id(each): index for index, each in enumerate(self.parameters)}
-        if any(id(each) not in places for each in _trained_by(self.optimizer)):
+        if any(id(each) not in places for each in trained_by(self.optimizer)):
             raise StateError("the optimizer has a parameter that did not exist when the Replica was made")
         return [[places[id(each)] for each in group["params"]] for group in self.optimizer.param_groups]
 
@@ -171,12 +201,14 @@ class TrainingState:
                 raise ConfigurationError("call the GradScaler's unscale_(), step() and update() after commit()")
 
 
-def _trained_by(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return (each for group in optimizer.param_groups for each in group["params"])
-
-
 def _first_rates(groups: list[dict[str, Any]]) -> list[float]:
     return [float(group.get("initial_lr", group.get("lr")) or 0) for group in groups]
+
+
+def _entry(tree: Any, path: Path) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
 
 
 def _find(kind: type[T], value: Any, path: Path) -> Iterator[tuple[Path, T]]:
@@ -205,8 +237,11 @@ def capture_value(value: Any) -> Any:
     return value
 
 
-def restore_value(own: Any, value: Any) -> Any:
-    """Put `value` into `own` where that can be done in place, so that the script's references stay good."""
+def restore_value(own: Any, value: Any, in_use: Collection[object] = ()) -> Any:
+    """Put `value` into `own` where that can be done in place, so that the script's references stay good.
+
+    `in_use` is the memory that holds loaded values. A tensor may share it here, and have been given its own in the job.
+    """
     if isinstance(own, torch.nn.Module):
         PlainNames(own).load_state_dict(value)
     elif hasattr(own, "state_dict") and hasattr(own, "load_state_dict"):
@@ -218,17 +253,21 @@ def restore_value(own: Any, value: Any) -> Any:
     elif isinstance(own, np.random.Generator):
         own.bit_generator.state = value
     elif _alike(own, value, torch.Tensor):
-        with torch.no_grad():
-            local(own).copy_(local(value))
+        if (memory := memory_identity(local(own))) != memory_identity(local(value)):
+            if memory in in_use:
+                return value
+            local(own).detach().copy_(local(value))
     elif _alike(own, value, np.ndarray):
         own[...] = value
     elif isinstance(own, dict) and isinstance(value, dict):
-        items = {key: restore_value(own.get(key), item) for key, item in value.items()}
+        items = {key: restore_value(own.get(key), item, in_use) for key, item in value.items()}
         own.clear()
         for key, item in items.items():  # A Counter's update() would add.
             own[key] = item
     elif isinstance(own, list | tuple) and type(value) is type(own):
-        restored = [restore_value(own[index] if index < len(own) else None, item) for index, item in enumerate(value)]
+        restored = [
+            restore_value(own[index] if index < len(own) else None, item, in_use) for index, item in enumerate(value)
+        ]
         if isinstance(own, tuple):
             return tuple(restored)
         own[:] = restored

@@ -7,7 +7,10 @@ differently, and a save must load into the bare model, so no state carries those
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import nn
+
+from lighthouse_client.training.state.tensors import is_dtensor
 
 _WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 
@@ -58,6 +61,19 @@ class PlainNames:
         versions = {self.of(name): value for name, value in getattr(state, "_metadata", {}).items()}
         renamed._metadata = {name: versions.get(self.of(name), {}) for name in self._children}
         self._module.load_state_dict(renamed)
+
+    def of_other_dtype(self, state: dict[str, Any]) -> dict[str, tuple[torch.Tensor, torch.dtype]]:
+        """The parameters and buffers that `state` has in another dtype, each with that dtype."""
+        given = {self.of(key): each.dtype for key, each in state.items() if isinstance(each, torch.Tensor)}
+        own = {self.of(key): each for key, each in (*self._module.named_parameters(), *self._module.named_buffers())}
+        return {key: (each, given[key]) for key, each in own.items() if given.get(key, each.dtype) != each.dtype}
+
+    def take_dtypes(self, state: dict[str, Any]) -> None:
+        """Loading casts to the dtypes that the module has, and the job may have changed those since it began."""
+        for key, (tensor, dtype) in self.of_other_dtype(state).items():
+            if is_dtensor(tensor):
+                raise ValueError(f"{key} is {dtype} in the job, but {tensor.dtype} here")
+            tensor.data = tensor.data.to(dtype)
 
     def _has_wrapper(self) -> bool:
         return bool(self._parallel) or any(name.rpartition(".")[2] in _WRAPPED for name in self._children)
