@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lighthouse_client.training.errors import StateError
+from lighthouse_client.training.state.optimizers import trained_by
 from lighthouse_client.training.state.tensors import CPU, checksum_all, local
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.state.tree import (
@@ -26,6 +27,7 @@ from lighthouse_client.training.state.tree import (
     tensor_specs,
     tensors_by_path,
 )
+from lighthouse_client.training.state.weight_copies import custom_optimizers
 
 LARGE_BYTES = 16 << 10  # Above a random generator's state, which cannot be written in place.
 
@@ -81,11 +83,15 @@ def _under_diloco(
     for path, tensor in sorted(large, key=lambda entry: repr(entry[0])):
         if prefix := next((path[:size] for size in range(len(path) + 1) if path[:size] in cut_like), None):
             shared[id(cut_like[prefix])].append(tensor)
+    # A copy of a weight in an optimizer's state means something only beside that weight as it was at the same moment.
+    may_have_copies = {key for optimizer in custom_optimizers(state) for key in map(id, trained_by(optimizer))}
     for parameter, piece in zip(state.parameters, by_parameter, strict=True):
         if id(parameter) in shared:
             weight = memory_identity(local(parameter))
             own = tuple(each for each in piece.tensors if memory_identity(each) != weight)
             unsent = tuple(each for each in piece.tensors if memory_identity(each) == weight)
+            if own and id(parameter) in may_have_copies:
+                own, unsent = (*own, local(parameter).detach()), ()
             piece = Piece(shared[id(parameter)], own=own, unsent=unsent)
         pieces.append(piece)
     return [piece for piece in pieces if piece.sent] + [Piece([], own=tuple(each.tensors)) for each in others]

@@ -10,8 +10,13 @@ from typing import Any
 import torch
 
 from lighthouse_client.training.errors import StateError
+from lighthouse_client.training.state.digests import optimizer_entries
+from lighthouse_client.training.state.landing import move_in
+from lighthouse_client.training.state.optimizers import insist, uncast
 from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.state.training_state import TrainingState
+from lighthouse_client.training.state.undoing import SyncWatch
+from lighthouse_client.training.state.weight_copies import WeightCopies
 from lighthouse_client.training.sync.buckets import copy_all, plain, split_by_size, views_of
 from lighthouse_client.training.sync.channel import Channel
 from lighthouse_client.training.sync.diloco import LocalSGD
@@ -37,6 +42,9 @@ class OuterLoop(Synchronizer):
             for fragment in self._fragments
         ]
         self._outer = method._outer_optimizer and method._outer_optimizer(list(self.shared_weights()))
+        self._copies = WeightCopies(state, self._fragments)
+        self._watch = SyncWatch(state, self._fragments)
+        self._commits_here = 0  # Steps with samples that this process has committed.
         self._flight: Flight | None = None
         self._work: list[float] = []  # The samples or tokens since each fragment's last sync.
         self._forget_own_work()
@@ -45,6 +53,15 @@ class OuterLoop(Synchronizer):
 
     def shared_weights(self) -> Sequence[torch.Tensor]:
         return [weight for fragment in self._global for weight in fragment]
+
+    def shared_entries(self) -> dict[str, Any]:
+        """All that must be bit-identical on all members, by name, for `digests.of_entries`."""
+        self._take_initial_weights()
+        of_parameters = dict(zip(map(id, self.state.parameters), self.state.names, strict=True))
+        pairs = zip((each for fragment in self._fragments for each in fragment), self.shared_weights(), strict=True)
+        names = {id(weight): of_parameters[id(parameter)] for parameter, weight in pairs}
+        entries = {f"the global weight {names[id(weight)]}": weight for weight in self.shared_weights()}
+        return entries | (optimizer_entries(self._outer, names, "the outer optimizer") if self._outer else {})
 
     def layout(self) -> int:
         return self._layout_of(self.shared_weights(), self._description(), self._bits, self._offload, self._skips)
@@ -59,6 +76,7 @@ class OuterLoop(Synchronizer):
             "schedule": self._description(),
             "global": self._global,
             "outer_optimizer": self._outer.state_dict() if self._outer else None,
+            "weight_copies": sorted(self._copies.keys),
         }
 
     def parameters_by_path(self) -> dict[tuple[Any, ...], torch.Tensor]:
@@ -76,19 +94,32 @@ class OuterLoop(Synchronizer):
             raise StateError(f"the job syncs by {state['schedule']}, and this script by {self._description()}")
         self._flight, self._begun = None, True
         self._forget_own_work()
+        self._watch.forget()
+        self._copies.keys = set(state.get("weight_copies", ()))
         for own, received in zip(self._global, state["global"], strict=True):
             copy_all(own, received)
-        if self._outer is not None:
-            self._outer.load_state_dict(state["outer_optimizer"])
+        if self._outer is None:
+            return
+        given = move_in(state["outer_optimizer"], self._outer.state_dict())
+        if [each.dtype for each in self.shared_weights()] != [one.dtype for each in state["global"] for one in each]:
+            self._outer.load_state_dict(given)  # The script has changed the model's dtype, and torch casts to it.
+            return
+        with uncast(self._outer):
+            self._outer.load_state_dict(given)
+        insist(self._outer, given)
 
     def check_trainable(self) -> None:
         super().check_trainable()
+        self._watch.check()
+        if self._commits_here == 1:  # An optimizer makes its state in its first step.
+            self._copies.look(self.shared_weights())
         synced = {id(each) for fragment in self._fragments for each in fragment}
         if any(each.requires_grad and id(each) not in synced for each in self.state.parameters):
             raise StateError("a parameter was unfrozen after the Replica was made, so it is in no fragment")
 
     def begin_step(self) -> None:
         self._take_initial_weights()
+        self._watch.begin_step()
         self.watch_gradients()
         self.buffers.remember()
 
@@ -98,6 +129,7 @@ class OuterLoop(Synchronizer):
         self._work = [work + share.samples for work in self._work]
         if share.samples:
             self._stated = share.stated
+            self._commits_here += 1
         else:
             self.discard()
 
@@ -105,6 +137,7 @@ class OuterLoop(Synchronizer):
     def send(self, channel: Channel, number: int | None, votes: Votes, commits: int, *, gives_buffers: bool) -> None:
         """Start to sync one fragment, or with None, all of them."""
         numbers = range(len(self._fragments)) if number is None else [number]
+        self._copies.look(self.shared_weights())
         # A GPU that has room for one fragment's buckets may have none for all.
         device = CPU if self._offload or len(numbers) > 1 else self.state.device
         buckets = [bucket for each in numbers for bucket in self._buckets_of(each, device)]
@@ -133,8 +166,10 @@ class OuterLoop(Synchronizer):
 
     @torch.no_grad()
     def keep_result(self) -> None:
+        self._watch.forget()
         for fragment, weights in zip(self._fragments, self._global, strict=True):
-            copy_all([plain(each) for each in fragment], weights)
+            for parameter, weight in zip(fragment, weights, strict=True):
+                self._copies.move(parameter, weight)
 
     def close(self) -> None:
         super().close()
@@ -158,7 +193,7 @@ class OuterLoop(Synchronizer):
             like = [weights[index] for index in indices]
             flat = torch.empty(sum(each.numel() for each in like), dtype=like[0].dtype, device=device)
             for index, view in zip(indices, views_of(flat, like), strict=True):
-                view.copy_(plain(fragment[index]))
+                view.copy_(self._copies.precise(fragment[index]))
                 if self._outer is not None:  # The outer gradient: how far this replica has moved, reversed.
                     view.neg_().add_(weights[index].to(device))
             buckets.append(Bucket(number, flat, error))
@@ -176,10 +211,10 @@ class OuterLoop(Synchronizer):
         if self._outer is not None:
             self._outer.step()
             self._outer.zero_grad(set_to_none=True)
-        for parameter, weight in zip(map(plain, self._fragments[number]), weights, strict=True):
-            if self._mixing:
-                weight = torch.lerp(weight.to(parameter.device), parameter.to(weight.dtype), self._mixing)
-            parameter.copy_(weight)
+        before = self._watch.before_sync(self._fragments[number])
+        for parameter, weight in zip(self._fragments[number], weights, strict=True):
+            self._copies.move(parameter, weight, self._mixing)
+        self._watch.after_sync(before)
         self._work[number], self._errors[number] = 0.0, [each.error for each in buckets]
 
     def _description(self) -> dict[str, Any]:
