@@ -1,5 +1,6 @@
 """Saves in a bucket of a real S3 server, MinIO, on loopback. Run by `make test-s3`."""
 
+import json
 import os
 import shutil
 import signal
@@ -114,6 +115,31 @@ def test_an_outage_fails_a_save_and_is_not_taken_for_damage_or_for_an_empty_buck
     finally:
         server.start()
     assert first.resume().step == 1
+
+
+def test_the_parts_of_a_large_file_have_one_size(url, job):
+    """Cloudflare R2 refuses any others."""
+    trainer = Trainer(url, Net(), extra={"large": [torch.rand(size << 20) for size in (3, 14, 9, 7)]})
+    key = f"{trainer.train().save()}/rank-0.distcp".removeprefix(f"s3://{job}/")
+    store = fsspec.filesystem("s3", skip_instance_cache=True)
+    parts = [store.call_s3("head_object", Bucket=job, Key=key, PartNumber=number) for number in (1, 2, 3)]
+    assert parts[0]["PartsCount"] == 3
+    assert parts[0]["ContentLength"] == parts[1]["ContentLength"] > parts[2]["ContentLength"]
+    assert_equal(Trainer(url, Net(1)).resume().whole(), trainer.whole())
+
+
+def test_saves_that_may_not_be_deleted_are_written_and_named(url, job, monkeypatch):
+    allowed = ["s3:GetObject", "s3:PutObject", "s3:ListBucket"]
+    resources = [f"arn:aws:s3:::{job}", f"arn:aws:s3:::{job}/*"]
+    rule = {"Effect": "Allow", "Principal": {"AWS": ["*"]}, "Action": allowed, "Resource": resources}
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [rule]})
+    fsspec.filesystem("s3", skip_instance_cache=True).call_s3("put_bucket_policy", Bucket=job, Policy=policy)
+    monkeypatch.setattr(fsspec.config, "conf", {"s3": {"anon": True}})
+    trainer = Trainer(url, Net(), keep=1)
+    for _ in range(3):
+        trainer.train().save()
+    assert saved_steps(url) == [3, 2, 1]
+    assert "since deleting fails: Access Denied" in trainer.checkpoints.take_pruning_failure()
 
 
 def train_until_killed_in_an_upload(script):

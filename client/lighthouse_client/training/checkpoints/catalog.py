@@ -1,4 +1,4 @@
-"""The saves in a directory: their names, which are whole, and which may be removed.
+"""The saves in a directory: their names, and which are whole.
 
     DIRECTORY/step-STEP.quorum-ID.commit-N.ranks-SIZE.WRITER/
 
@@ -6,7 +6,6 @@ A save of format 2 is whole once it has torch's `.metadata`, and one of format 1
 """
 
 import re
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from lighthouse_client.training.checkpoints.storage import Directory
@@ -66,22 +65,3 @@ def is_whole(directory: Directory, checkpoint: Checkpoint) -> bool:
 def saved_at(directory: Directory, checkpoint: Checkpoint) -> float:
     last_file = METADATA if format_of(directory, checkpoint.name) == 2 else "rank-0/state.json"
     return directory.modified(f"{checkpoint.name}/{last_file}")
-
-
-def prune(directory: Directory, keep: int, last_commits: dict[int, int], damaged: Collection[Checkpoint]) -> None:
-    """Keep the newest `keep` good saves that the state with these `last_commits` descends from.
-
-    Another history's whole saves all stay: it may still be training, or may yet turn out to be the only one left.
-    """
-    found = find(directory)
-    ours = [each for each in found if each.commit <= last_commits.get(each.quorum_id, -1)]
-    kept = [each for each in ours if each not in damaged and is_whole(directory, each)][:keep]
-    for each in found if kept else ():
-        if each in ours:  # A partial save that is as new as the newest whole one may still be being written.
-            stale = each not in kept and (each.moment < kept[0].moment or is_whole(directory, each))
-        else:  # What a killed writer has left, once it is too old ever to be resumed from.
-            stale = each.moment < kept[-1].moment and not is_whole(directory, each)
-        if stale:
-            # First what makes it whole, so that a kill never leaves something that looks whole and is not.
-            for path in (f"{each.name}/{METADATA}", f"{each.name}/rank-0", each.name):
-                directory.remove(path)

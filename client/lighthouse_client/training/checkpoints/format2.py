@@ -119,7 +119,8 @@ class ShareWriter:
         file = f"frozen-{self._rank}-{hashlib.sha256(''.join(digests).encode()).hexdigest()[:32]}.distcp"
         try:
             source, records = self._find_frozen(file, tensors, earlier)
-            self._directory.duplicate(f"{source}/{file}", f"{folder}/{file}")
+            if source != folder:  # Or else this save is being tried again.
+                self._directory.duplicate(f"{source}/{file}", f"{folder}/{file}")
         except (OSError, LookupError, DamagedCheckpoint):  # No save has them intact, or the disk has no hard links.
             records = self._write_file(folder, file, list(zip(tensors, digests, strict=True)))
         self._trusted = (folder, records)

@@ -6,11 +6,13 @@ group: rank 0 learns from the directory that the other ranks have written their 
 
 import contextlib
 import errno
+import logging
 import os
 import secrets
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError
@@ -18,6 +20,7 @@ from lighthouse_client.protocol.position import Position
 from lighthouse_client.training.checkpoints import catalog
 from lighthouse_client.training.checkpoints.catalog import Checkpoint
 from lighthouse_client.training.checkpoints.format2 import Manifest, ShareWriter, Snapshot, manifest_name, read_manifest
+from lighthouse_client.training.checkpoints.pruning import Pruner
 from lighthouse_client.training.checkpoints.reading import open_save, read_state
 from lighthouse_client.training.checkpoints.shares import DamagedCheckpoint
 from lighthouse_client.training.checkpoints.snapshots import check_finite, take_snapshot
@@ -27,7 +30,10 @@ from lighthouse_client.training.state.training_state import TrainingState
 
 __all__ = ["Checkpoint", "Checkpoints"]
 
+T = TypeVar("T")
 _RANKS_TIMEOUT_S = 3600.0
+_FREEING_S = 1.0  # A removed file's room may come a little later, as when another rank is the one that removes it.
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Checkpoints:
@@ -38,10 +44,11 @@ class Checkpoints:
         try:
             self.directory.make_folder()
             self.directory.write(probe := f".probe-{secrets.token_hex(8)}", [])
-            self.directory.remove(probe)
+            with contextlib.suppress(OSError):  # Saving needs no deleting. Pruning says so if it cannot.
+                self.directory.remove(probe)
         except OSError as error:
             # A machine whose disk is full can still train and resume, and leave the saving to the others.
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in _FULL:
                 raise ConfigurationError(f"checkpoint_dir {self.directory} cannot be written to: {error}") from None
         self.last_saved: tuple[int, float] | None = None
         """The script's step and the time of the newest save that this replica wrote or resumed from.
@@ -53,6 +60,9 @@ class Checkpoints:
         self._ranks = ranks
         self._share_writer = ShareWriter(self.directory, ranks.rank)
         self._damaged: set[Checkpoint] = set()
+        self._pruner = Pruner(self.directory, keep, self._damaged)
+        self._piling_up = False
+        self._untold_pile: list[str] = []
         self._void_quorum_id = 0
         self._latest: tuple[int, int, int] | None = None  # The moment of the last save that was begun or loaded.
         self._writer: threading.Thread | None = None
@@ -130,6 +140,10 @@ class Checkpoints:
         """Why this rank's last write failed. Each failure is given once."""
         return self._untold_failure.pop() if self._untold_failure else None
 
+    def take_pruning_failure(self) -> str | None:
+        """Why old saves pile up. It is given once, and again only if pruning has worked in between."""
+        return self._untold_pile.pop() if self._untold_pile else None
+
     def close(self, timeout_s: float) -> None:
         """Wait for the write that is going on. One that outlasts the wait does not keep the process from exiting."""
         if self._writer is not None:
@@ -151,14 +165,16 @@ class Checkpoints:
     def _write(self, checkpoint: Checkpoint, snapshot: Snapshot, last_commits: dict[int, int]) -> None:
         folder, rank = checkpoint.name, self._ranks.rank
         try:
-            self.directory.make_folder(folder)
+            with_room = self._room_maker(checkpoint, last_commits)
+            with_room(lambda: self.directory.make_folder(folder))
             check_finite(snapshot)
-            manifest = self._share_writer.write(folder, snapshot, self._earlier_saves)
+            manifest = with_room(lambda: self._share_writer.write(folder, snapshot, self._earlier_saves))
             snapshot.tensors.clear()
             if rank == 0:
                 from lighthouse_client.training.checkpoints.torch_index import write_index  # Slow to import.
 
-                write_index(self.directory, folder, [manifest, *self._await_other_ranks(folder)])
+                manifests = [manifest, *self._await_other_ranks(folder)]
+                with_room(lambda: write_index(self.directory, folder, manifests))
         except Exception as error:  # A full disk must not stop the training.
             if not self._overtaken(checkpoint):
                 failure = f"could not save {self.directory / folder}: {error}"
@@ -173,17 +189,55 @@ class Checkpoints:
         self.last_saved = (checkpoint.step, time.time())
         if rank == 0:
             logger.info("saved %s in %.2f s", self.directory / folder, time.monotonic() - self._started)
-            try:
-                catalog.prune(self.directory, self._keep, last_commits, self._damaged)
-            except OSError as error:
-                logger.warning("could not prune %s: %s", self.directory, error)
+            self._prune(last_commits)
+
+    def _room_maker(self, checkpoint: Checkpoint, last_commits: dict[int, int]) -> Callable[[Callable[[], T]], T]:
+        """A function that does a part of this save, and again with one old save fewer whenever the disk is full."""
+        retreats: list[int] = [1]
+        with contextlib.suppress(OSError):  # A directory that cannot be listed may still take a save.
+            retreats = self._pruner.retreats(checkpoint, last_commits)
+
+        def with_room(write: Callable[[], T]) -> T:
+            freeing = False
+            while True:
+                try:
+                    return write()
+                except OSError as error:
+                    if error.errno not in _FULL or self._other_rank_failed.is_set() or self._overtaken(checkpoint):
+                        raise
+                    if not (retreats or freeing):
+                        raise OSError(f"{error}. The last whole save is never removed, so two must fit") from None
+                if freeing:
+                    time.sleep(_FREEING_S)
+                    freeing = False
+                    continue
+                keep = retreats.pop(0)
+                level = logging.INFO if keep == self._keep - 1 else logging.WARNING
+                logger.log(level, "%s is full, so all but the newest %d of its saves make room", self.directory, keep)
+                freeing = self._pruner.make_room(checkpoint, last_commits, keep)
+
+        return with_room
+
+    def _prune(self, last_commits: dict[int, int]) -> None:
+        try:
+            self._pruner.prune(last_commits)
+        except OSError as error:
+            if not self._piling_up:
+                failure = f"saving works, but old saves pile up in {self.directory}, since deleting fails: {error}"
+                self._piling_up, self._untold_pile[:] = True, [failure]
+                logger.warning("%s", failure)
+        else:
+            self._piling_up = False
 
     def _earlier_saves(self) -> list[str]:
         return [each.name for each in catalog.find(self.directory) if each not in self._damaged]
 
     def _await_other_ranks(self, folder: str) -> list[Manifest]:
         others, pause_s = range(1, self._ranks.size), 0.002
-        while others and not set(map(manifest_name, others)) <= set(names := self.directory.names(folder)):
+        needed = set(map(manifest_name, range(self._ranks.size)))
+        while others and not needed <= set(names := self.directory.names(folder)):
+            if manifest_name(0) not in names:
+                raise OSError("another replica has removed the unfinished save")
             if any(name.endswith(".failed") for name in names) or self._other_rank_failed.wait(pause_s):
                 raise OSError("another rank could not write its share")
             if self.writing_for_s > _RANKS_TIMEOUT_S:

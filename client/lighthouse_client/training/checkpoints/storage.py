@@ -19,6 +19,7 @@ ReadInto = Callable[[int, memoryview], int]
 """Fills the memory from this position of a file, and returns how many bytes there were."""
 
 _BLOCK_BYTES = 16 << 20
+_OTHERS_AT_WORK = (errno.ENOENT, errno.ENOTEMPTY, errno.EBUSY, errno.ESTALE)
 
 
 class Directory(ABC):
@@ -55,7 +56,11 @@ class Directory(ABC):
 
     @abstractmethod
     def remove(self, path: str) -> None:
-        """Remove a file or a whole folder. Another replica may be removing it too."""
+        """Remove a file or a whole folder, or raise. Another replica may be removing it too, or writing to it."""
+
+    @abstractmethod
+    def rename(self, folder: str, name: str) -> None:
+        """In one step, if the folder is still there. A store that cannot do that leaves it as it is."""
 
 
 def open_directory(location: str | os.PathLike[str]) -> Directory:
@@ -113,10 +118,18 @@ class _Local(Directory):
         return (self._root / path).stat().st_mtime
 
     def remove(self, path: str) -> None:
-        if (self._root / path).is_dir():
-            shutil.rmtree(self._root / path, ignore_errors=True)
-        else:
+        if not (self._root / path).is_dir():
             (self._root / path).unlink(missing_ok=True)
+            return
+        errors: list[Any] = []
+        shutil.rmtree(self._root / path, onerror=lambda _, __, raised: errors.append(raised[1]))
+        for error in errors:
+            if error.errno not in _OTHERS_AT_WORK:
+                raise error
+
+    def rename(self, folder: str, name: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(self._root / folder, self._root / name)
 
 
 class _Remote(Directory):
@@ -148,9 +161,14 @@ class _Remote(Directory):
 
     def write(self, path: str, parts: Iterable[bytes | memoryview]) -> None:
         with _as_os_error(), self._fs.open(self._at(path), "wb") as file:
+            # fsspec uploads its whole buffer once that holds a block, and Cloudflare R2 takes only parts of one size.
+            block, written = getattr(file, "blocksize", None) or _BLOCK_BYTES, 0
             for part in parts:
-                for start in range(0, len(part), _BLOCK_BYTES):  # fsspec copies all that it is given.
-                    file.write(part[start : start + _BLOCK_BYTES])
+                rest = memoryview(part)
+                while rest:
+                    size = min(len(rest), block - written % block, _BLOCK_BYTES)  # fsspec copies all that it is given.
+                    file.write(rest[:size])
+                    rest, written = rest[size:], written + size
 
     def read(self, path: str) -> bytes:
         with _as_os_error():
@@ -180,8 +198,16 @@ class _Remote(Directory):
             return float(self._fs.modified(self._at(path)).timestamp())
 
     def remove(self, path: str) -> None:
-        with contextlib.suppress(FileNotFoundError), _as_os_error():
-            self._fs.rm(self._at(path), recursive=True)
+        with _as_os_error():
+            with contextlib.suppress(FileNotFoundError):
+                self._fs.rm(self._at(path), recursive=True)
+            # s3fs passes over the keys that a bulk delete has refused. Deleting one alone gives the reason.
+            for file in self._fs.find(self._at(path)):
+                with contextlib.suppress(FileNotFoundError):
+                    self._fs.rm_file(file)
+
+    def rename(self, folder: str, name: str) -> None:
+        pass
 
     def _at(self, path: str) -> str:
         return f"{self._root}/{path}" if path else self._root

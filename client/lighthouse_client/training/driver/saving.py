@@ -94,6 +94,8 @@ class Saving:
     def _look_at_last_write(self) -> None:
         if failure := self._checkpoints.take_failure():
             self._report(failure)
+        if pile := self._checkpoints.take_pruning_failure():  # The save is whole, so no other member takes over.
+            self._context.link.report_incident("save_failed", pile)
         if self._last_write_ended() and (saved := self._checkpoints.last_saved):
             self._longest_s = max(self._longest_s or 0.0, saved[1] - self._started[1])
 
