@@ -102,18 +102,22 @@ class MastersInAList(Base):
         parameter.copy_(self.masters[number].add_(update))
 
 
-class MastersInOneTensor(MastersInAList):
+class FlatMasters(Base):
     def __init__(self, parameters):
         super().__init__(parameters)
-        self.masters = _Views(self.masters)
+        self.flat = torch.cat([each.detach().float().flatten() for each in self.param_groups[0]["params"]])
+
+    def change(self, parameter, state, update):
+        parameters = self.param_groups[0]["params"]
+        parts = dict(zip(parameters, self.flat.split([each.numel() for each in parameters]), strict=True))
+        parameter.copy_(parts[parameter].view_as(parameter).add_(update))
 
 
-class _Views:
-    def __init__(self, tensors):
-        self._flat, self._shapes = torch.cat([each.flatten() for each in tensors]), [each.shape for each in tensors]
-
-    def __getitem__(self, number):
-        return self._flat.split([each.numel() for each in self._shapes])[number].view(self._shapes[number])
+class HiddenMasters(Base):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        masters = {each: each.detach().float() for each in self.param_groups[0]["params"]}
+        self.change = lambda parameter, state, update: parameter.copy_(masters[parameter].add_(update))
 
 
 def adafactor(parameters):

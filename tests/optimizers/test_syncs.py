@@ -84,7 +84,8 @@ def with_stand_ins(training):
     [
         (kinds.MastersInAList, r"MastersInAList.masters holds a copy of the parameter 0.weight", 1),
         (None, r"a tensor in the optimizer's groups holds a copy of the parameter 0.weight", 1),
-        (kinds.MastersInOneTensor, r"the step after a sync took the parameter 2.weight back", 17),
+        (kinds.FlatMasters, r"FlatMasters.flat holds a copy of the parameter 2.weight", 1),
+        (kinds.HiddenMasters, r"the step after a sync took the parameter 2.weight back", 17),
     ],
 )
 def test_a_copy_that_a_sync_cannot_move_is_refused(members, kind, cause, last_step):

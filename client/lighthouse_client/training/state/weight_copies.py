@@ -19,6 +19,8 @@ from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.state.tree import tensors_by_path
 
 _SAMPLED_VALUES = 1024
+_PROBED_VALUES = 16
+_SEARCHED_VALUES = 1 << 22  # At a time.
 _NEAR = 0.5  # Of the weights' own norm.
 ADVICE = (
     "Keep the copy in optimizer.state[parameter], where a sync moves it too, or train 32-bit parameters under autocast"
@@ -101,12 +103,15 @@ class WeightCopies:
             for _, each in tensors_by_path(value)
             if id(each) not in self._fragment_of
         ]
+        largest = max(self._parameters, key=torch.Tensor.numel, default=None)
         for parameter, start in zip(self._parameters, synced, strict=True):
             own, suspects = _real(parameter), attributes
             if id(parameter) not in stepped:  # The optimizer may step a stand-in. One that is synced with it will do.
                 fragment = self._fragment_of[id(parameter)]
                 others = (each for key, each in stepped.items() if self._fragment_of.get(key) != fragment)
                 suspects = [*attributes, *(("a tensor in the optimizer's groups", each) for each in others)]
+            if parameter is largest:  # A search reads a whole buffer, so it is made for one parameter.
+                suspects = [(where, part) for where, each in suspects for part in _parts_like(_real(each), own)]
             suspects = [(where, each) for where, each in suspects if _could_copy(_real(each), own)]
             if not suspects or torch.equal(now := sample(own), sample(start).to(now)):
                 continue
@@ -141,3 +146,18 @@ def _real(tensor: Any) -> torch.Tensor:
 def _could_copy(tensor: torch.Tensor, own: torch.Tensor) -> bool:
     plain = tensor.is_floating_point() and tensor.layout == torch.strided
     return plain and tensor.numel() == own.numel() and tensor.data_ptr() != own.data_ptr()
+
+
+def _parts_like(tensor: torch.Tensor, own: torch.Tensor) -> list[torch.Tensor]:
+    """The tensor itself, or of a flat buffer for many parameters, a few parts that agree with `own` here and there."""
+    size, parts = own.numel(), []
+    if not (tensor.dim() == 1 and len(tensor) > size > 0 and tensor.is_floating_point() and not tensor.is_sparse):
+        return [tensor]
+    places = torch.arange(0, size, -(-size // _PROBED_VALUES), device=tensor.device)
+    values, end = own.reshape(-1)[places.to(own.device)].to(tensor.device), len(tensor) - size + 1
+    for first in range(0, end, _SEARCHED_VALUES):
+        starts = first + (tensor[first : min(first + _SEARCHED_VALUES, end)].to(own.dtype) == values[0]).nonzero()[:, 0]
+        for place, value in zip(places, values, strict=True):
+            starts = starts[tensor[starts + place].to(own.dtype) == value]
+        parts += [tensor[start : start + size] for start in starts[:1].tolist()]
+    return parts
