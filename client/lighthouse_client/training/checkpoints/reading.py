@@ -120,8 +120,8 @@ class _Reader:
             tensor = self._save.read(path, box, spec, self._home)
             if owner_of(path, self._bare_shards) is not None:
                 sharding = None
-        if own is None and parameter is None and not spec.on_cpu:
-            tensor = tensor.to(self._state.device)
+        if own is None and not spec.on_cpu:  # An optimizer that loads by itself may leave a tensor where it is.
+            tensor = tensor.to(self._state.device if parameter is None else local(parameter).device)
         return tensor if sharding is None else sharding.wrap(tensor, mesh)
 
     def _new_layout(
