@@ -22,9 +22,12 @@ class StateFields(TypedDict, total=False):
     script_step: int | None
 
 
+IncidentKind = Literal["bad_batch", "bad_gradients", "bad_weights", "drift", "save_failed"]
+
+
 class Incident(TypedDict):
     number: int
-    kind: Literal["bad_batch", "bad_weights", "drift", "save_failed"]
+    kind: IncidentKind
     step: int
     detail: str
 

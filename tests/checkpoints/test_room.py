@@ -31,8 +31,7 @@ def disk(tmp_path):
     script = 'mount -t tmpfs -o size=16m tmpfs "$0" && echo mounted && exec cat'
     command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, mount]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if not holder.stdout.readline():
-            pytest.skip("this machine allows no mount namespace")
+        assert holder.stdout.readline(), "these tests need a mount namespace"
         yield Path(f"/proc/{holder.pid}/root{mount}/saves")
 
 

@@ -16,7 +16,7 @@ from lighthouse_client.training.state.tree import rebuild_state, split_state
 class FakeReplica:
     def __init__(self, rank=0, world_size=1, *, local_steps=False):
         self.seat(rank, world_size)
-        self.accumulating, self.progress_reports = False, 0
+        self.accumulating, self.is_audit, self.progress_reports = False, False, 0
         self.step, self.seed, self.local_steps, self.split = 0, 0, local_steps, (0, 1)
 
     def seat(self, rank, world_size):

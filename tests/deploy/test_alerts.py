@@ -40,6 +40,9 @@ CASES = {
         ("lighthouse_job_save_age_seconds{}", "7000+60x30", "7000+60x30"),
         ("lighthouse_job_max_step{}", "0+1x30", "7x30"),
     ],
+    "LighthouseBadGradients": [
+        ('lighthouse_job_last_incident_age_seconds{kind="bad_gradients",replica="b"}', "_x25 0+60x5", "3600+60x30")
+    ],
     "LighthouseBadWeights": [
         ('lighthouse_job_last_incident_age_seconds{kind="bad_weights",replica="b"}', "_x25 0+60x5", "0+60x30")
     ],

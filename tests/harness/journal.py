@@ -50,7 +50,8 @@ class JournaledReplica(training.Replica):
         self._dealt = {}
         self._unsynced, self._sent = [], (None, 0)  # Under DiLoCo: its local steps' samples, and what a sync has.
         for kind, watch in {Exchange: self._offer, Send: self._send, Merge: self._merge, Receive: self._heal}.items():
-            self._driver._calls[kind] = functools.partial(watch, self._driver._calls[kind])
+            if kind in self._driver._calls:
+                self._driver._calls[kind] = functools.partial(watch, self._driver._calls[kind])
 
     def _write_offer(self, **samples):
         """A step or a sync may be committed by other members than it was dealt to, so each says what it puts in."""
@@ -98,7 +99,7 @@ class JournaledReplica(training.Replica):
             write("begin", step=step, state=before, **place, **self._dealt)
             yield step
             if self.step > step:
-                self._unsynced += [self._dealt] * bool(self._dealt and self._driver.trainer.config.local_steps)
+                self._unsynced += [self._dealt] * bool(self._dealt and Send in self._driver._calls)
                 write("commit", parent=before, **place, **self._standing())
         write("end", reason=self.stop_reason, model=digest(self._context.state.model.state_dict()), **self._standing())
 

@@ -111,7 +111,7 @@ def lose_results(replica):
     """A trap at "result" fails, for this member alone, an all-reduce that the others saw succeed."""
     stepping, tally = replica._driver.stepping, replica._driver.stepping._tally
 
-    def tally_or_fail(wait):
+    def tally_or_fail(wait, **keywords):
         def wait_or_fail():
             sums = wait()
             if trap("result", replica.step):
@@ -119,7 +119,7 @@ def lose_results(replica):
                 raise PeerError("the sums were lost")
             return sums
 
-        return tally(wait_or_fail)
+        return tally(wait_or_fail, **keywords)
 
     stepping._tally = tally_or_fail
 

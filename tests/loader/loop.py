@@ -31,6 +31,8 @@ class Loop:
     penalty: bool = False
     """A further backward pass, after the batches."""
     evaluates: bool = False
+    wrong_by: float = 1.0
+    """What a trap at "gradient" multiplies it by."""
     wrapper: str | None = None
     pass_s: float = 0.003
     options: dict = field(default_factory=dict)
@@ -123,7 +125,7 @@ def train(loop):
                     loss.backward()
                     mean, total = mean + loss.item() * count * bool(share), total + count * bool(share)
                 else:
-                    (loss * share).backward()
+                    (loss * share * (loop.wrong_by if trap("gradient") else 1)).backward()
                     mean += loss.item() * share
             training.penalize()
             means = {"loss": mean / (total or 1)} if loop.logs_loss else {}

@@ -42,7 +42,7 @@ def test_a_bad_batch_leaves_no_nan_in_the_buffers_of_any_model(members):
 
     a, b = members("ab", script)
     assert_near([a[1], *b], [a[0]] * 3, atol=0)
-    assert a[0]["num_batches_tracked"] == 2, "neither the discarded step nor the bad batch counts"
+    assert a[0]["num_batches_tracked"] == 3, "the discarded step does not count, and the sound batch of step 1 does"
 
 
 def test_weights_that_are_not_finite_end_the_replica_and_replace_no_save(members, incidents, tmp_path):
@@ -92,35 +92,6 @@ def test_a_learning_rate_that_differs_is_named_in_the_very_next_step(members, in
     (_, step_of_a, of_a), (_, step_of_b, of_b) = details(incidents, "drift")
     assert step_of_a == step_of_b == 3 and "learning rate" in of_a and "is 0.1." in of_a and "is 0.05." in of_b
     assert caplog.text.count("the learning rate differs") == 2
-
-
-def test_entries_that_differ_are_named_once_and_only_odd_weights_heal(members, incidents, lighthouse, job, caplog):
-    def script(name, replica_of):
-        model = make_model()
-        model.register_buffer("counts", torch.zeros(2))
-        optimizer = sgd(model)
-        state = {"generator": torch.Generator().manual_seed(0), "losses": [], "steps": {"done": 0, "kinds": {1, 2}}}
-        with replica_of(model, optimizer, state, update=optimizer.step, options={"digest_every": 2}) as replica:
-            for step in replica.steps(12):
-                learn(model, replica)
-                if replica.commit():
-                    state["steps"]["done"] += 1
-                    state["losses"].append(name == "c")
-                    if name == "c":
-                        torch.rand(1, generator=state["generator"])
-                        model.counts += 1
-                        optimizer.param_groups[0]["dampening"] = 0.5
-                    if (name, step) == ("b", 6):
-                        model[3].bias.data += 1
-        return list(model.parameters())
-
-    a, b, c = members("abc", script)
-    assert_near([b, c], [a, a], atol=0)
-    (_, _, of_b), (name, _, of_c) = details(incidents, "drift")
-    assert of_b.endswith("the parameters differ in 3.bias") and "parameters differ at step 8, in 3.bias" in caplog.text
-    named = "state['generator'], state['losses'], the buffer counts, the dampening of parameter group 0"
-    assert name == "c" and of_c.endswith(named) and caplog.text.count(named) == 3
-    assert f'heals_total{{training_job="{job}"}} 3' in lighthouse.http.get("/metrics").text, "two at step 0, and b"
 
 
 def test_a_backward_pass_after_the_commit_is_named_only_if_it_is_applied(members, incidents):

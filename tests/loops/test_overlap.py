@@ -155,5 +155,5 @@ def test_a_gradient_follows_a_memory_format_that_changes_after_its_bucket_was_la
     layer.to(memory_format=torch.channels_last)(torch.randn(2, 4, 8, 8)).sum().backward()
     expected = layer.weight.grad.clone()
     bucket.fill(1)
-    bucket.spread([1], 1)
+    bucket.spread([1], 1, lends=True)
     assert layer.weight.grad.stride() == layer.weight.stride() and torch.equal(layer.weight.grad, expected)

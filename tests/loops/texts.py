@@ -4,6 +4,8 @@ import torch
 from torch import nn
 
 TEXTS, WIDTH, WORDS = 61, 24, 16
+# MKL picks its kernels at a function's first call, and gives coarse results if threads race for that (PyTorch #188792).
+torch.ones(1).tanh().exp().log().sqrt()
 _random = torch.Generator().manual_seed(0)
 TOKENS = torch.randint(WORDS, (TEXTS, WIDTH), generator=_random)
 LENGTHS = torch.randint(-12, WIDTH, (TEXTS,), generator=_random).clamp(min=0)

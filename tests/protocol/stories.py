@@ -5,6 +5,7 @@ from lighthouse_client.protocol.actions import (
     Answer,
     Apply,
     Ask,
+    Check,
     Compare,
     Confer,
     Connect,
@@ -15,12 +16,15 @@ from lighthouse_client.protocol.actions import (
     Sit,
     Step,
 )
+from lighthouse_client.protocol.averaging import AVERAGING
 from lighthouse_client.protocol.ballot import Ballot, Stop
 from lighthouse_client.protocol.events import Claim, Commit, Compared, Done, Granted, Listed, Next, Tallied
+from lighthouse_client.protocol.local_steps import LOCAL_STEPS
 from lighthouse_client.protocol.machine import advance
 from lighthouse_client.protocol.position import Position
 from lighthouse_client.protocol.roll_call import Reading
 from lighthouse_client.protocol.trainer import Config, Trainer
+from lighthouse_client.protocol.verdict import Findings
 
 START = Position()
 AT_4 = Position(quorum_id=1, commits=4, step=4)
@@ -37,13 +41,16 @@ def compared(*trainers, salvageable=0, **reading):
     return Compared(Reading(**reading), trainers or (0, 1), salvageable)
 
 
-def tallied(*, stop=Stop.NONE, odd=False, **sums):
-    return Tallied(Ballot(**{"present": 2, **sums}), stop, Reading(mismatch=odd, odd=odd))
+def tallied(*, stop=Stop.NONE, odd=False, found=None, **sums):
+    return Tallied(Ballot(**{"present": 2, **sums}), stop, Reading(mismatch=odd, odd=odd), Findings(**found or {}))
 
 
 class Story:
-    def __init__(self, position=START, warm_ups=0, **config):
-        self.trainer = Trainer(Config(**config), position=position, warm_ups=warm_ups)
+    def __init__(self, position=START, warm_ups=0, local_steps=False, **config):
+        self.local_steps = local_steps
+        self.trainer = Trainer(
+            Config(LOCAL_STEPS if local_steps else AVERAGING, **config), position=position, warm_ups=warm_ups
+        )
         self.actions = []
 
     def on(self, event, *expected):
@@ -72,8 +79,13 @@ class Story:
         return self.hears(compared(*range(size)))
 
     def commits(self, **sums):
-        self.on(Commit(), Confer if self.trainer.config.local_steps else Exchange)
+        self.on(Commit(), Confer if self.local_steps else Exchange)
         self.on(tallied(**sums), Apply, Answer(True))
+
+    def checks(self, event, *expected):
+        """The members compare their states first, and find them alike."""
+        self.on(event, Check)
+        return self.on(compared(), *expected)
 
     def trains(self, steps, total=None):
         for _ in range(steps):

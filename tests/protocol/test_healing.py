@@ -172,7 +172,7 @@ def test_most_trusted_members_are_right_and_in_a_tie_the_first():
 def odd_member(**config):
     replica = member(rank=1, digest_every=5, **config)
     replica.hears(Commit())
-    replica.on(tallied(odd=True), ReportMismatch(odd=True, heals=True), Apply, Answer(True))
+    replica.on(tallied(odd=True), ReportMismatch(odd=True, heals=True), Discard, Answer(False))
     assert not replica.on(Next(), Ask).offer.has_state
     return replica
 

@@ -4,6 +4,7 @@ import pytest
 
 from lighthouse_client.protocol.actions import (
     Ask,
+    Check,
     Discard,
     End,
     Exchange,
@@ -41,7 +42,7 @@ def test_the_last_step_is_followed_by_a_closing_quorum_and_a_save():
 def test_a_replica_with_a_lower_total_makes_its_save_stands_in_once_and_leaves():
     replica = member(total=5, save_every=5)
     replica.commits(wanted=1)
-    replica.hears(Next(5))
+    replica.checks(Next(5), Ask)
     replica.on(granted(2, at=replica.trainer.position), StartSave)
     assert replica.on(Saved(True), KeepResult, Open(None), Exchange).vote.leaving
     replica.on(tallied(present=1), Discard, Leave(announced=True), End("finished"))
@@ -83,7 +84,8 @@ def test_commit_finish_and_break_on_all_members_saves_and_ends_the_job():
     replica.commits()
     vote = replica.on(Exit(finish=True), Open(None), Exchange).vote
     assert vote.finish and vote.discard and vote.leaving
-    replica.on(tallied(present=0, finish=2, discard=2, leaving=2, min_replicas=1), Discard, SaveTogether)
+    replica.on(tallied(present=0, finish=2, discard=2, leaving=2, min_replicas=1), Discard, Check)
+    replica.on(compared(), SaveTogether)
     replica.on(Saved(True), Leave(announced=True, finished=True, for_good=True), End("finished"))
 
 
@@ -104,7 +106,7 @@ def test_a_break_where_the_data_ends_stands_in_for_no_further_step():
     ("outcome", "saves"),
     [
         (tallied(present=1, discard=1, leaving=1, staying=1, min_replicas=1), []),
-        (tallied(present=0, discard=2, leaving=2, min_replicas=1), [SaveTogether]),
+        (tallied(present=0, discard=2, leaving=2, min_replicas=1), [Check]),
         (Failed(), [SaveAlone]),
     ],
 )

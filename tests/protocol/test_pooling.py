@@ -11,11 +11,11 @@ from lighthouse_client.protocol.actions import (
     Deal,
     Discard,
     Exchange,
-    Pool,
     Retire,
     Step,
+    Sum,
 )
-from lighthouse_client.protocol.events import Commit, Compared, Done, Exit, Failed, Passed, Pooled
+from lighthouse_client.protocol.events import Commit, Compared, Done, Exit, Failed, Passed
 from lighthouse_client.protocol.roll_call import Reading, Row, resumable, salvageable
 from tests.protocol.stories import granted, member, tallied
 
@@ -33,25 +33,25 @@ def regroups(replica):
 
 def test_a_calm_step_has_two_sums_and_the_second_decides():
     replica = pooling()
-    replica.on(Passed(), Pool)
-    replica.on(Pooled(more=False), Step)
-    replica.on(Commit(), Exchange)
+    assert replica.on(Passed(), Exchange).sum is Sum.POOL
+    replica.on(tallied(), Step)
+    assert replica.on(Commit(), Exchange).sum is Sum.VOTES
     replica.on(tallied(), Apply, Answer(True))
 
 
 def test_survivors_go_on_with_the_step_in_their_new_places():
     replica = pooling()
-    replica.on(Passed(), Pool)
+    replica.on(Passed(), Exchange)
     assert regroups(replica).resumes
     replica.on(Compared(Reading(), (0, 1), 3, resumable=True), Step(Deal(3, 1, 2)))
-    assert replica.on(Passed(), Pool).dealt_to == 2
-    replica.hears(Pooled(more=False), Commit())
+    assert replica.on(Passed(), Exchange).dealt_to == 2
+    replica.hears(tallied(), Commit())
     replica.on(tallied(), Apply(salvaged=True), Answer(True))
 
 
 def test_after_the_first_sum_survivors_only_decide_again():
     replica = pooling()
-    replica.hears(Passed(), Pooled(more=False), Commit())
+    replica.hears(Passed(), tallied(), Commit())
     assert not regroups(replica).resumes
     assert replica.on(Compared(Reading(), (0, 1), 3), Exchange).dealt_to == 3
 
@@ -63,13 +63,19 @@ def test_a_step_is_dropped_if_only_some_survivors_got_the_first_sum():
 
 def test_without_salvage_the_loader_hears_that_the_step_is_dropped():
     replica = pooling(salvage=False)
-    replica.on(Passed(), Pool)
+    replica.on(Passed(), Exchange)
     replica.on(Failed(), Retire, Discard, Answer(False))
 
 
-@pytest.mark.parametrize("event", [Commit(ok=False), Exit()])
-def test_a_member_that_discards_or_leaves_takes_part_in_every_sum(event):
+@pytest.mark.parametrize("event", [Exit(), Exit(raised=True)])
+def test_a_member_that_leaves_takes_part_in_every_sum(event):
     replica = pooling()
-    first = replica.on(event, Pool)
-    replica.on(Pooled(more=True), first)
-    assert replica.on(Pooled(more=False), Exchange).vote == first.vote
+    first = replica.on(event, Exchange)
+    replica.on(tallied(found={"lacks_batches": True}), first)
+    assert replica.on(tallied(), Exchange).vote == first.vote
+
+
+def test_a_discard_in_the_first_sum_ends_the_step():
+    replica = pooling()
+    assert replica.on(Commit(ok=False), Exchange).sum is Sum.POOL
+    replica.on(tallied(discard=1), Discard, Answer(False))

@@ -1,16 +1,22 @@
 """Resuming from checkpoints, and who saves when."""
 
 from lighthouse_client.protocol.actions import (
+    Answer,
+    Apply,
     Ask,
+    Check,
     Connect,
     Disregard,
     End,
+    Exchange,
     GiveUp,
+    HandOver,
     Leave,
     ListSaves,
     Load,
     Offer,
     Open,
+    ReportMismatch,
     Retire,
     SaveAlone,
     SaveTogether,
@@ -20,6 +26,7 @@ from lighthouse_client.protocol.actions import (
 from lighthouse_client.protocol.ballot import Stop
 from lighthouse_client.protocol.events import (
     Claim,
+    Commit,
     Done,
     Failed,
     Interrupted,
@@ -31,7 +38,7 @@ from lighthouse_client.protocol.events import (
     Stopped,
 )
 from lighthouse_client.protocol.position import Position
-from tests.protocol.stories import AT_4, SAVE_AT_3, Story, compared, granted, member
+from tests.protocol.stories import AT_4, SAVE_AT_3, Story, compared, granted, member, tallied
 
 
 def claimant():
@@ -85,29 +92,39 @@ def test_the_first_member_saves_between_steps():
     first, second = member(save_every=5), member(rank=1, save_every=5)
     first.commits()
     second.commits()
-    first.on(Next(), StartSave)
-    second.on(Next(), Open, Step)
+    first.checks(Next(), StartSave)
+    second.checks(Next(), Open, Step)
+
+
+def test_a_saver_whose_state_is_odd_saves_nothing():
+    replica = member(size=3, save_every=5)
+    replica.commits()
+    replica.on(Next(), Check)
+    replica.on(compared(mismatch=True, odd=True), ReportMismatch, Ask)
+    assert not replica.trainer.offer.has_state
 
 
 def test_a_save_waits_for_the_last_write_without_holding_up_a_step():
     replica = member(save_every=5)
     replica.commits()
-    replica.hears(Next())
+    replica.checks(Next(), StartSave)
     replica.on(Saved(False), Open, Step)
-    replica.commits()
-    replica.on(Next(), StartSave)
+    assert replica.on(Commit(), Exchange).vote.owes_save
+    replica.on(tallied(save_due=1), Apply, Answer(True))
+    replica.checks(Next(), StartSave)
 
 
 def test_a_failed_save_passes_on_until_every_member_has_tried():
     first, second = member(save_every=100), member(rank=1, save_every=100)
     second.commits(save_failed=1)
-    second.on(Next(), StartSave)
+    second.checks(Next(), StartSave)
 
-    for _ in range(2):
-        first.commits(save_failed=1)
-        first.on(Next(), Open, Step)
+    for gives_up in ([HandOver], []):
+        first.hears(Commit())
+        first.on(tallied(save_failed=1), *gives_up, Apply, Answer(True))
+        first.checks(Next(), Open, Step)
     first.commits(save_due=1)
-    first.on(Next(), StartSave)
+    first.checks(Next(), StartSave)
 
 
 def test_a_newcomer_that_becomes_the_first_member_makes_the_save_that_is_due():
@@ -120,7 +137,7 @@ def test_a_newcomer_that_becomes_the_first_member_makes_the_save_that_is_due():
 def test_when_too_few_stay_all_wait_for_a_save_and_take_turns():
     replica = member(rank=1, save_every=100)
     replica.commits(leaving=1, staying=1, min_replicas=2, wanted=1)
-    replica.on(Next(), SaveTogether(writes=False, last_turn=False))
+    replica.checks(Next(), SaveTogether(writes=False, last_turn=False))
     replica.on(Saved(False), SaveTogether(writes=True, last_turn=True))
     replica.on(Saved(False), GiveUp("unsaved"))
 
@@ -128,7 +145,7 @@ def test_when_too_few_stay_all_wait_for_a_save_and_take_turns():
 def test_if_the_saver_dies_meanwhile_each_member_saves_alone():
     replica = member(rank=1, save_every=100)
     replica.commits(job_preempted=1)
-    replica.hears(Next())
+    replica.checks(Next(), SaveTogether)
     replica.on(Failed(), Retire, SaveAlone)
     replica.on(Saved(True), Leave, End("preempted"))
 

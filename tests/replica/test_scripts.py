@@ -49,7 +49,7 @@ def compare_gradients(backward, first_step):
             optimizer.step()
 
 
-@pytest.mark.parametrize(("backward", "first_step"), [(edit_through_data, 0), (start_over, 5)])
+@pytest.mark.parametrize(("backward", "first_step"), [(edit_through_data, 0), (edit_through_data, 5), (start_over, 5)])
 def test_gradients_that_change_after_their_bucket_has_gone_are_sent_again(run, backward, first_step):
     finish(run, "a", compare_gradients, backward, first_step)
 

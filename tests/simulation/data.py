@@ -16,7 +16,7 @@ class Data(NumberedSource):
 
     def __init__(self, owner):
         self.owner, self.job, self.rank, self.world_size = owner, owner.job, 0, 1
-        self.local_steps, self._completes_steps = self.job.config.local_steps, self.job.config.pools
+        self.local_steps, self._completes_steps = self.job.local_steps, self.job.config.pools
         self.missing = []
         super().__init__(self, Lengths(always=self.job.samples), EPOCHS)
 

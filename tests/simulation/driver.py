@@ -3,15 +3,17 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 from types import CoroutineType
 
 from lighthouse.core.model.errors import Refusal
-from lighthouse_client.protocol import actions, events, roll_call
-from lighthouse_client.protocol.actions import Heal
+from lighthouse_client.protocol import actions, events, roll_call, saving
+from lighthouse_client.protocol.actions import Heal, Sum
 from lighthouse_client.protocol.ballot import Ballot, News, Stop, cast
 from lighthouse_client.protocol.machine import advance
 from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading
 from lighthouse_client.protocol.trainer import Pooling, Trainer
+from lighthouse_client.protocol.verdict import Findings, Trial
 from tests.simulation.data import Data
 from tests.simulation.groups import Seat
 from tests.simulation.states import PIECES, Memory, Save, Share, Work, add_up
@@ -35,7 +37,9 @@ class Rank:
         self.connected = self.asked = self.odd = self.rolling = self.calling_roll = False
         self.pieces, self.sent = 0, {}  # Of a rolling heal: how many this rank has, and how many each healer of its.
         self.syncs, self.data = Syncs(self), Data(self) if self.job.config.deals_data else None
-        self.trainers, self.pooled, self.applied, self.dealt_to = (), None, None, 0
+        self.trainers, self.applied, self.dealt_to = (), None, 0
+        self.held = None  # The shares whose gradients were summed.
+        self.giver = self.compared = None  # For the referee: whose buffers count, and the state that was last compared.
         self.void_id, self.writing, self.save_failed = 0, False, False
 
     # The script's side.
@@ -54,15 +58,15 @@ class Rank:
 
     async def pool(self):
         outcome = await self.run(events.Passed())
-        if isinstance(outcome, actions.Step) and self.trainer.pooling is Pooling.DUE:
+        if isinstance(outcome, actions.Step) and self.trainer.attempt.pooling is Pooling.DUE:
             self.data.sit(outcome.deal)
             self.data.take_missing()
-            self.work = Work(self.memory, self.data.hand)
+            self.work = self.work._replace(samples=self.data.hand, norm=self.work.norm or self.process.gradient_factor)
         return isinstance(outcome, actions.Step)
 
     def end_step(self):
         if self.data and self.applied:
-            self.data._advance(None if self.job.config.local_steps else [[]] * self.applied)
+            self.data._advance(None if self.job.local_steps else [[]] * self.applied)
             self.referee.count_samples(self)
         self.applied = None
 
@@ -84,6 +88,8 @@ class Rank:
     async def run(self, event):
         while True:
             self.trainer, todo = advance(self.trainer, event)
+            if self.job.config.save_every and self.quorum and self._has_the_turn():
+                self.referee.note_saver(self)
             if self.world.traces:
                 self.world.note(f"  {self.process.name}/{self.index}: {brief(event)} -> {', '.join(map(brief, todo))}")
             for action in todo:
@@ -187,7 +193,7 @@ class Rank:
         with self.blocked():
             offers, self.calling_roll = (await self.seat.wait() or [None])[-1], False
             rows = offers and [row for row, _ in offers]
-            readings = await self.on_all_ranks(rows and roll_call.read(rows, self.seat.rank))
+            readings = await self.on_all_ranks(rows and self._read(rows))
         if None in readings:
             return events.Failed()
         self.sent = {rank: row.pieces for rank, row in enumerate(rows) if row.source == self.seat.rank}
@@ -197,6 +203,20 @@ class Rank:
         self.trainers = found[0]
         self.data._regroup([offers[rank][1] for rank in self.trainers])
         return events.Compared(self._heed(readings), *found, self.data_ended)
+
+    async def check(self, action):
+        self.call_roll(action.row)
+        with self.blocked():
+            offers, self.calling_roll = (await self.seat.wait() or [None])[-1], False
+            readings = await self.on_all_ranks(offers and self._read([row for row, _ in offers]))
+        return events.Failed() if None in readings else events.Compared(self._heed(readings), ())
+
+    def _read(self, rows):
+        """An odd drift stands for damage, and an even one for rounding."""
+        digests = [row.weights for row in rows if row.weights != NO_DIGEST]
+        if rows[self.seat.rank].weights != NO_DIGEST and len(digests) > 1:
+            self.compared = self.memory.state
+        return roll_call.read(rows, self.seat.rank, beyond_rounding=any(drift % 2 for _, drift in digests))
 
     async def leave(self, action):
         self.syncs.check_handed_in()
@@ -219,7 +239,7 @@ class Rank:
 
     def _heed(self, readings):
         reading = add_up(Reading, readings)
-        self.odd |= reading.odd > 0
+        self.odd |= reading.odd > 0 or (reading.disputed > 0 and self.trainer.position.commits > 0)
         if self.odd and self.process.stops_when_odd:
             self.world.loop.call_later(self.world.chance.uniform(0, 0.1), self.process.request_stop, Stop.PREEMPTED)
         return reading
@@ -295,36 +315,55 @@ class Rank:
 
     def open(self, action):
         self.call_roll(action.row)
-        self.pooled = None
-        if action.deal and self.data:
+        self.held = None
+        if action.deal and self.data and not action.audit:
             self.data.sit(action.deal)
             self.data._count()
         if action.deal:
             self.work = Work(self.memory, self.data.hand if self.data else ())
-
-    async def sum_gradients(self, action):
-        self.cast(("gradients", action.dealt_to), action.vote, self.work)
-        if isinstance(outcome := await self.collect(action), events.Failed):
-            return outcome
-        self.hear_notes()
-        usable = outcome.sums.present and not outcome.sums.discard
-        self.pooled = (self.shares, usable, self.seat, outcome.reading)
-        return events.Pooled(more=bool(usable and self.data.missing))
+            if not self.job.local_steps:
+                self.work = self.work._replace(
+                    norm=self.process.gradient_factor * bool(self.work.samples or not self.data)
+                )
 
     async def exchange(self, action):
-        vote, (held, usable, seat, reading) = action.vote, self.pooled or (None, not self.job.config.pools, None, None)
-        self.cast(("step", action.dealt_to), vote._replace(discard=vote.discard or not usable), self.work)
+        work = self.work
+        if work and action.screen and math.isnan(work.norm):
+            work = work._replace(norm=0.0)
+        if work and action.sum is Sum.AGAIN:
+            work = work._replace(edited=False)
+        self.work = work
+        self.cast((action.sum, action.dealt_to), action.vote, work)
         if isinstance(outcome := await self.collect(action), events.Failed):
             return outcome
-        self.dealt_to = action.dealt_to
-        if held:
-            self.shares = held
-            return dataclasses.replace(outcome, reading=reading if seat is self.seat else outcome.reading)
-        if self.data and outcome.sums.present < action.dealt_to * self.job.ranks and not self.job.config.pools:
+        self.dealt_to, works = action.dealt_to, [share.work for share in self.shares]
+        if action.sum is not Sum.VOTES:
+            self.held = self.shares
+        self.giver = next((share for share in self.shares if share.vote.gives_buffers), None)
+        found = Findings(
+            missing=outcome.sums.present < action.dealt_to * self.job.ranks,
+            changed=action.sum is not Sum.POOL and any(work and work.edited for work in works),
+            spoiled=any(share.work and math.isnan(share.work.norm) for share in (*self.shares, *(self.held or ()))),
+            idle_giver=self.giver is not None and not (self.giver.work and self.giver.work.norm),
+            repeatable=True,
+            norms=tuple(abs(work.norm) if work else 0.0 for work in works),
+            usual=tuple(share.vote.usual_norm for share in self.shares),
+        )
+        if self.data and action.sum in (Sum.ALL, Sum.POOL) and found.missing:
             self.hear_notes()
-            if self.data._step_is_empty():
-                return dataclasses.replace(outcome, sums=outcome.sums._replace(discard=1))
-        return outcome
+            lacks = self.job.config.pools and bool(self.data.missing)
+            found = found._replace(lacks_batches=lacks, empty=self.data._step_is_empty())
+        return dataclasses.replace(outcome, findings=found)
+
+    async def audit(self, action):
+        trial = Trial(1, 1, (self.process.gradient_factor,)) if action.present else Trial(0, 0, (0.0,))
+        with self.blocked(counts=action.present):
+            trials = await self.seat.gather("audit", trial)
+            return events.Audited(tuple(trials)) if all(await self.on_all_ranks(trials)) else events.Failed()
+
+    async def report_wrong_gradients(self, action):
+        self.referee.accuse(self.process, action)
+        await self.on_all_ranks(self.index == 0 and await self.link.report_wrong_gradients())
 
     def hear_notes(self):
         self.data._hear([self.shares[rank].note for rank in self.trainers])
@@ -337,26 +376,25 @@ class Rank:
                 self.shares = outcomes[-1]
                 sums = add_up(Ballot, [share.ballot for share in self.shares])
                 if self.calling_roll:
-                    offers = outcomes[-2 if self.job.config.local_steps else 0]
-                    reading = roll_call.read([row for row, _ in offers], self.seat.rank)
-                if self.rolling and not self.job.config.local_steps:
+                    offers = outcomes[-2 if self.job.local_steps else 0]
+                    reading = self._read([row for row, _ in offers])
+                if self.rolling and not self.job.local_steps:
                     self.take_piece(outcomes[-2])
             self.rolling = self.calling_roll = False
             told = await self.on_all_ranks((sums, reading, vote.discard, news.stop))
         sums, readings, discards, stops = zip(*told, strict=True)
         if None in sums:
             return events.Failed(spoiled=any(discards))
-        self.save_failed &= isinstance(action, actions.Pool) or not (news.save_failed and vote.saver)
         return events.Tallied(add_up(Ballot, sums), stops[0], self._heed(readings))
 
     def apply(self, action):
-        if self.job.config.local_steps:
+        if self.job.local_steps:
             self.syncs.note_work()
             self.memory = self.memory._replace(unsynced=self.memory.unsynced + self.work.samples)
         else:
             self.apply_sums()
         self.memory, self.work = self.memory._replace(step=self.memory.step + 1), None
-        self.applied = 1 if self.job.config.local_steps else self.dealt_to
+        self.applied = 1 if self.job.local_steps else self.dealt_to
         self.link.advance()
 
     def discard(self, action):
@@ -370,20 +408,21 @@ class Rank:
             return News(Stop.NONE, pieces_left=pieces_left)
         wanted = self.link.signal is not None and self.link.signal.wants_after(self.quorum.quorum_id)
         by_the_clock, fewest = self.world.chance.random() < 0.02, self.world.settings.min_replicas
-        return News(self.process.stop, wanted, fewest, by_the_clock, self.save_failed, pieces_left)
+        return News(self.process.stop, wanted, fewest, by_the_clock, self.save_failed, self.writing, pieces_left)
 
     def cast(self, kind, vote, work):
         self.ballot = (vote, news := self.news())
         work, note = (work, self.data and self.data._note(stays=not vote.leaving)) if vote.present else (None, None)
-        self.seat.launch(kind, Share(cast(vote, news, leader=self.index == 0), work, note))
+        self.seat.launch(kind, Share(cast(vote, news, leader=self.index == 0), work, note, vote))
 
     def apply_sums(self):
-        state = self.referee.commit(self, self.shares)
+        state = self.referee.commit(self, self.shares if self.job.local_steps else self.held)
         self.memory = self.memory.updated(state, reads_all=self.job.update_reads_all)
 
     # Saving.
 
     async def start_save(self, action):
+        self.referee.save_in_background(self)
         save, busy = await self._capture(), any(await self.on_all_ranks(self.writing))
         if self.index == 0 and not busy:
             self.writing = True
@@ -393,7 +432,9 @@ class Rank:
     async def save_alone(self, action):
         save = await self._capture()
         await self.pause(0.1)
-        return events.Saved((await self.on_all_ranks(self.index == 0 and self._write(save)))[0])
+        written = (await self.on_all_ranks(self.index == 0 and self._write(save)))[0]
+        self.process.last_write_failed = not written
+        return events.Saved(written)
 
     async def save_together(self, action):
         saved = action.writes and (await self.save_alone(action)).ok
@@ -405,6 +446,10 @@ class Rank:
     async def _capture(self):
         self.referee.hand_out(self, "saved")
         return Save(self.trainer.position, tuple(await self.on_all_ranks(self.memory)), self._data_state())
+
+    def _has_the_turn(self):
+        seat = self.trainer.seat
+        return seat is not None and seat.trainers and saving.is_saver(self.trainer)
 
     def _data_state(self):
         return self.data and self.data.state_dict()
@@ -445,7 +490,10 @@ CALLS = {
     actions.Receive: Rank.receive,
     actions.StartPieces: Rank.start_pieces,
     actions.Open: Rank.open,
-    actions.Pool: Rank.sum_gradients,
+    actions.Audit: Rank.audit,
+    actions.ReportWrongGradients: Rank.report_wrong_gradients,
+    actions.Check: Rank.check,
+    actions.HandOver: lambda rank, action: setattr(rank, "save_failed", False),
     actions.Exchange: Rank.exchange,
     actions.Apply: Rank.apply,
     actions.Discard: Rank.discard,

@@ -80,7 +80,6 @@ def drift(world, process):
 
 
 def break_the_disk(world, process):
-    world.referee.disk_failed = True
     for each in world.chance.choice([[process], world.processes]):
         _afflict(world, each, "disk_faults")
 
@@ -95,6 +94,18 @@ def follow_a_whim(world, process, whims=WHIMS):
 
 def finish(world, process):
     follow_a_whim(world, process, FINISHES)
+
+
+def spoil_a_gradient(world, process):
+    follow_a_whim(world, process, ("meet a bad batch", "meet a hard batch", "edit the gradient"))
+
+
+def compute_wrongly(world, process, factors=(1000.0, -1.0)):
+    """From now on, in one process of the job."""
+    if not any(each.gradient_factor != 1 for each in world.processes):
+        process.gradient_factor = world.chance.choice(factors)
+        world.note(f"* the gradients of {process.name} are times {process.gradient_factor}")
+        world.later(10 * world.job.step_s, _nothing)
 
 
 def raise_everywhere(world, process):
@@ -155,7 +166,7 @@ def join(world, process):
 
 def join_for_a_few_steps(world, process):
     """Its script has a lower total than the others'."""
-    if not world.job.config.local_steps:
+    if not world.job.local_steps:
         total = process.ranks[0].memory.step + world.chance.randint(0, 5)
         world.start(total=min(total, world.job.total or total))
 
@@ -317,6 +328,7 @@ FAULTS = (
     *(hang_everyone, straggle, break_a_link),
     *(freeze_an_instance, give_an_order, order_a_frozen_instance, restore_an_old_snapshot),
 )
+COMMIT_FAULTS = (spoil_a_gradient, spoil_a_gradient, compute_wrongly, raise_everywhere)
 
 
 def strike(world):

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import math
 
-from lighthouse.core.model.calls import Heartbeat, Leave, Pulse, QuorumRequest, StepTimes
+from lighthouse.core.model.calls import Heartbeat, Incident, Leave, Pulse, QuorumRequest, StepTimes
 from lighthouse.core.model.errors import Refusal
 from lighthouse.core.rules.quorum import Wait
 from lighthouse_client.messages import Signal
@@ -26,6 +26,7 @@ class Link:
         self.signal, self.memory, self.sequence = None, {}, itertools.count(1)
         self.progress, self.healing, self.blocked_since = 0, False, None
         self.started, self.silent, self.poked, self.failures = False, False, None, 0
+        self.incidents = []
         self.stream = None  # The number of its instance, and its task.
         self.advanced_at, self.probing, self.pace = 0.0, None, None
         self.asked_until, self.heartbeat_at = -math.inf, None  # Where its oldest unanswered heartbeat went.
@@ -76,6 +77,12 @@ class Link:
             with contextlib.suppress(Refusal):
                 await call(self.process, lambda service: service.leave(JOB, body), 1)
 
+    async def report_wrong_gradients(self):
+        self.incidents.append(Incident(number=len(self.incidents) + 1, kind="bad_gradients", step=0))
+        body = self._heartbeat()
+        with contextlib.suppress(Refusal):
+            await call(self.process, lambda service: service.heartbeat(JOB, body), 1)
+
     def poke(self):
         if self.poked:
             settle(self.poked, None)
@@ -107,6 +114,7 @@ class Link:
             healing=self.healing,
             blocked_s=0 if self.blocked_since is None else max(self.loop.time() - self.blocked_since, 0.001),
             pace=self.pace,
+            incidents=self.incidents or None,
             idle_s=0 if process.idle_since is None else self.loop.time() - process.idle_since,
             watched=self.world.job.heartbeats == 5,
             failed_quorum_id=seat.group.quorum_id if seat and seat.failed else None,

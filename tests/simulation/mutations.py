@@ -26,8 +26,8 @@ from lighthouse_client.protocol import (
     roll_call,
     saving,
     seating,
-    stepping,
     trainer,
+    verdict,
 )
 from lighthouse_client.protocol.schedule import Schedule
 from lighthouse_client.protocol.trainer import Weights
@@ -79,6 +79,10 @@ def _no_guard(rule, job, now_ms, members, mark):
 
 def _sound_though(weights):
     return lambda rule, each: rule(each._replace(weights=Weights.WHOLE) if each.weights is weights else each)
+
+
+def _overlooking(**findings):
+    return lambda rule, sums, found, rounds: rule(sums, found._replace(**findings), rounds)
 
 
 def _salvage_regardless(rule, rows):
@@ -237,10 +241,25 @@ TRAINER_RULES = {
         under(faults.split_a_roll_call, salvage=True, rolls=False, strikes=1),
     ),
     "a due save outlasts a change of members": Mutation(
-        seating.inherits_save, always(False), "lost save", under(faults.join, save_every=2, rolls=False, replicas=1)
+        saving.inherits_save, always(False), "lost save", under(faults.join, save_every=2, rolls=False, replicas=1)
     ),
     "the last to leave save": Mutation(
         saving.all_wait, lambda rule, each: each, "lost save", under(faults.preempt_the_job, save_every=50)
+    ),
+    "a gradient that is not finite is left out": Mutation(
+        verdict.judge, _overlooking(spoiled=False), "right gradients", under(faults.spoil_a_gradient)
+    ),
+    "an edited gradient is sent again": Mutation(
+        verdict.judge, _overlooking(changed=False), "right gradients", under(faults.spoil_a_gradient)
+    ),
+    "a gradient that stands out is audited first": Mutation(
+        verdict.stands_out, always(False), "right gradients", under(faults.compute_wrongly, audit_every=0)
+    ),
+    "only a compared state is saved": Mutation(
+        seating.own_row,
+        always(roll_call.Row(heals=True)),
+        "checked save",
+        under(faults.join, save_every=3, digest_every=50),
     ),
     "the last to raise save": Mutation(
         leaving.on_exit,
@@ -249,8 +268,8 @@ TRAINER_RULES = {
         under(faults.raise_everywhere, save_every=50, strikes=1),
     ),
     "the others run the batches of a member that leaves": Mutation(
-        stepping.on_pooled,
-        lambda rule, each, event: rule(each, dataclasses.replace(event, more=False)),
+        verdict.judge,
+        _overlooking(lacks_batches=False),
         "whole step",
         under(faults.follow_a_whim, deals_data=True, samples=300, pools=True, salvage=True),
     ),

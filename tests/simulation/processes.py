@@ -1,5 +1,7 @@
 """A replica: its ranks, the script that each runs, and what is wrong with it."""
 
+import math
+
 from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.ballot import Stop
 from lighthouse_client.protocol.trainer import Pooling, Weights
@@ -8,7 +10,8 @@ from tests.simulation.groups import Group, Seat
 from tests.simulation.link import Link
 from tests.simulation.states import State
 
-FOLLOWING = (actions.Pool, actions.Exchange, actions.Meet, actions.Collect)
+BATCHES = {"meet a bad batch": math.nan, "meet a hard batch": 500}  # What each does to the gradient.
+FOLLOWING = (actions.Audit, actions.Exchange, actions.Meet, actions.Collect)
 
 
 class Process:
@@ -20,7 +23,9 @@ class Process:
         self.freezes = self.hangs = self.cuts = self.isolations = self.disk_faults = 0
         self.troubled_at, self.started_ms = world.loop.time(), world.loop.now_ms()
         self.stops_when_odd, self.idle_since, self.has_raised = False, None, False
-        self.step_s = world.job.step_s * (world.chance.choice([0.5, 1, 1, 2]) if world.job.config.local_steps else 1)
+        self.broke_out = self.last_write_failed = False
+        self.step_s = world.job.step_s * (world.chance.choice([0.5, 1, 1, 2]) if world.job.local_steps else 1)
+        self.gradient_factor = 1.0
         self.first_step_s = self.step_s
         self.whims = {}  # What the script does out of the ordinary, by how many steps it has been given.
         self.link = Link(self)
@@ -98,12 +103,12 @@ class Process:
 
     async def _pool(self, rank, whim):
         """The loader's wait for the sum, and the passes that it then gives. False if the step is given up."""
-        while self.world.job.config.pools and rank.trainer.pooling is Pooling.DUE:
+        while self.world.job.config.pools and rank.trainer.attempt.pooling is Pooling.DUE:
             if whim == "discard" and rank.turns % 2:  # It has not run its loader to the end.
                 return True
             if not await rank.pool():
                 return False
-            await self.world.loop.sleep(self.step_s / (2 if rank.trainer.pooling is Pooling.DUE else 20))
+            await self.world.loop.sleep(self.step_s / (2 if rank.trainer.attempt.pooling is Pooling.DUE else 20))
             await self.awake()
         return True
 
@@ -118,13 +123,19 @@ class Process:
             if self.hangs:
                 await self._hang()
             if whim in ("break in the step", "raise"):
-                return whim != "raise"
+                self.broke_out = whim != "raise"
+                return self.broke_out
+            if whim in BATCHES and not self.world.job.local_steps:
+                rank.work = rank.work._replace(norm=rank.work.norm * BATCHES[whim])
             if not await self._pool(rank, whim):
                 continue
+            if whim == "edit the gradient":
+                rank.work = rank.work._replace(edited=not self.world.job.local_steps)
             rank.finishing |= last and whim in ("finish", "finish, commit and break")
             committed = await rank.commit(ok=not (whim == "discard" and (last or self.world.job.config.pools)))
             rank.finishing |= last and whim == "commit, finish and break"
             if whim and whim.endswith("break"):
+                self.broke_out = True
                 return True
             if committed and whim == "catch an error in the update":
                 self.world.referee.save_attempts.add(rank.memory.state)  # A save goes with its saver, as in a crash.

@@ -1,6 +1,7 @@
 """The invariants. The referee knows what really descends from what, and reads every write that reaches the store."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from functools import reduce
 
 from lighthouse.core.model.records import INITIAL, StateId
@@ -30,8 +31,10 @@ class Referee:
         self.lost_writes_ms = []
         self.reached = {}  # The newest state that each process has held.
         self.save_attempts, self.preempted = set(), set()
-        self.finished = self.disk_failed = False
-        self.failures, self.failures_before = 0, {}
+        self.finished, self.failures = False, 0
+        self.savers = defaultdict(dict)  # By step: whose turn it was to save it, with each one's faults until then.
+        self.usual_norms = defaultdict(float)  # By process.
+        self.accused, self.owed = set(), set()
         self.merged_at = {}  # Under DiLoCo, the script's step at which each state was made.
         self.orders_given, self.orders_done = Counter(), Counter()
         self.store_losses = self.turning_points = 0  # The second counts new quorums and resets.
@@ -93,14 +96,50 @@ class Referee:
         self.finished |= outcome == actions.End("already_finished")
 
     def give_up(self, rank, why):
-        self.require(why == "unsaved" and self.disk_failed, "progress", f"{rank.process.name} gives up: {why}")
+        causes = {
+            "unsaved": rank.process.last_write_failed,
+            "disputed": rank.odd,
+            "wrong_gradients": rank.process.gradient_factor != 1,
+            "opposite_gradients": any(each.gradient_factor < 0 for each in self.world.processes),
+        }
+        self.require(causes.get(why), "progress", f"{rank.process.name} gives up: {why}")
+
+    def accuse(self, process, action):
+        self.require(
+            process.gradient_factor != 1 or action.undecided, "no false eviction", f"{process.name} is accused"
+        )
+        self.accused.add(process.name)
+
+    def note_saver(self, rank):
+        for step in (rank.trainer.position.step, rank.quorum.max_step):  # It may have yet to heal to that step.
+            self.savers[step].setdefault(rank.process, self.faults_of[rank.process.name])
+
+    def save_in_background(self, rank):
+        config, alone = self.world.job.config, len(rank.trainer.seated.trainers) < 2
+        compared = rank.compared is rank.memory.state or alone or not config.digest_every or self.world.job.local_steps
+        self.require(compared, "checked save", f"{rank.process.name} saves a state that it has not compared")
+
+    def _check_gradients(self, rank, works):
+        norms = [abs(work.norm) for work in works if work.norm]
+        self.require(not any(map(math.isnan, norms)), "right gradients", "one that is not finite is committed")
+        self.require(not any(work.edited for work in works), "right gradients", "an edit is left out")
+        # A hard batch raises the bar for a while, and an audit cannot compare a member that has discarded it.
+        usual = max(self.usual_norms[seat.process] for seat in rank.seat.group.seats.values())
+        expected = rank.trainer.seated.audited == rank.memory.state.id.step or 10 * usual > max(norms, default=0)
+        huge = sum(norm >= 1000 for norm in norms) == 1 and norms.count(1) > len(norms) // 2 - (len(norms) == 2)
+        self.require(expected or not huge, "right gradients", "one that is far too large is committed unaudited")
+        self.require(
+            not norms or rank.giver is None or (rank.giver.work and rank.giver.work.norm),
+            "right gradients",
+            "idle buffers",
+        )
 
     def leave(self, process, action):
         """The last to be preempted or to raise must leave a save, at worst of the step before."""
         self.finished |= action.for_good
         state, config = process.state, self.world.job.config
-        goes = process.has_raised or (process.stop and not process.whims)
-        if not (goes and process.sound and config.save_every) or self.disk_failed:
+        goes = process.has_raised or (process.stop and not process.broke_out)
+        if not (goes and process.sound and config.save_every) or process.last_write_failed:
             return
         others = [each for each in self.world.processes if each is not process and each not in self.preempted]
         kept = [*(self.reached.get(each, INITIAL) for each in others), *(s.position.state_id for s in self.world.disk)]
@@ -131,24 +170,35 @@ class Referee:
         self.require(not any(share.ballot.discard for share in shares), "same state", "a discarded step is committed")
         state_id = StateId(quorum_id, parent.id.step + 1)
         if state_id not in self.states:
+            if not self.world.job.local_steps:
+                self._check_gradients(rank, works)
             self.states[state_id] = State(state_id, parent, self._trained(parent, works))
         state = self.states[state_id]
         self.require(state.parent is parent, "one membership", f"{state_id} names two states")
-        self.failures_before.setdefault(state, self.failures)
+        if rank.index == 0:
+            self.usual_norms[rank.process] = max(0.95 * self.usual_norms[rank.process], *(abs(w.norm) for w in works))
         self.reached[rank.process] = max(self.reached.get(rank.process, INITIAL), state_id)
-        if config.save_every and not config.local_steps and parent.id.step % config.save_every == 0 and parent.parent:
-            # A due save goes with a saver that fails, also with one that has yet to heal to that step.
-            forgotten = parent.id.quorum_id < min(self.amnesia_ms, quorum_id)  # Its quorum's failure has no event.
-            tried = parent in self.save_attempts or self.failures > self.failures_before[parent] or forgotten
-            self.require(tried, "lost save", f"nobody has tried to save {parent.id}")
+        if any(share.vote.owes_save for share in shares if share.vote):
+            self.owed.add(state)  # The members could not compare their states in time, so the save is one step late.
+        elif config.save_every and not self.world.job.local_steps and parent.parent:
+            self._check_saved(parent, quorum_id)
         return state
+
+    def _check_saved(self, state, quorum_id):
+        """A due save goes with a saver that fails."""
+        step = state.id.step
+        if state in self.owed or step % self.world.job.config.save_every == 0:
+            failed = any(self.faults_of[each.name] > faults for each, faults in self.savers[step].items())
+            forgotten = state.id.quorum_id < min(self.amnesia_ms, quorum_id)  # Its quorum's failure has no event.
+            tried = state in self.save_attempts or failed or forgotten
+            self.require(tried, "lost save", f"nobody has tried to save {state.id}")
 
     def _trained(self, parent, works):
         """No sample may go into a state twice, and a fixed step must have all of its own."""
         job, samples = self.world.job, [sample for work in works for sample in work.samples]
         twice = sorted(each for each, times in Counter(samples).items() if times > 1 or each in parent.trained)
         self.require(not twice, "exactly once", f"{twice} are trained on again")
-        if job.config.deals_data and not job.config.local_steps:
+        if job.config.deals_data and not job.local_steps:
             left = sorted(all_samples(job) - parent.trained)
             whole = [each for each in left[: FIXED_STEP if job.config.pools else len(works)] if each[0] == left[0][0]]
             in_part = job.config.salvage and not job.config.pools and samples
@@ -201,6 +251,8 @@ class Referee:
         elif kind == "set_aside":
             slow = process.step_s >= 1.4 * min(each.first_step_s for each in world.processes)
             cause = slow if "computes" in event.detail else world.was_out_of_reach(process)
+            if "gradients" in event.detail:
+                cause = event.replica_id in self.accused
             if "broken a quorum" in event.detail:
                 cause = self.faults_of[event.replica_id] >= 2
             self.require(cause, "no false eviction", event.detail)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lighthouse.core.model.records import INITIAL, StateId
-from lighthouse_client.protocol.ballot import Ballot
+from lighthouse_client.protocol.ballot import Ballot, Vote
 from lighthouse_client.protocol.position import Position
 
 PIECES = 3
@@ -63,6 +63,10 @@ class Work(NamedTuple):
 
     memory: Memory
     samples: tuple = ()
+    norm: float = 1.0
+    """Of the gradient. It is negative for one that points the wrong way, and 0 for one that is left out."""
+    edited: bool = False
+    """The script has changed the gradient since it was sent."""
 
 
 class Share(NamedTuple):
@@ -72,6 +76,7 @@ class Share(NamedTuple):
     work: Work | None
     note: dict | None
     """What it tells the others about the data."""
+    vote: Vote
 
 
 class Save(NamedTuple):

@@ -81,7 +81,7 @@ class Syncs:
             rank.data._share([])
             referee.count_samples(rank)
         self.unsynced = set() if fragment is None else self.unsynced - {fragment}
-        if self.sent.vote.present and rank.trainer.farewell is None and self._share_one_end():
+        if self.sent.vote.present and rank.trainer.ending.farewell is None and self._share_one_end():
             step = referee.merged_at.setdefault(rank.memory.state, rank.memory.step)
             referee.require(step == rank.memory.step, "one step", f"{rank.process.name} does not merge at step {step}")
         return events.Merged(rank.data_ended)

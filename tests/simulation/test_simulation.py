@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.deploy.shipped import ROOT
+from tests.simulation import faults
 from tests.simulation.mutations import MUTATIONS, applied
 from tests.simulation.referee import Violation
 from tests.simulation.world import World
@@ -28,7 +29,7 @@ def test_the_invariants_hold_and_the_job_advances(first):
 
 @pytest.mark.parametrize("seed", [2260, 15702, 27072, 41072, 44522, 46385, 47095, 60938, 64712, 69677])
 def test_a_seed_that_needs_a_rare_rule(seed):
-    world = World(seed, pools=False)
+    world = World(seed, pools=False, audit_every=0, faults=faults.FAULTS)
     world.run()
     assert world.referee.states
 

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from lighthouse.core.model.settings import SettingsUpdate
 from lighthouse.core.views import status
 from lighthouse_client.protocol.actions import Ask
+from lighthouse_client.protocol.averaging import AVERAGING
+from lighthouse_client.protocol.local_steps import LOCAL_STEPS
 from lighthouse_client.protocol.schedule import Schedule
 from lighthouse_client.protocol.trainer import Config
 from tests.simulation import faults
@@ -53,8 +55,12 @@ class Job(NamedTuple):
     recovery_s: float | None = None
     """How long the job has to advance after the last fault, if not as long as usual."""
 
+    @property
+    def local_steps(self):
+        return self.config.algorithm is LOCAL_STEPS
 
-def draw_job(chance, fixed, pools):
+
+def draw_job(chance, fixed, pools, audit_every):
     """`fixed` holds fields of the job or of its config that are not left to chance."""
     pick, replicas, strikes = chance.choice, chance.randint(2, 4), chance.choice([0, *range(2, 8), *range(2, 8)])
     local_steps = fixed.get("local_steps", chance.random() < 0.3)
@@ -64,12 +70,13 @@ def draw_job(chance, fixed, pools):
     join_timeout_s = fixed.get("join_timeout_s", pick([3] * 11 + [None]))
     config = Config(
         schedule=Schedule(*pick(SCHEDULES)) if local_steps else Schedule(),
-        local_steps=local_steps,
+        algorithm=LOCAL_STEPS if local_steps else AVERAGING,
         save_every=pick([0, 3, 3]),
         deals_data=deals_data,
         salvage=chance.random() < 0.6,
         pools=pools and fixed.get("deals_data", deals_data) and not local_steps,
         skips=local_steps and chance.random() < 0.3,
+        audit_every=audit_every,
         rolls=chance.random() < 0.6,
         ask_every_step=chance.random() < 0.03,
         digest_every=pick([0, 2, 3, 3]),
@@ -92,17 +99,17 @@ def draw_job(chance, fixed, pools):
         total=chance.randint(2, 20) if ends_by == "total" else None,
         samples=(chance.randint(4, 30) // 2 if ends_by == "data" else 300) if deals_data else None,
         update_reads_all=chance.random() < 0.15,
-        faults=faults.FAULTS,
+        faults=faults.FAULTS + faults.COMMIT_FAULTS,
         strikes=strikes,
         calm_commits=pick([0, 0, 1, 1, 1]),
     )
-    return job._replace(**{name: value for name, value in fixed.items() if name not in Config._fields})
+    return job._replace(**{name: value for name, value in fixed.items() if name in Job._fields})
 
 
 class World:
     def __init__(self, seed, *, traces=False, **fixed):
         self.loop, self.chance, self.log, self.traces = VirtualLoop(), random.Random(seed), [], traces
-        self.job = job = draw_job(self.chance, fixed, pools=seed % 2 == 1)
+        self.job = job = draw_job(self.chance, fixed, pools=seed % 2 == 1, audit_every=[0, 4, 7][seed % 3])
         self.settings = SettingsUpdate(
             min_replicas=job.min_replicas,
             max_replicas=job.max_replicas,

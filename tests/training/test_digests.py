@@ -41,12 +41,12 @@ def trained(wrap=lambda model: model):
 
 def test_a_flipped_bit_anywhere_in_the_state_is_named():
     state, names = trained(), {}
-    before = digests.of_state(state)
-    assert before == digests.of_state(trained(torch.compile))
+    before = digests.of_entries(digests.entries_of(state))
+    assert before == digests.of_entries(digests.entries_of(trained(torch.compile)))
     assert all(0 <= each < 2**63 for each in before.values())
 
     def differing():
-        return [name for name, each in digests.of_state(state).items() if each != before[name]]
+        return [name for name, each in digests.of_entries(digests.entries_of(state)).items() if each != before[name]]
 
     for path, tensor in tensors_by_path(state.capture()):
         tensor.view(-1).view(torch.uint8)[0] ^= 1

@@ -36,6 +36,13 @@ class Heal(Enum):
     LAST_OUTLINE = auto()  # The same once all pieces have come, with a digest that the whole state must match.
 
 
+class Sum(Enum):
+    ALL = auto()  # The gradients and the votes.
+    POOL = auto()  # The same ahead of the script's commit, to see whether batches are missing.
+    VOTES = auto()  # The votes and the buffers alone. The gradients' sums are held from before.
+    AGAIN = auto()  # All once more.
+
+
 class Action:
     __slots__ = ()
 
@@ -87,6 +94,19 @@ class ReportSeat(Action):
 class ReportMismatch(Action):
     odd: bool
     heals: bool
+    disputed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ReportWrongGradients(Action):
+    """Tell the lighthouse at once, which sets this replica aside unless it is `undecided` whose are wrong."""
+
+    undecided: bool
+
+
+@dataclass(frozen=True, slots=True)
+class HandOver(Action):
+    """The other members have heard that this one's save has failed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +115,8 @@ class Open(Action):
 
     deal: Deal | None
     row: Row | None = None
+    audit: bool = False
+    """All members run the same batch, and none keeps its gradient."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -212,15 +234,23 @@ class Exchange(Blocking):
     dealt_to: int
     rank: int | None
     """This member's rank in the deal, if it contributes."""
+    sum: Sum = Sum.ALL
+    screen: bool = False
+    """First leave this member out if its gradient is bad."""
 
 
 @dataclass(frozen=True, slots=True)
-class Pool(Blocking):
-    """Sum the open attempt's gradients ahead of its `Exchange`, to see if any are missing. Gives Pooled or Failed."""
+class Audit(Blocking):
+    """Show each member's result in the open audit to all. Gives Audited or Failed."""
 
-    vote: Vote
-    dealt_to: int
-    rank: int | None
+    present: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Check(Blocking):
+    """Hold a roll call between two steps. Gives Compared or Failed."""
+
+    row: Row
 
 
 @dataclass(frozen=True, slots=True)
@@ -302,4 +332,4 @@ class End(Blocking):
 class GiveUp(Blocking):
     """Raise an error. Gives Interrupted."""
 
-    why: Literal["discards", "futile_heals", "unsaved"]
+    why: Literal["discards", "futile_heals", "unsaved", "disputed", "wrong_gradients", "opposite_gradients"]

@@ -3,15 +3,19 @@
 A checkpoint is first only claimed. It is read when the lighthouse finds nobody with anything as good in memory.
 """
 
-from lighthouse_client.protocol.actions import Action, Ask, BackOff, Disregard, ListSaves, StopReason
+from lighthouse_client.protocol.actions import Action, Ask, BackOff, Disregard, GiveUp, ListSaves, StopReason
 from lighthouse_client.protocol.ballot import Stop
+from lighthouse_client.protocol.ending import Farewell
 from lighthouse_client.protocol.events import Claim, Failed, JobOver, Listed, StateLacking, Stopped
-from lighthouse_client.protocol.trainer import Farewell, Stage, Trainer, Transition, at_stage, break_seat, is_sound
+from lighthouse_client.protocol.trainer import Stage, Trainer, Transition, Weights, at_stage, break_seat, is_sound
 
 _QUICK_RETRIES = 2  # More failures in a row have a lasting cause, which asking at full speed would not mend.
 
 
 def ask(trainer: Trainer) -> Transition:
+    if trainer.weights is Weights.DISPUTED and trainer.claim is None:
+        # A difference that comes back is the script's doing, and no save is rid of it.
+        return trainer, [ListSaves() if trainer.config.save_every and trainer.disputes < 2 else GiveUp("disputed")]
     actions: list[Action] = [BackOff(trainer.failures - _QUICK_RETRIES)] if trainer.failures > _QUICK_RETRIES else []
     # A member whose group is intact heals from a peer. Should none be left, `on_state_lacking` turns to the disk.
     may_need_disk = trainer.seat is None or trainer.claim is not None or (_broken(trainer) and not is_sound(trainer))
@@ -27,7 +31,7 @@ def request(trainer: Trainer) -> Ask:
         diverged=trainer.claim is not None or (early and trainer.position.step == trainer.position.origin[0]),
         init_sync=trainer.config.init_sync and not early,
         # Members with one state id may have done different numbers of local steps, so a healer must not mix them.
-        one_source=trainer.config.local_steps,
+        one_source=not trainer.config.algorithm.commits_every_step,
         target=trainer.target,
         commit_failures=max(trainer.failures, 1) if broken else 0,
         heal_failures=trainer.heal_failures,
@@ -37,11 +41,13 @@ def request(trainer: Trainer) -> Ask:
 
 def has_local_steps_only(trainer: Trainer) -> bool:
     """Before DiLoCo's first sync the lighthouse sees step 0 everywhere, and would have all copy the first member."""
-    return trainer.config.local_steps and trainer.position.commits == 0
+    return not trainer.config.algorithm.commits_every_step and trainer.position.commits == 0
 
 
 def on_listed(trainer: Trainer, event: Listed) -> Transition:
     claim = _if_better(trainer, event.newest)
+    if trainer.weights is Weights.DISPUTED and claim is None:
+        return trainer, [GiveUp("disputed")]
     if not _rechecking(trainer):
         trainer = trainer._replace(claim=claim)
         return trainer, [request(trainer)]
@@ -69,11 +75,12 @@ def on_state_lacking(trainer: Trainer, event: StateLacking) -> Transition:
 def on_stopped(trainer: Trainer, event: Stopped) -> Transition:
     # Whether anybody else still holds this state cannot be known without a quorum, so it is saved.
     saves = trainer.position.commits > 0 and trainer.claim is None
-    return trainer._replace(farewell=Farewell(reason_for(event.why), announced=False, saves=saves)), []
+    farewell = Farewell(reason_for(event.why), announced=False, saves=saves)
+    return trainer._replace(ending=trainer.ending.leaving(farewell)), []
 
 
 def on_job_over(trainer: Trainer, event: JobOver) -> Transition:
-    return trainer._replace(farewell=Farewell("already_finished", announced=True)), []
+    return trainer._replace(ending=trainer.ending.leaving(Farewell("already_finished", announced=True))), []
 
 
 def reason_for(stop: Stop) -> StopReason:

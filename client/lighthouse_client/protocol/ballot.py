@@ -30,8 +30,11 @@ class Vote(NamedTuple):
     """This member will ask for a quorum after this commit, whatever the lighthouse says."""
     finish: bool = False
     first: bool = False
-    """It is the first of the members that train. Its buffers and its view of the job's settings go for all."""
+    """It is the first of the members that train. Its view of the job's settings goes for all."""
+    gives_buffers: bool = False
     saver: bool = False
+    owes_save: bool = False
+    usual_norm: float = 0.0
 
 
 class News(NamedTuple):
@@ -43,6 +46,8 @@ class News(NamedTuple):
     save_due: bool = False
     """By the clock."""
     save_failed: bool = False
+    writing: bool = False
+    """An earlier save is still being written."""
     pieces_left: bool = False
     """This rank is the source of a rolling heal, and has more to send."""
 
@@ -79,7 +84,7 @@ def cast(vote: Vote, news: News, *, leader: bool) -> Ballot:
         min_replicas=news.min_replicas if leader and vote.first else 0,
         job_preempted=news.stop == Stop.JOB_PREEMPTED,
         finish=vote.finish,
-        save_due=vote.saver and news.save_due,
+        save_due=vote.saver and (news.save_due or (vote.owes_save and leader and not news.writing)),
         save_failed=vote.saver and news.save_failed,
         pieces_left=news.pieces_left,
     )

@@ -10,6 +10,7 @@ from lighthouse_client.messages import Quorum
 from lighthouse_client.protocol.ballot import Ballot, Stop
 from lighthouse_client.protocol.position import Position
 from lighthouse_client.protocol.roll_call import Reading
+from lighthouse_client.protocol.verdict import Findings, Trial
 
 
 class Claim(NamedTuple):
@@ -127,9 +128,9 @@ class Compared(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class Pooled(Event):
-    more: bool
-    """Batches of the step are missing from the sum, and the members that are present will run them."""
+class Audited(Event):
+    trials: tuple[Trial, ...]
+    """By rank in the quorum."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +140,7 @@ class Tallied(Event):
     sums: Ballot
     stop: Stop = Stop.NONE
     reading: Reading = Reading()  # noqa: RUF009 - It is immutable.
+    findings: Findings = Findings()  # noqa: RUF009
     called: int = 0
     """Under DiLoCo, the number of the last commit for which this replica has heard a `Call`."""
 

@@ -10,31 +10,35 @@ A member that stays gets to the sync's step first, by training or by skipping. S
 state id are at one step. One that leaves or is catching up sends as it is, and counts by the work that it has.
 """
 
-from lighthouse_client.protocol import saving, stepping
+from lighthouse_client.protocol import saving, steps
 from lighthouse_client.protocol.actions import (
     Action,
     Answer,
     Apply,
     Call,
     Collect,
+    Confer,
     Meet,
     Merge,
+    Open,
     Send,
     Skip,
     StartPieces,
+    Step,
 )
 from lighthouse_client.protocol.asking import reason_for
 from lighthouse_client.protocol.ballot import Stop
+from lighthouse_client.protocol.ending import Farewell
 from lighthouse_client.protocol.events import Failed, Merged, Met, Skipped, Tallied
 from lighthouse_client.protocol.roll_call import Row, Say
-from lighthouse_client.protocol.trainer import Farewell, Round, Stage, Trainer, Transition, break_seat, is_sound
+from lighthouse_client.protocol.trainer import Algorithm, Round, Stage, Trainer, Transition, break_seat, is_sound
 
 
 def before_asking_or_leaving(trainer: Trainer) -> Transition | None:
     seat = trainer.seat
-    if seat is None:
+    if seat is None or trainer.saves.turn is not None:
         return None
-    if trainer.farewell is not None or trainer.exiting:
+    if trainer.ending.farewell is not None or trainer.ending.exiting:
         return carry_on(trainer) if hands_in(trainer) else None
     if seat.stage is Stage.READY and seat.round.owed:
         return carry_on(trainer)
@@ -46,11 +50,11 @@ def before_asking_or_leaving(trainer: Trainer) -> Transition | None:
 def carry_on(trainer: Trainer) -> Transition:
     """The next step, or the next part of a sync."""
     seat, commits = trainer.seated, trainer.position.commits
-    now, leaving = seat.round, trainer.farewell is not None
-    if len(seat.trainers) < seat.quorum.replica_world_size and not now.moves_pieces:
+    now, leaving = seat.round, trainer.ending.farewell is not None
+    if seat.has_followers and not now.moves_pieces:
         return _in_round(trainer, now._replace(moves_pieces=True)), [StartPieces()]
     stepless, sends_at = leaving or seat.deal is None, trainer.config.schedule.sends_at(trainer.position)
-    if trainer.in_flight:
+    if now.in_flight:
         if stepless or has_reached(trainer, _collects_at(trainer)):
             return trainer, [Collect(leaving)]
         return _step(trainer, awaited=now.called > commits + 1)
@@ -62,8 +66,12 @@ def carry_on(trainer: Trainer) -> Transition:
         return _send(trainer)
     if stepless or now.owed or now.called > commits:
         meet = Meet(trainer.position.step if seat.deal else 0, leaving, catching_up=seat.deal is None)
-        return stepping.used(trainer), [Call(leaving=True), meet] if leaving else [meet]
+        return steps.used(trainer), [Call(leaving=True), meet] if leaving else [meet]
     return _step(trainer, awaited=False)
+
+
+def commit(trainer: Trainer) -> Transition:
+    return trainer, [Confer(steps.vote_of(trainer)._replace(first=True))]
 
 
 def on_conferred(trainer: Trainer, event: Tallied) -> Transition:
@@ -73,11 +81,11 @@ def on_conferred(trainer: Trainer, event: Tallied) -> Transition:
         # Should the hand-in fail, nobody knows who else is leaving. So whoever may be among the last then saves.
         among_last = event.stop == Stop.JOB_PREEMPTED or trainer.deal.size <= event.sums.min_replicas
         farewell = Farewell(reason_for(event.stop), False, among_last or trainer.deal.rank == 0, after_the_end=True)
-        trainer = trainer._replace(farewell=farewell)
+        trainer = trainer._replace(ending=trainer.ending.leaving(farewell))
     trainer = _in_round(trainer, trainer.seated.round._replace(called=event.called))
     if event.sums.discard:
-        return stepping.drop_step(trainer)
-    return stepping.count_step(trainer)._replace(deal=None), [Apply(), Answer(True)]
+        return steps.drop_step(trainer)
+    return steps.count_step(trainer)._replace(deal=None), [Apply(), Answer(True)]
 
 
 def on_met(trainer: Trainer, event: Met) -> Transition:
@@ -88,7 +96,7 @@ def on_collected(trainer: Trainer, event: Tallied) -> Transition:
     seat, sums, schedule = trainer.seated, event.sums, trainer.config.schedule
     now, step, level = seat.round, trainer.position.step, _level_step(trainer)
     afresh = now.whole or trainer.ends_within(1)  # After the last sync, in case the job is given more steps.
-    trainer = stepping.count_commit(trainer)
+    trainer = steps.count_commit(trainer)
     position = trainer.position._replace(step=step if seat.deal else level)
     if afresh:
         position = position._replace(origin=(level, position.commits))
@@ -96,21 +104,20 @@ def on_collected(trainer: Trainer, event: Tallied) -> Transition:
     owed = sums.leaving > 0 and len(seat.trainers) > 1 and not (covers_all or event.reading.mismatch)
     behind = now.meeting is not None and step < now.meeting.step
     seat = seat._replace(round=Round(now.called, owed=owed), behind=behind)
-    final_step = level if sums.finish and trainer.final_step is None else trainer.final_step
-    trainer = trainer._replace(position=position, seat=seat, in_flight=False, final_step=final_step)
-    trainer, actions = stepping.heed(trainer._replace(finishing=trainer.finishing or sums.finish > 0), event)
+    ending = trainer.ending.finish_agreed(level) if sums.finish else trainer.ending
+    trainer, actions = steps.heed(trainer._replace(position=position, seat=seat, ending=ending), event)
 
-    if (farewell := trainer.farewell) is not None:
-        farewell = farewell._replace(after_the_end=farewell.after_the_end and step >= level)
+    if (farewell := (ending := trainer.ending).farewell) is not None:
+        ending = ending.amended(after_the_end=farewell.after_the_end and step >= level)
         if owed:
-            farewell = farewell._replace(announced=False, saves=farewell.saves or sums.too_few_stay)
+            ending = ending.amended(announced=False, saves=farewell.saves or sums.too_few_stay)
         elif now.said_goodbye:  # The ballots have decided who saves.
-            farewell = farewell._replace(announced=True, saves=False)
-    return trainer._replace(farewell=farewell, save_turn=None if owed else trainer.save_turn), [*actions, Merge()]
+            ending = ending.amended(announced=True, saves=False)
+    return (saving.call_off(trainer) if owed else trainer)._replace(ending=ending), [*actions, Merge()]
 
 
 def on_data_moved(trainer: Trainer, event: Merged | Skipped) -> Transition:
-    return trainer._replace(data_ended=event.data_ended), []
+    return trainer._replace(ending=trainer.ending.with_data(ended=event.data_ended)), []
 
 
 def on_failed(trainer: Trainer, event: Failed) -> Transition:
@@ -119,13 +126,13 @@ def on_failed(trainer: Trainer, event: Failed) -> Transition:
     Of any other, some members may not have heard. They notice the failure at the scheduled one, so all ask there.
     """
     now = trainer.seated.round
-    early = (now.whole or not trainer.in_flight) and not now.owed
+    early = (now.whole or not now.in_flight) and not now.owed
     return break_seat(_in_round(trainer, Round(broke_early=early)), event.why)
 
 
 def hands_in(trainer: Trainer) -> bool:
     seat = trainer.seated
-    if trainer.farewell is None or trainer.farewell.announced or seat.stage is not Stage.READY:
+    if trainer.ending.farewell is None or trainer.ending.farewell.announced or seat.stage is not Stage.READY:
         return False
     has_work = is_sound(trainer) and not trainer.asks_next and not trainer.ends_within(0)
     return seat.round.owed or (has_work and len(seat.trainers) > 1)
@@ -134,22 +141,27 @@ def hands_in(trainer: Trainer) -> bool:
 def _step(trainer: Trainer, *, awaited: bool) -> Transition:
     """`awaited`: another member is at a later step, and waits there."""
     if awaited and trainer.config.skips:
-        return stepping.count_step(trainer), [Skip(trainer.seated.deal)]
-    return saving.start_if_saver(trainer) if trainer.save_due else stepping.begin(trainer)
+        return steps.count_step(trainer), [Skip(trainer.seated.deal)]
+    if saves := saving.start_if_due(trainer):
+        return saves
+    deal = trainer.seated.deal
+    assert deal is not None
+    return steps.used(trainer)._replace(deal=deal), [Open(deal), Step(deal)]
 
 
 def _send(trainer: Trainer) -> Transition:
     seat, config, position = trainer.seated, trainer.config, trainer.position
-    now, deal, leaving = seat.round, seat.deal, trainer.farewell is not None
+    now, deal, leaving = seat.round, seat.deal, trainer.ending.farewell is not None
     fragment, row = None if now.whole else config.schedule.fragment(position), None
     if config.digest_every and not fragment:
         row = Row(Say.TRUSTED, weights=0) if deal else Row()
-    vote = stepping.vote_of(trainer)._replace(present=deal is not None, discard=False, leaving=leaving)
+    vote = steps.vote_of(trainer)
+    vote = vote._replace(present=deal is not None, discard=False, leaving=leaving, gives_buffers=vote.first)
     on_schedule = now.meeting is None
     actions: list[Action] = [Call(leaving=False)] if on_schedule and config.skips else []
     send = Send(fragment, vote, len(seat.trainers), deal.rank if deal else None, row, on_schedule)
-    trainer = _in_round(stepping.used(trainer), now._replace(said_goodbye=leaving))
-    return trainer._replace(in_flight=True), [*actions, send]
+    trainer = _in_round(steps.used(trainer), now._replace(said_goodbye=leaving, in_flight=True))
+    return trainer, [*actions, send]
 
 
 def _collects_at(trainer: Trainer) -> int:
@@ -171,4 +183,7 @@ def has_reached(trainer: Trainer, step: int) -> bool:
 
 
 def _in_round(trainer: Trainer, now: Round) -> Trainer:
-    return trainer._replace(seat=trainer.seated._replace(round=now))
+    return trainer.with_seat(round=now)
+
+
+LOCAL_STEPS = Algorithm(before_asking_or_leaving, carry_on, commit, stand_in=None, commits_every_step=False)

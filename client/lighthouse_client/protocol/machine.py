@@ -3,6 +3,7 @@
 Invariants:
 1. Members of a quorum commit only from one state, and read one sum of ballots, so they decide alike.
 2. A state is saved or served only between steps, and only if `is_sound`. The lighthouse is offered no other.
+   Members that save together, or in the background, have just compared it.
 3. A group that has failed is never used again, and the next request says so.
 4. The position changes only by a commit, a local step, a heal or a resume.
 5. The script's gradients change only once their step is committed, so a step can always be sent again.
@@ -18,7 +19,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lighthouse_client.protocol import actions as act
-from lighthouse_client.protocol import asking, events, leaving, local_steps, saving, seating, stepping
+from lighthouse_client.protocol import asking, averaging, events, leaving, local_steps, saving, seating, steps
+from lighthouse_client.protocol.ending import CLOSING
 from lighthouse_client.protocol.trainer import Stage, Trainer, Transition
 
 MAX_FUTILE_HEALS = 3
@@ -44,24 +46,23 @@ def is_urgent(before: act.Offer, after: act.Offer) -> bool:
 
 def decide(trainer: Trainer) -> Transition:
     """What comes next, in order of urgency."""
-    if trainer.deal is not None and not trainer.exiting:
+    ending, algorithm = trainer.ending, trainer.config.algorithm
+    if trainer.deal is not None and not ending.exiting:
         return _salvage(trainer)
-    if trainer.save_turn is not None:
-        return saving.take_turn(trainer)
-    if trainer.config.local_steps and (first := local_steps.before_asking_or_leaving(trainer)):
+    if first := algorithm.first(trainer):
         return first
+    if trainer.saves.turn is not None:
+        return saving.take_turn(trainer)
     done = trainer.ends_within(0)
-    if trainer.farewell is not None:
-        if done and trainer.farewell.after_the_end and not trainer.exiting:
-            return trainer._replace(farewell=None), []
+    if ending.farewell is not None:
+        if done and ending.farewell.after_the_end and not ending.exiting:
+            return trainer._replace(ending=ending.staying()), []
         return leaving.depart(trainer)
-    if trainer.exiting:
-        if trainer.save_due and trainer.deal is None:
-            return saving.start_if_saver(trainer)
-        return leaving.bow_out(trainer, None)
+    if ending.exiting:
+        return (trainer.deal is None and saving.start_if_due(trainer)) or leaving.bow_out(trainer, None)
     if trainer.warm_ups and not done:
-        return stepping.warm_up(trainer)
-    if trainer.closed:
+        return steps.warm_up(trainer)
+    if ending.way_out is CLOSING:
         return leaving.finish(trainer)
     if trainer.futile_heals >= MAX_FUTILE_HEALS:
         return trainer, [act.GiveUp("futile_heals")]
@@ -69,39 +70,24 @@ def decide(trainer: Trainer) -> Transition:
         return asking.ask(trainer)
     if trainer.seated.stage is not Stage.READY:
         return seating.take_next_stage(trainer)
-    return leaving.close_down(trainer) if done or trainer.seated.quorum.closing else _train(trainer)
-
-
-def _train(trainer: Trainer) -> Transition:
-    if trainer.config.local_steps:
-        return local_steps.carry_on(trainer)
-    if trainer.finishing and not trainer.seated.salvage:  # The others may have begun a step, and learn of it there.
-        return stepping.stand_in(trainer, discard=True)
-    return saving.start_if_saver(trainer) if trainer.save_due else stepping.begin(trainer)
+    return leaving.close_down(trainer) if done or trainer.seated.quorum.closing else algorithm.train(trainer)
 
 
 def _salvage(trainer: Trainer) -> Transition:
     """The group has failed while the script waits for a sum. Its gradients go to the next, unless that is of no use."""
     seat = trainer.seated
-    if trainer.farewell or trainer.wanted or seat.quorum.closing or seating.needs_state_between_steps(seat):
-        return stepping.drop_step(trainer)
+    if trainer.ending.farewell or trainer.wanted or seat.quorum.closing or seating.needs_state_between_steps(seat):
+        return steps.drop_step(trainer)
     if seat.stage is Stage.BROKEN:
         return asking.ask(trainer)
     if seat.stage is not Stage.READY:
         return seating.take_next_stage(trainer)
-    return stepping.salvage(trainer) if seat.salvage else stepping.drop_step(trainer)
+    return averaging.salvage(trainer) if seat.salvage else steps.drop_step(trainer)
 
 
 def _on_next(trainer: Trainer, event: events.Next) -> Transition:
-    finishing = trainer.finishing or event.finish
-    return trainer._replace(total=event.total, data_ended=event.data_ended, finishing=finishing), []
-
-
-def _on_save_started(trainer: Trainer, event: events.Saved) -> Transition:
-    """If an earlier write is still going on, the save stays due, and is tried again after the next step."""
-    if event.ok or trainer.exiting or trainer.ends_within(0):
-        return trainer, []
-    return stepping.begin(trainer._replace(save_due=True))
+    ending = trainer.ending.up_to(event.total).with_data(ended=event.data_ended).finish_called(event.finish)
+    return trainer._replace(ending=ending), []
 
 
 TRANSITIONS: dict[tuple[type[act.Blocking], type[events.Event]], Callable[[Trainer, Any], Transition]] = {
@@ -124,12 +110,14 @@ TRANSITIONS: dict[tuple[type[act.Blocking], type[events.Event]], Callable[[Train
     (act.Serve, events.Failed): seating.on_failed,
     (act.Receive, events.Loaded): seating.on_loaded,
     (act.Receive, events.Failed): seating.on_load_failed,
-    (act.Step, events.Passed): stepping.on_passed,
-    (act.Pool, events.Pooled): stepping.on_pooled,
-    (act.Pool, events.Failed): stepping.on_exchange_failed,
-    (act.Step, events.Commit): stepping.on_commit,
-    (act.Exchange, events.Tallied): stepping.on_exchanged,
-    (act.Exchange, events.Failed): stepping.on_exchange_failed,
+    (act.Step, events.Commit): steps.on_commit,
+    (act.Step, events.Passed): averaging.on_passed,
+    (act.Exchange, events.Tallied): averaging.on_summed,
+    (act.Exchange, events.Failed): averaging.on_sum_failed,
+    (act.Audit, events.Audited): averaging.on_audited,
+    (act.Audit, events.Failed): averaging.on_sum_failed,
+    (act.Check, events.Compared): averaging.on_checked,
+    (act.Check, events.Failed): averaging.on_check_failed,
     (act.Confer, events.Tallied): local_steps.on_conferred,
     (act.Skip, events.Skipped): local_steps.on_data_moved,
     (act.Meet, events.Met): local_steps.on_met,
@@ -137,7 +125,7 @@ TRANSITIONS: dict[tuple[type[act.Blocking], type[events.Event]], Callable[[Train
     (act.Collect, events.Tallied): local_steps.on_collected,
     (act.Collect, events.Failed): local_steps.on_failed,
     (act.Merge, events.Merged): local_steps.on_data_moved,
-    (act.StartSave, events.Saved): _on_save_started,
+    (act.StartSave, events.Saved): saving.on_started,
     (act.SaveTogether, events.Saved): saving.on_turn_ended,
     (act.SaveTogether, events.Failed): saving.on_turn_failed,
     (act.SaveAlone, events.Saved): saving.on_saved_alone,

@@ -1,7 +1,7 @@
 """A table in which every member writes one row and reads all, and what the members conclude from it.
 
-A new quorum fills one in before a heal, to agree on its kind, and after it, to check that all hold the same weights.
-That check is repeated every `digest_every` steps.
+A new quorum fills one in before a heal, to agree on its kind, and after it, to check that all hold the same state.
+That check is repeated every `digest_every` steps, and before every save.
 """
 
 from collections import Counter
@@ -37,6 +37,8 @@ class Row(NamedTuple):
     """The member has applied every commit since its rolling heal began, so the pieces that it has are still good."""
     not_done: int = False
     """The member asked for this closing quorum, but the state that it has loaded since leaves it steps to do."""
+    wary: int = False
+    """The member has seen an audit fail."""
     rolls: int = False
     """The member can take part in a rolling heal."""
     layout: int = 0
@@ -61,9 +63,14 @@ class Reading(NamedTuple):
     """A heal cannot roll."""
     pieces_left: int = 0
     not_done: int = 0
+    unchecked: int = 0
+    """A member that holds the state has given no digest."""
+    disputed: int = 0
+    """As many members hold another state as hold the first's, and the two differ by more than rounding."""
+    wary: int = 0
 
 
-def read(rows: Sequence[Row], own_rank: int) -> Reading:
+def read(rows: Sequence[Row], own_rank: int, *, beyond_rounding: bool = False) -> Reading:
     odd_layouts = _odd({rank: row.layout for rank, row in enumerate(rows)}, rows)
     odd_weights = _odd({rank: row.weights for rank, row in enumerate(rows) if row.weights != NO_DIGEST}, rows)
     holders = [row for row in rows if not row.heals]
@@ -74,7 +81,15 @@ def read(rows: Sequence[Row], own_rank: int) -> Reading:
         must_block=not all(row.rolls for row in rows) or len(holders) < max(row.min_replicas for row in rows),
         pieces_left=any(row.heals and not row.complete for row in rows),
         not_done=any(row.not_done for row in rows),
+        unchecked=any(row.weights == NO_DIGEST for row in holders),
+        disputed=beyond_rounding and is_tied(rows) and not odd_layouts,
+        wary=any(row.wary for row in rows),
     )
+
+
+def is_tied(rows: Sequence[Row]) -> bool:
+    votes = Counter(row.weights for row in rows if row.weights != NO_DIGEST and row.say == Say.TRUSTED).most_common(2)
+    return len(votes) == 2 and votes[0][1] == votes[1][1]
 
 
 def trainers(rows: Sequence[Row]) -> tuple[int, ...]:

@@ -1,58 +1,107 @@
-"""Who saves, and when.
+"""Who saves, and when. Only this module changes `Trainer.saves`.
 
 One member saves in the background. If its write fails or hangs, it says so in its ballot, and the next takes over.
 When too few members will remain, all wait for a save: one that left and restarted sooner would find an older one.
+Either way, the members first compare their states.
 """
 
-from lighthouse_client.protocol.actions import Action, GiveUp, SaveAlone, SaveTogether, StartSave
+from lighthouse_client.protocol.actions import Action, GiveUp, HandOver, SaveAlone, SaveTogether, StartSave
 from lighthouse_client.protocol.ballot import Ballot
 from lighthouse_client.protocol.events import Failed, Saved
-from lighthouse_client.protocol.trainer import Trainer, Transition, break_seat, is_sound
+from lighthouse_client.protocol.trainer import Saves, Trainer, Transition, break_seat, is_sound
 
 
-def falls_due(trainer: Trainer) -> bool:
-    """Whether the present step is one of those that are saved."""
-    step, every = trainer.position.step, trainer.config.save_every
+def falls_due(trainer: Trainer, ahead: int = 0) -> bool:
+    """Whether the present step, or one so far `ahead`, is one of those that are saved."""
+    step, every = trainer.position.step + ahead, trainer.config.save_every
     return every > 0 and step % every == 0 and step > trainer.position.origin[0]
 
 
-def make_due(trainer: Trainer) -> Trainer:
-    return trainer._replace(save_due=True, seat=trainer.seated._replace(handovers=0))
+def after_step(trainer: Trainer) -> Trainer:
+    return _with(trainer, due=True, handovers=0) if falls_due(trainer) else trainer
 
 
-def heed(trainer: Trainer, sums: Ballot) -> Trainer:
+def after_loading(trainer: Trainer) -> Trainer:
+    return _with(trainer, due=inherits_save(trainer), owed=False)
+
+
+def inherits_save(trainer: Trainer) -> bool:
+    """A step that is due is saved once the members are seated, and the turn may by then be this healer's."""
+    return trainer.seated.quorum.heal and falls_due(trainer)
+
+
+def among_new_members(trainer: Trainer) -> Trainer:
+    saves = trainer.saves
+    return trainer._replace(saves=Saves(due=saves.due or saves.owed, turn=saves.turn))
+
+
+def is_saver(trainer: Trainer) -> bool:
+    return trainer.seat is not None and trainer.seat.has_turn(trainer.saves.saver)
+
+
+def heed(trainer: Trainer, sums: Ballot) -> Transition:
     if not trainer.config.save_every:
-        return trainer
+        return trainer, []
+    actions: list[Action] = [HandOver()] if sums.save_failed and is_saver(trainer) else []
     if sums.save_due:
-        trainer = make_due(trainer)
+        trainer = _with(trainer, due=True, owed=False, handovers=0)
     if sums.save_failed:
-        seat = trainer.seated._replace(saver=trainer.seated.saver + 1, handovers=trainer.seated.handovers + 1)
+        saves = trainer.saves
         # Once every member has tried, the save waits until the next is due: a copy in each step would slow the job.
-        trainer = trainer._replace(seat=seat, save_due=trainer.save_due or seat.handovers < len(seat.trainers))
-    return all_wait(trainer) if sums.too_few_stay else trainer
+        due = saves.due or saves.handovers + 1 < len(trainer.seated.trainers)
+        trainer = _with(trainer, saver=saves.saver + 1, handovers=saves.handovers + 1, due=due, owed=False)
+    return all_wait(trainer) if sums.too_few_stay else trainer, actions
+
+
+def is_called_for(trainer: Trainer, sums: Ballot, committed: bool) -> bool:
+    """Whether a save follows these ballots, as all members can tell."""
+    by_step = committed and falls_due(trainer, ahead=trainer.seated.behind)
+    return trainer.config.save_every > 0 and bool(by_step or sums.save_due or sums.save_failed or sums.too_few_stay)
 
 
 def all_wait(trainer: Trainer) -> Trainer:
-    return trainer._replace(save_turn=0) if trainer.config.save_every else trainer
+    return _with(trainer, turn=0) if trainer.config.save_every else trainer
 
 
-def start_if_saver(trainer: Trainer) -> Transition:
-    seat = trainer.seat
-    saves = seat is not None and seat.has_turn(seat.saver) and is_sound(trainer)
-    return trainer._replace(save_due=False), [StartSave()] if saves else []
+def call_off(trainer: Trainer) -> Trainer:
+    """The members do not wait for a save after all."""
+    return _with(trainer, turn=None)
+
+
+def start_if_due(trainer: Trainer) -> Transition | None:
+    """A saver whose state has not just been compared owes the save, and its next ballot has the members compare."""
+    if not trainer.saves.due:
+        return None
+    if not (is_saver(trainer) and is_sound(trainer)):
+        return _with(trainer, due=False), []
+    if not is_compared(trainer):
+        return _with(trainer, due=False, owed=True), []
+    return _with(trainer, due=False), [StartSave()]
+
+
+def is_compared(trainer: Trainer) -> bool:
+    """Or else there is nobody to compare with, or each member's state is rightly its own."""
+    seat, config = trainer.seated, trainer.config
+    checks = config.digest_every and config.heal_mismatch and config.algorithm.commits_every_step
+    return seat.compared or len(seat.trainers) < 2 or not checks
+
+
+def on_started(trainer: Trainer, event: Saved) -> Transition:
+    """If an earlier write is still going on, the save is owed until that has ended."""
+    return _with(trainer, owed=not event.ok), []
 
 
 def take_turn(trainer: Trainer) -> Transition:
-    seat, turn = trainer.seated, trainer.save_turn or 0
-    writes = seat.has_turn(seat.saver + turn) and is_sound(trainer) and not seat.behind
+    seat, turn = trainer.seated, trainer.saves.turn or 0
+    writes = seat.has_turn(trainer.saves.saver + turn) and is_sound(trainer) and not seat.behind
     return trainer, [SaveTogether(writes, last_turn=turn + 1 >= len(seat.trainers))]
 
 
 def on_turn_ended(trainer: Trainer, event: Saved) -> Transition:
-    turn = (trainer.save_turn or 0) + 1
+    turn = (trainer.saves.turn or 0) + 1
     if not event.ok and turn < len(trainer.seated.trainers):
-        return trainer._replace(save_turn=turn), []
-    trainer = trainer._replace(save_turn=None, save_due=False)
+        return _with(trainer, turn=turn), []
+    trainer = _with(trainer, turn=None, due=False, owed=False)
     if event.ok or not is_sound(trainer):
         return trainer, []
     # A member that is behind has passed on its turn, but its state is better than none.
@@ -61,7 +110,7 @@ def on_turn_ended(trainer: Trainer, event: Saved) -> Transition:
 
 def on_turn_failed(trainer: Trainer, event: Failed) -> Transition:
     """The member whose turn it was may have died before its save was whole."""
-    trainer, actions = break_seat(trainer._replace(save_turn=None), event.why)
+    trainer, actions = break_seat(call_off(trainer), event.why)
     return trainer, actions + save_alone(trainer)
 
 
@@ -71,3 +120,7 @@ def save_alone(trainer: Trainer) -> list[Action]:
 
 def on_saved_alone(trainer: Trainer, event: Saved) -> Transition:
     return trainer, [] if event.ok else [GiveUp("unsaved")]
+
+
+def _with(trainer: Trainer, **fields: int | None) -> Trainer:
+    return trainer._replace(saves=trainer.saves._replace(**fields))  # type: ignore[arg-type]

@@ -16,7 +16,18 @@ from lighthouse_client.protocol.actions import (
 )
 from lighthouse_client.protocol.events import Compared, Done, Failed, Granted, Loaded
 from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading, Row, Say
-from lighthouse_client.protocol.trainer import Pooling, Seat, Stage, Trainer, Transition, Weights, at_stage, break_seat
+from lighthouse_client.protocol.trainer import (
+    Attempt,
+    Pooling,
+    Seat,
+    Stage,
+    Trainer,
+    Transition,
+    Weights,
+    at_stage,
+    break_seat,
+    is_sound,
+)
 
 
 def on_granted(trainer: Trainer, event: Granted) -> Transition:
@@ -26,13 +37,16 @@ def on_granted(trainer: Trainer, event: Granted) -> Transition:
     if (target := trainer.target) is not None and target <= quorum.max_step:
         seat = seat._replace(asked_to_close=True)
     if old is not None and kept:
-        seat = seat._replace(saver=old.saver, handovers=old.handovers)
+        seat = seat._replace(compared=old.compared, audit_due=old.audit_due, audited=old.audited)
+        seat = seat._replace(seen_idle=old.seen_idle)
+    else:
+        trainer = saving.among_new_members(trainer)
     if trainer.claim is not None and not quorum.heal:
         seat = seat._replace(stage=Stage.RECHECK)
     elif kept and _is_level(seat) and not quorum.closing:
         seat = seat._replace(stage=Stage.READY)
-    if not kept and not quorum.closing:  # Some members may not have heard of finish().
-        trainer = trainer._replace(final_step=None)
+    if not kept and not quorum.closing:
+        trainer = trainer._replace(ending=trainer.ending.among_new_members())
     return trainer._replace(seat=seat, wanted=False), [Sit(quorum, kept)]
 
 
@@ -89,19 +103,14 @@ def on_loaded(trainer: Trainer, event: Loaded) -> Transition:
     partly = seat.heal is Heal.OUTLINE
     trainer = trainer._replace(
         position=event.position,
-        data_ended=event.data_ended,
+        ending=trainer.ending.with_data(ended=event.data_ended),
         weights=Weights.CATCHING_UP if partly else Weights.WHOLE,
         overwriting=False,
         claim=None,
         heal_failures=0,
     )
-    trainer = trainer._replace(save_due=inherits_save(trainer))
+    trainer = saving.after_loading(trainer)
     return at_stage(trainer, Stage.CONNECT if seat.stage is Stage.LOAD else Stage.COMPARE), []
-
-
-def inherits_save(trainer: Trainer) -> bool:
-    """A step that is due is saved once the members are seated, and the turn may by then be this healer's."""
-    return trainer.seated.quorum.heal and saving.falls_due(trainer)
 
 
 def on_load_failed(trainer: Trainer, event: Failed) -> Transition:
@@ -131,11 +140,13 @@ def on_compared(trainer: Trainer, event: Compared) -> Transition:
 
     seat = seat._replace(stage=Stage.READY, trainers=event.trainers, salvage=event.salvageable)
     if event.data_ended is not None:
-        trainer = trainer._replace(data_ended=event.data_ended)
+        trainer = trainer._replace(ending=trainer.ending.with_data(ended=event.data_ended))
     if event.resumable:
         seat = seat._replace(salvage=len(event.trainers))
     if seat.deal is None:  # A member that is catching up joins the others wherever they are in their step.
-        trainer = trainer._replace(pooling=Pooling.DUE if event.resumable else Pooling.DONE)
+        trainer = trainer._replace(attempt=Attempt(Pooling.DUE if event.resumable else Pooling.DONE))
+    audit_due = (seat.audit_due or reading.wary > 0) and len(event.trainers) > 1
+    seat = seat._replace(compared=not (reading.unchecked or reading.mismatch), audit_due=audit_due)
     trainer = trainer._replace(seat=seat, wanted=trainer.wanted or reading.not_done > 0)
     trainer, actions = note_mismatch(trainer, reading)
     if trainer.wanted:
@@ -152,11 +163,23 @@ def note_mismatch(trainer: Trainer, reading: Reading) -> Transition:
     if not reading.mismatch:
         return trainer, []
     heal = bool(reading.unusable) or trainer.config.heal_mismatch
+    # Before the first commit there is nothing to damage, and members may simply have been seeded differently.
+    if heal and reading.disputed and trainer.position.commits:
+        trainer = trainer._replace(weights=Weights.DISPUTED, disputes=trainer.disputes + 1, wanted=True)
+        return trainer, [ReportMismatch(odd=True, heals=False, disputed=True)]
     odd = bool(reading.odd)
     actions: list[Action] = [ReportMismatch(odd, odd and heal)]
     if odd and heal:
         trainer = trainer._replace(weights=Weights.ODD)
     return trainer._replace(wanted=trainer.wanted or heal), actions
+
+
+def own_row(trainer: Trainer) -> Row:
+    """For a check between two steps. An update without a pass may have gone wrong, so such a member has no vote."""
+    seat = trainer.seated
+    if seat.deal is None or seat.behind or not is_sound(trainer):
+        return Row(heals=True)
+    return Row(Say.CHECKED if seat.was_idle else Say.TRUSTED, weights=0)
 
 
 def _is_level(seat: Seat) -> bool:
@@ -167,14 +190,16 @@ def _is_level(seat: Seat) -> bool:
 def _held(trainer: Trainer) -> Row:
     if trainer.deal is None:
         return Row()
-    return Row(deal_id=trainer.deal.quorum_id, dealt_to=trainer.deal.size, resumes=trainer.pooling is Pooling.AWAITED)
+    return Row(
+        deal_id=trainer.deal.quorum_id, dealt_to=trainer.deal.size, resumes=trainer.attempt.pooling is Pooling.AWAITED
+    )
 
 
 def _row_before_heal(trainer: Trainer) -> Row:
     quorum = trainer.seated.quorum
-    able = trainer.config.rolls and not (quorum.closing or trainer.finishing or trainer.data_ended)
+    able = trainer.config.rolls and not (quorum.closing or trainer.ending.finishing or trainer.ending.data_ended)
     # Weights that are odd show that something is amiss in the script, which a rolling heal would only repeat.
-    willing = not (trainer.roll_failed or trainer.weights is Weights.ODD or keeps_its_copy(trainer))
+    willing = not (trainer.roll_failed or trainer.weights in (Weights.ODD, Weights.DISPUTED) or keeps_its_copy(trainer))
     # A replica at its last step hands the state to its script, so it cannot wait for pieces.
     has_steps_left = trainer.target is None or trainer.target > quorum.max_step
     return _held(trainer)._replace(
@@ -187,7 +212,8 @@ def _row_before_heal(trainer: Trainer) -> Row:
 
 def _row_after_heal(trainer: Trainer) -> Row:
     seat, catching_up = trainer.seated, trainer.weights is Weights.CATCHING_UP
-    checked = seat.kept and seat.heal is Heal.LAST_OUTLINE  # Against its source, whose group has not changed since.
+    # A rolling healer was checked against its source, whose group has not changed since. A save needs more.
+    checked = seat.kept and seat.heal is Heal.LAST_OUTLINE and not saving.falls_due(trainer)
     # Before DiLoCo's first sync, only digests tell apart members that began from different weights.
     wanted = trainer.config.digest_every or asking.has_local_steps_only(trainer)
     return _held(trainer)._replace(
@@ -195,6 +221,7 @@ def _row_after_heal(trainer: Trainer) -> Row:
         # In the middle of a step, buffers and generators rightly differ.
         weights=NO_DIGEST if not wanted or catching_up or checked or trainer.deal else 0,
         heals=catching_up,
+        wary=trainer.wary,
         # Under DiLoCo, a state may have had more syncs than its steps alone would give.
         not_done=seat.asked_to_close and seat.quorum.closing and not trainer.ends_within(0),
     )

@@ -1,22 +1,37 @@
 """The machine's state, which is immutable, and the rules that follow from it alone."""
 
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lighthouse_client.messages import Quorum
 from lighthouse_client.protocol.actions import Action, Blocking, Deal, End, Heal, Offer, Retire, StopReason
+from lighthouse_client.protocol.ending import Ending
 from lighthouse_client.protocol.events import Claim, Met
 from lighthouse_client.protocol.position import Position
 from lighthouse_client.protocol.schedule import Schedule
+from lighthouse_client.protocol.verdict import Rounds
 
 VERSION = 3
 """Of what trainers exchange with each other. The lighthouse keeps different versions out of one job."""
 
 
+class Algorithm(NamedTuple):
+    """How members train once they are seated. averaging.py and local_steps.py each have one."""
+
+    first: Callable[["Trainer"], "Transition | None"]
+    """What it must do before the replica saves with the others, asks for a quorum or leaves."""
+    train: Callable[["Trainer"], "Transition"]
+    commit: Callable[["Trainer"], "Transition"]
+    stand_in: Callable[["Trainer", StopReason | None, bool], "Transition"] | None
+    """How a member that leaves takes part in the others' step, which it may have begun. None: steps need no others."""
+    commits_every_step: bool
+    """Otherwise members with one state id each have steps of their own."""
+
+
 class Config(NamedTuple):
+    algorithm: Algorithm
     schedule: Schedule = Schedule()
-    local_steps: bool = False
-    """LocalSGD or DiLoCo: a commit is a sync, and the steps between commits are each member's own."""
     skips: bool = False
     """With local steps, a member skips those that it has not done when another is ready to sync."""
     save_every: int = 0
@@ -29,6 +44,7 @@ class Config(NamedTuple):
     init_sync: bool = True
     ask_every_step: bool = False
     digest_every: int = 50
+    audit_every: int = 0
     heal_mismatch: bool = True
     max_discards: int = 10
 
@@ -37,6 +53,7 @@ class Weights(Enum):
     WHOLE = auto()
     PARTIAL = auto()  # A heal, a resume or an update was cut short.
     ODD = auto()  # Their digest differs from most members'.
+    DISPUTED = auto()  # They differ from other members' by more than rounding, and no majority says who is right.
     CATCHING_UP = auto()  # A rolling heal is under way.
 
 
@@ -46,6 +63,25 @@ class Pooling(Enum):
     DUE = auto()
     AWAITED = auto()  # By the script's loader.
     DONE = auto()
+
+
+class Attempt(NamedTuple):
+    """With averaging, the present attempt at a step."""
+
+    pooling: Pooling = Pooling.DUE
+    rounds: Rounds = Rounds()
+    is_audit: bool = False
+
+
+class Saves(NamedTuple):
+    due: bool = False
+    owed: bool = False
+    """This member could not start a save that was due."""
+    turn: int | None = None
+    """Set while all members wait for one to save."""
+    saver: int = 0
+    handovers: int = 0
+    """How often the save that was last due has passed on to another member."""
 
 
 class Stage(Enum):
@@ -70,6 +106,8 @@ class Round(NamedTuple):
     """The last sync's ballots said that a member is leaving with work in other fragments, so this one comes at once."""
     moves_pieces: bool = False
     meeting: Met | None = None
+    in_flight: bool = False
+    """The sync has been sent, and not yet collected."""
     said_goodbye: bool = False
     """This member's ballot says that it is leaving."""
     broke_early: bool = False
@@ -97,10 +135,21 @@ class Seat(NamedTuple):
     """No commit has been tried since the lighthouse gave the seat."""
     behind: bool = False
     """The other members have done a step that this one, which is leaving, has not."""
-    saver: int = 0
-    handovers: int = 0
-    """How often the save that was last due has passed on to another member."""
+    compared: bool = False
+    """All members that train have compared their states since the last commit, and agree."""
+    check_due: bool = False
+    audit_due: bool = False
+    audited: int | None = None
+    """The number of commits at the last audit."""
+    seen_idle: frozenset[int] = frozenset()
+    """The members that have applied a step of this quorum in which they had no gradient."""
+    was_idle: bool = False
+    """This one has just done so for the first time."""
     round: Round = Round()
+
+    @property
+    def has_followers(self) -> bool:
+        return len(self.trainers) < self.quorum.replica_world_size
 
     @property
     def deal(self) -> Deal | None:
@@ -113,19 +162,8 @@ class Seat(NamedTuple):
         return self.trainers[turn % len(self.trainers)] == self.quorum.replica_rank
 
 
-class Farewell(NamedTuple):
-    """The replica is about to leave."""
-
-    reason: StopReason | None
-    announced: bool
-    """The other members know, so none has to abandon a collective."""
-    saves: bool = False
-    after_the_end: bool = False
-    """If the last step is done, the replica finishes with the others instead."""
-
-
 class Trainer(NamedTuple):
-    config: Config = Config()
+    config: Config
     awaiting: Blocking = End(None)
     position: Position = Position()
     weights: Weights = Weights.WHOLE
@@ -136,27 +174,19 @@ class Trainer(NamedTuple):
     """The members have agreed to ask for a quorum before their next step."""
     deal: Deal | None = None
     """Set while the script holds gradients that are neither applied nor dropped."""
-    pooling: Pooling = Pooling.DUE
-    in_flight: bool = False
-    """Under DiLoCo, a sync has been sent and not yet collected."""
+    attempt: Attempt = Attempt()
     warm_ups: int = 0
+    ending: Ending = Ending()
+    saves: Saves = Saves()
 
-    total: int | None = None
-    data_ended: bool = False
-    finishing: bool = False
-    """The script of this or another member has called finish()."""
-    final_step: int | None = None
-    """The step at which all members learnt of that."""
-
-    save_due: bool = False
-    save_turn: int | None = None
-    """Set while all members wait for one to save."""
-    farewell: Farewell | None = None
-    exiting: bool = False
-    raised: bool = False
-    """It is exiting with an exception."""
-    closed: bool = False
-    """All members have reached their last step, and only the last save is left to do."""
+    usual_norm: float = 0.0
+    """The largest of the members' gradients lately."""
+    wary: bool = False
+    """An audit has found wrong gradients, so every new quorum begins with another."""
+    strikes: int = 0
+    """How many audits this member has failed."""
+    disputes: int = 0
+    """How often this member has taken the job back to a save."""
 
     # Counts in a row, which a success sets back to 0.
     failures: int = 0
@@ -173,6 +203,9 @@ class Trainer(NamedTuple):
         assert self.seat is not None
         return self.seat
 
+    def with_seat(self, **fields: Any) -> "Trainer":
+        return self._replace(seat=self.seated._replace(**fields))
+
     @property
     def offer(self) -> Offer:
         return Offer(self.claim.state_id, True) if self.claim else Offer(self.position.state_id, is_sound(self))
@@ -186,9 +219,7 @@ class Trainer(NamedTuple):
     @property
     def last_step(self) -> int | None:
         """The script's step at which training ends, as far as that is known."""
-        if self.data_ended:
-            return self.position.step
-        return self.total if self.final_step is None else self.final_step
+        return self.ending.last_step(self.position.step)
 
     @property
     def target(self) -> int | None:
@@ -210,10 +241,10 @@ def is_sound(trainer: Trainer) -> bool:
 
 
 def at_stage(trainer: Trainer, stage: Stage) -> Trainer:
-    return trainer._replace(seat=trainer.seated._replace(stage=stage))
+    return trainer.with_seat(stage=stage)
 
 
 def break_seat(trainer: Trainer, why: str) -> Transition:
     """A group that has failed is never used again. The next request says so, which gets it a new quorum id."""
     trainer = at_stage(trainer, Stage.BROKEN)
-    return trainer._replace(failures=trainer.failures + 1, in_flight=False), [Retire(why)]
+    return trainer._replace(failures=trainer.failures + 1), [Retire(why)]

@@ -26,7 +26,7 @@ def require_positive(name: str, value: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """All replicas of a job need the same `backend`, `transport`, `bucket_mb`, `digest_every` and `ask_every_step`."""
+    """All replicas of a job need the same `backend`, `transport`, `bucket_mb`, intervals and `ask_every_step`."""
 
     backend: Literal["nccl", "gloo"] = "nccl"
     """What joins replicas whose model is on a GPU. "gloo" goes through host memory. CPU models always use gloo."""
@@ -43,7 +43,9 @@ class Options:
     ask_every_step: bool = False
     """Ask for a quorum before every step, at the cost of a call that the step waits for."""
     digest_every: int = 50
-    """Compare a digest of the parameters every so many steps, and in every new quorum. 0: never."""
+    """Compare a digest of the state every so many steps, in every new quorum, and before every save. 0: never."""
+    audit_every: int = 293
+    """Have all members run one batch every so many steps, and compare their gradients. 0: only if one stands out."""
     heal_mismatch: bool = True
     """Heal the replicas whose digest differs from most others'. Otherwise only log and count it."""
     max_discards: int = 10
@@ -70,7 +72,13 @@ class Options:
     def __post_init__(self) -> None:
         if self.backend not in ("nccl", "gloo"):
             raise ConfigurationError(f'backend must be "nccl" or "gloo", not {self.backend!r}')
-        for name, minimum in (("digest_every", 0), ("max_discards", 1), ("keep_checkpoints", 1), ("warm_up_steps", 0)):
+        for name, minimum in (
+            ("digest_every", 0),
+            ("audit_every", 0),
+            ("max_discards", 1),
+            ("keep_checkpoints", 1),
+            ("warm_up_steps", 0),
+        ):
             require_integer(name, getattr(self, name), minimum)
         for name in ("bucket_mb", "connect_timeout_s", "save_timeout_s"):
             require_positive(name, getattr(self, name))

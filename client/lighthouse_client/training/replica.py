@@ -8,7 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import TracebackType
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, NamedTuple, Self, Unpack
 
 import torch
 
@@ -17,8 +17,9 @@ from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.messages import JobSettings
 from lighthouse_client.protocol.actions import Deal, End, StopReason
+from lighthouse_client.protocol.averaging import AVERAGING
+from lighthouse_client.protocol.local_steps import LOCAL_STEPS
 from lighthouse_client.protocol.position import Position
-from lighthouse_client.protocol.schedule import Schedule
 from lighthouse_client.protocol.trainer import Config, Trainer
 from lighthouse_client.sigterm import SigtermWatch, parse_signals
 from lighthouse_client.training.checkpoints.saves import Checkpoints
@@ -26,16 +27,20 @@ from lighthouse_client.training.collectives.ranks import Ranks
 from lighthouse_client.training.data import refusals
 from lighthouse_client.training.data.source import Consumer, DataSource
 from lighthouse_client.training.driver import launchers
+from lighthouse_client.training.driver.averaged_steps import AveragedSteps
 from lighthouse_client.training.driver.consumer import DriverAsConsumer
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.driver import Driver
 from lighthouse_client.training.driver.link import Link
+from lighthouse_client.training.driver.local_steps import LocalSteps
+from lighthouse_client.training.driver.stepping import Parts, Stepping
 from lighthouse_client.training.options import Options, hang_limit_s, require_integer, require_positive
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.state.tree import check_state
 from lighthouse_client.training.sync.averaging import GradientAveraging
 from lighthouse_client.training.sync.diloco import LocalSGD
 from lighthouse_client.training.sync.outer_loop import OuterLoop
+from lighthouse_client.training.sync.synchronizer import Synchronizer
 from lighthouse_client.training.transport import HTTPTransport, ProcessGroupTransport
 
 
@@ -93,26 +98,27 @@ class Replica:
         self._sigterm: SigtermWatch | None = None
         self._phase: Literal["new", "open", "stepping", "closed"] = "new"
         options, first_step = options or Options(), operator.index(first_step)
-        self._context = _context_for(TrainingState(model, optimizer, state), sync, checkpoint_dir, client, options)
-        if sync is not None:
-            sync._check_script(self._context.state, update)
+        training_state = TrainingState(model, optimizer, state)
+        check_state(training_state.capture())
+        way = (
+            _local_steps(training_state, options, update, sync) if sync else _averaging(training_state, options, update)
+        )
+        self._context = _context_for(training_state, way.sync, checkpoint_dir, client, options)
         # A custom transport may count on being given whole states, from the script's thread.
         built_in_transport = isinstance(self._context.transport, ProcessGroupTransport | HTTPTransport)
-        config = Config(
-            schedule=sync._schedule if sync else Schedule(),
-            local_steps=sync is not None,
+        config = way.config._replace(
             save_every=0 if checkpoint_dir is None else operator.index(checkpoint_every),
-            skips=sync is not None and sync._skips,
-            rolls=(update is not None or sync is not None) and built_in_transport,
+            rolls=way.config.rolls and built_in_transport,
             init_sync=options.init_sync,
             ask_every_step=options.ask_every_step,
             digest_every=options.digest_every,
+            audit_every=options.audit_every,
             heal_mismatch=options.heal_mismatch,
             max_discards=options.max_discards,
         )
         position = Position(step=first_step, origin=(first_step, 0), seed=torch.initial_seed())
         trainer = Trainer(config, position=position, warm_ups=options.warm_up_steps)
-        self._driver = Driver(self._context, trainer, update, checkpoint_every_s)
+        self._driver = Driver(self._context, trainer, way.make_steps, update, checkpoint_every_s)
 
     def __enter__(self) -> Self:
         if self._phase != "new":
@@ -163,7 +169,9 @@ class Replica:
     @property
     def seed(self) -> int:
         """A 32-bit seed that follows from the script's own, the step and this member's rank."""
-        words, salt = b"%d %d" % (self.step, self._deal().rank), self._context.position.seed.to_bytes(8)
+        self._driver.dealing.by_seed = True
+        rank = 0 if self._driver.stepping.is_audit else self._deal().rank
+        words, salt = b"%d %d" % (self.step, rank), self._context.position.seed.to_bytes(8)
         return int.from_bytes(hashlib.blake2b(words, digest_size=4, salt=salt).digest())
 
     @property
@@ -255,7 +263,12 @@ class Replica:
 
     def _place(self) -> Deal:
         self._driver.dealing.by_place |= self._driver.in_step
-        return self._deal()
+        # In an audit all members need the same batch, which without a source of data the script derives from its rank.
+        return (
+            self._deal()._replace(rank=0)
+            if self._driver.stepping.is_audit and not self._context.source
+            else self._deal()
+        )
 
     def _note_end(self, reason: StopReason | None) -> None:
         if reason in ("preempted", "drained") and reason != self.stop_reason:
@@ -270,14 +283,33 @@ class Replica:
             self._sigterm.start()
 
 
+class _Way(NamedTuple):
+    """How replicas are kept level: its part in the machine, in the driver, and on the tensors."""
+
+    config: Config
+    make_steps: Callable[[Parts], Stepping]
+    sync: Synchronizer
+
+
+def _averaging(state: TrainingState, options: Options, update: object) -> _Way:
+    sync = GradientAveraging(state, options.bucket_mb)
+    return _Way(Config(AVERAGING, rolls=update is not None), lambda parts: AveragedSteps(parts, sync), sync)
+
+
+def _local_steps(state: TrainingState, options: Options, update: object, method: LocalSGD) -> _Way:
+    method._check_script(state, update)
+    sync = OuterLoop(state, options.bucket_mb, method)
+    config = Config(LOCAL_STEPS, method._schedule, skips=method._skips, rolls=True)
+    return _Way(config, lambda parts: LocalSteps(parts, sync), sync)
+
+
 def _context_for(
     state: TrainingState,
-    method: LocalSGD | None,
+    sync: Synchronizer,
     checkpoint_dir: str | os.PathLike[str] | None,
     client: LighthouseClient | None,
     options: Options,
 ) -> Context:
-    check_state(state.capture())
     client = client or LighthouseClient()
     if client.job == os.environ.get("LIGHTHOUSE_TORCHRUN_JOB"):
         raise ConfigurationError(f"job {client.job} holds torchrun's nodes: LIGHTHOUSE_JOB must not be --rdzv-id")
@@ -286,5 +318,4 @@ def _context_for(
     launchers.warn_if_torchrun_runs_several_replicas(ranks.size)
     saves = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, options.keep_checkpoints, state, ranks)
     link = Link(client, ranks, lambda: saves.last_saved if saves else None, hang_limit_s(options))
-    sync = OuterLoop(state, options.bucket_mb, method) if method else GradientAveraging(state, options.bucket_mb)
     return Context(client, options, state, ranks, link, sync, options.transport or ProcessGroupTransport(), saves)

@@ -7,7 +7,7 @@ const CAUSES = {
 };
 const EVENT_TONES = {
   failure: "bad", progress_lost: "bad", deadline_missed: "bad", duplicate_id: "bad", heal: "good",
-  bad_batch: "warn", bad_weights: "bad", drift: "bad", save_failed: "bad", set_aside: "warn",
+  bad_batch: "warn", bad_gradients: "bad", bad_weights: "bad", drift: "bad", save_failed: "bad", set_aside: "warn",
 };
 const EVENTS_A_PAGE = 15;
 

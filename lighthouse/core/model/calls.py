@@ -45,7 +45,7 @@ def _tidy_stack(text: str) -> str:
     return "".join(each if each.isprintable() or each == "\n" else " " for each in text[:MAX_STACK_CHARACTERS])
 
 
-IncidentKind = Literal["bad_batch", "bad_weights", "drift", "save_failed"]
+IncidentKind = Literal["bad_batch", "bad_gradients", "bad_weights", "drift", "save_failed"]
 Count = Annotated[int, Field(ge=0, le=MAX_INTEGER)]
 Amount = Annotated[float, Field(ge=0, le=1e18)]
 Name = Annotated[str, Field(min_length=1, max_length=256), AfterValidator(_check_name)]

@@ -6,10 +6,13 @@ from typing import Any
 from lighthouse.core.model.calls import Heartbeat, IncidentKind, Reports
 from lighthouse.core.model.job import Job
 from lighthouse.core.model.records import LastIncident, Pace, Save
-from lighthouse.core.rules import history
+from lighthouse.core.rules import history, set_aside
+
+_ASIDE_FOR_BAD_GRADIENTS_MS = 3_600_000
 
 INCIDENTS: dict[IncidentKind, str] = {
     "bad_batch": "had a bad batch",
+    "bad_gradients": "failed an audit",
     "bad_weights": "had bad weights",
     "drift": "drifted from its peers",
     "save_failed": "could not save",
@@ -51,6 +54,8 @@ def record_incidents(job: Job, now_ms: int, name: str, call: Reports) -> None:
         job.record(
             now_ms, incident.kind, f"{detail}: {incident.detail}" if incident.detail else detail, name, incident.step
         )
+        if incident.kind == "bad_gradients" and name not in job.aside and set_aside.can_spare(job, [name]):
+            set_aside.begin(job, now_ms, name, "bad_gradients", "its gradients are wrong", _ASIDE_FOR_BAD_GRADIENTS_MS)
 
 
 def keep(job: Job, name: str) -> None:

@@ -10,7 +10,7 @@ from lighthouse.core.model.records import Aside
 from lighthouse.core.rules import history
 from lighthouse.core.rules.quorum import seats_for
 
-REASONS = ("unreachable", "straggler", "failures")
+REASONS = ("unreachable", "straggler", "failures", "bad_gradients")
 _LONGEST_MS = 3_600_000  # Also how long a replica must behave for its count to start again.
 
 

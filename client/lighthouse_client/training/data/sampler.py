@@ -93,7 +93,9 @@ class ElasticSampler(NumberedSource):
 
     def _indices(self, ledger: Ledger, rank: int, members: int) -> list[int]:
         indices: list[int] = []
-        for epoch, start, stop in self._portion(ledger, rank, members):
+        is_audit = self._replica.is_audit and ledger is self._ahead
+        own = ledger.take(self._batch_size, self._lengths) if is_audit else self._portion(ledger, rank, members)
+        for epoch, start, stop in own:
             indices += (
                 range(start, stop) if self._seed is None else shuffled(start, stop, self._size, self._seed, epoch)
             )

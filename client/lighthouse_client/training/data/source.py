@@ -132,6 +132,10 @@ class Consumer(Protocol):
         """Whether the job runs LocalSGD or DiLoCo."""
 
     @property
+    def is_audit(self) -> bool:
+        """Whether every member is to get the same batch in this step, which is never committed and has no `_count`."""
+
+    @property
     def split(self) -> tuple[int, int]:
         """This rank's place among those that DDP or FSDP averages over, and their number."""
 

@@ -33,11 +33,9 @@ class Checks:
         if not self._handles:
             self._install()
 
-    def note_commit(self, *, with_others: bool) -> None:
-        sync = self._context.sync
+    def note_commit(self, *, shares_gradients: bool) -> None:
         self._weights_changed = True
-        if with_others and isinstance(sync, GradientAveraging):
-            self._gradients_at_commit = sync.gradients_seen
+        self._gradients_at_commit = self._context.sync.gradients_seen if shares_gradients else None
 
     def close(self) -> None:
         for handle in self._handles:
@@ -87,7 +85,8 @@ class Checks:
             own = ", ".join(f"{rate:g}" for rate in sync.rates())
             self._report_drift(
                 f"the learning rate differs between the replicas, and this one's is {own}. Drive a scheduler from "
-                "numbers that all share, such as those of commit(means=), and keep it in `state`"
+                "numbers that all share, such as those of commit(means=), and keep it in `state`",
+                self._context.position.step - 1,  # It has just been committed.
             )
         self._said_rates = sync.rates_differ
 
@@ -113,10 +112,11 @@ class Checks:
             self._said_late = True
             self._report_drift(
                 "the optimizer has applied a backward pass that ran after commit(), as in a closure. Its gradients "
-                "are this replica's own, so the weights drift apart. Run every backward pass before commit()"
+                "are this replica's own, so the weights drift apart. Run every backward pass before commit()",
+                self._context.position.step,
             )
 
-    def _report_drift(self, text: str) -> None:
+    def _report_drift(self, text: str, step: int) -> None:
         if self._context.ranks.rank == 0:
-            logger.error("at step %d, %s", self._context.position.step, text)
-            self._context.link.report_incident("drift", text)
+            logger.error("at step %d, %s", step, text)
+            self._context.link.report_incident("drift", text, step)

@@ -31,7 +31,11 @@ class DriverAsConsumer:
 
     @property
     def local_steps(self) -> bool:
-        return self._driver.trainer.config.local_steps
+        return not self._driver.trainer.config.algorithm.commits_every_step
+
+    @property
+    def is_audit(self) -> bool:
+        return self._driver.stepping.is_audit
 
     @property
     def split(self) -> tuple[int, int]:

@@ -21,6 +21,7 @@ class Dealing:
     def __init__(self, context: Context, seating: Seating) -> None:
         self.by_place = False
         """The script has read its rank or the number of members in this step, and may have split work by them."""
+        self.by_seed = False
         self.error: Exception | None = None
         """For the script to raise where its next step begins, from where the replica can leave in order."""
         self.trainers: Sequence[int] = ()
@@ -34,8 +35,13 @@ class Dealing:
         source = self._context.source
         return source is not None and self._context.ranks.rank == 0 and source._has_news()
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a step that comes again gets the same data, as far as can be told."""
+        return self._context.source is not None or self.by_place or self.by_seed
+
     def begin_step(self) -> None:
-        self.by_place, self._failure = False, None
+        self.by_place, self.by_seed, self._failure = False, False, None
 
     def note(self, *, present: bool = True, stays: bool = True) -> Any:
         """Rank 0 speaks for the replica, so the other ranks have none."""

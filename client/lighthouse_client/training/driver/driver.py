@@ -18,11 +18,10 @@ from lighthouse_client.training.driver.asking import Asking
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.dealing import Dealing
 from lighthouse_client.training.driver.healing import Healing
-from lighthouse_client.training.driver.meeting import Meetings
 from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.saving import Saving
 from lighthouse_client.training.driver.seating import Seating
-from lighthouse_client.training.driver.stepping import Stepping
+from lighthouse_client.training.driver.stepping import Parts, Stepping
 from lighthouse_client.training.errors import ReplicaError, StateError
 
 _FOR_THE_SCRIPT = (actions.Step, actions.Answer, actions.End)
@@ -31,7 +30,12 @@ _RANKS_RAISE_WITHIN_S = 1.0
 
 class Driver:
     def __init__(
-        self, context: Context, trainer: Trainer, update: Callable[[], object] | None, save_every_s: float | None
+        self,
+        context: Context,
+        trainer: Trainer,
+        make_steps: Callable[[Parts], Stepping],
+        update: Callable[[], object] | None,
+        save_every_s: float | None,
     ) -> None:
         self.context = context
         self.trainer = trainer
@@ -43,8 +47,7 @@ class Driver:
         self._saving = saving = Saving(context, seating, save_every_s)
         self._rolling = rolling = Rolling(context, seating)
         self.dealing = dealing = Dealing(context, seating)
-        self.stepping = stepping = Stepping(context, seating, saving, rolling, dealing)
-        self._meetings = meetings = Meetings(context, seating)
+        self.stepping = make_steps(Parts(context, seating, saving, rolling, dealing, update))
         asking = Asking(context, lambda: seating.store, self._changes_request)
         healing = Healing(context, seating, rolling, dealing)
         self._asking = asking
@@ -65,20 +68,9 @@ class Driver:
             actions.Load: healing.load,
             actions.Serve: healing.serve,
             actions.Receive: healing.receive,
-            actions.Open: stepping.open,
             actions.StartPieces: rolling.start,
-            actions.Pool: self._exchange,
-            actions.Exchange: self._exchange,
-            actions.Confer: lambda action: stepping.confer(action, meetings.called),
-            actions.Apply: stepping.apply,
-            actions.Discard: stepping.discard,
-            actions.Skip: self._skip,
-            actions.Call: meetings.call,
-            actions.Meet: meetings.meet,
-            actions.Send: self._send,
-            actions.Collect: self._collect,
-            actions.Merge: stepping.merge,
-            actions.KeepResult: stepping.keep_result,
+            **self.stepping.calls(),
+            actions.HandOver: saving.note_handover,
             actions.StartSave: saving.start,
             actions.SaveAlone: saving.save_alone,
             actions.SaveTogether: saving.save_together,
@@ -138,12 +130,12 @@ class Driver:
             self._dropped = True
             return False
         self.stepping.deal = outcome.deal
-        return self.trainer.pooling is Pooling.DUE
+        return self.trainer.attempt.pooling is Pooling.DUE
 
     def commit(self, ok: bool) -> bool:
-        if ok and self.context.source is not None and not self._dropped:
+        if ok and self.context.source is not None and not (self._dropped or self.stepping.is_audit):
             self.context.source._check_step()
-        if ok and self.trainer.config.pools and self.trainer.pooling is Pooling.DUE:
+        if ok and self.trainer.config.pools and self.trainer.attempt.pooling is Pooling.DUE:
             ok = not self.pool()  # The script has not run its loader to the end, so it can take no further batch.
         if self._forget_dropped_step():
             return False
@@ -245,38 +237,6 @@ class Driver:
         self._rolling.close()
         self.seating.sit(action)
 
-    def _exchange(self, action: actions.Exchange | actions.Pool) -> events.Event:
-        if isinstance(action, actions.Pool) or not self.trainer.config.pools:  # The step's first sum.
-            self._rolling.stop()
-        outcome = self.stepping.exchange(action)
-        self._rolling.wait()
-        return outcome
-
-    def _skip(self, action: actions.Skip) -> events.Skipped:
-        """With no gradients an optimizer does nothing, and a scheduler keeps up with the other members'."""
-        assert self._update is not None
-        self.context.state.drop_gradients()
-        self._rolling.pause()
-        self._update()
-        self._rolling.resume()
-        if self.context.source is not None and action.deal is not None:
-            self.stepping.deal = action.deal
-            self.context.source._skip()
-        return events.Skipped(self.context.data_ended)
-
-    def _send(self, action: actions.Send) -> None:
-        self._rolling.stop()
-        if action.on_schedule:
-            self._meetings.attend_in_passing()
-        self.stepping.send(action)
-
-    def _collect(self, action: actions.Collect) -> events.Event:
-        with self._meetings.within_grace(action.leaving):
-            outcome = self.stepping.collect(action)
-            self._rolling.wait()
-        self._meetings.end(outcome)
-        return outcome
-
     @contextlib.contextmanager
     def _interruptible(self, *, spoils: bool = False) -> Iterator[None]:
         """Tell the machine of an error that goes to the script. `spoils`: the block changes the state."""
@@ -308,6 +268,15 @@ class Driver:
                 "this replica still differs from its peers after healing. All replicas of a job need the same "
                 "model, sync schedule and options, and every parameter must be in the model's state_dict()"
             )
+        if action.why == "disputed":
+            raise ReplicaError(
+                f"the replicas' states differ at step {step} by more than rounding, {self.seating.drift.where}, and no "
+                "majority says who is right. Only a save from before the damage can go on, so use a checkpoint_dir or "
+                "a third replica. If that is a member's own value in `state`, begin its name with '_'"
+            )
+        if action.why != "unsaved":
+            whose = "this replica" if action.why == "wrong_gradients" else "one of the job's two replicas"
+            raise ReplicaError(f"an audit at step {step} has shown that {whose} computes wrong gradients")
         assert self.context.checkpoints is not None
         cause = self._saving.last_failure or "see the logs of the other ranks and replicas"
         raise ReplicaError(f"step {step} could not be saved in {self.context.checkpoints.directory}: {cause}")

@@ -16,7 +16,6 @@ from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.seating import Seating, attempt
 from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.state import outline
-from lighthouse_client.training.sync.outer_loop import OuterLoop
 from lighthouse_client.training.transport import Transfer
 
 
@@ -84,8 +83,8 @@ class Healing:
             context.state.load(tree)
         if context.source is not None:
             context.source._disown()
-        if action.kind is Heal.LAST_OUTLINE and isinstance(context.sync, OuterLoop):
-            context.sync.keep_result()  # The source's local weights were not sent.
+        if action.kind is Heal.LAST_OUTLINE:
+            context.sync.keep_result()  # Under DiLoCo, the source's local weights were not sent.
         if action.kind is Heal.OUTLINE:
             self._rolling.prepare(len(outline.pieces_of(context.state, context.state.capture())))
         else:

@@ -15,7 +15,6 @@ from lighthouse_client.training.collectives.rendezvous import RendezvousClient
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.seating import Seating, attempt, giving_up_after
 from lighthouse_client.training.errors import PeerError
-from lighthouse_client.training.sync.outer_loop import OuterLoop
 
 _LISTEN_S = 0.5  # After so long, the thread looks whether it should wait for a later sync's call.
 
@@ -53,7 +52,8 @@ class _Calls:
 
 
 class Meetings:
-    def __init__(self, context: Context, seating: Seating) -> None:
+    def __init__(self, context: Context, seating: Seating, hand_in_s: float) -> None:
+        self._hand_in_s = hand_in_s
         self._context = context
         self._seating = seating
         self._known: _Calls | None = None
@@ -104,8 +104,7 @@ class Meetings:
         if not leaving:
             yield
             return
-        assert isinstance(self._context.sync, OuterLoop)
-        calls, limit_s = self._calls, self._context.sync.hand_in_s
+        calls, limit_s = self._calls, self._hand_in_s
         calls.hand_in_deadline = calls.hand_in_deadline or time.monotonic() + limit_s
         why = f"this replica is leaving, and could not hand in its work within hand_in_s ({limit_s:g} s)"
         with giving_up_after(calls.hand_in_deadline - time.monotonic(), lambda: calls.group.abort(why)):

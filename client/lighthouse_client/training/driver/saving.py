@@ -29,18 +29,18 @@ class Saving:
         assert self._context.checkpoints is not None
         return self._context.checkpoints
 
-    def news(self) -> tuple[bool, bool]:
-        """Whether a save is due by the clock, and whether this rank's last one has failed or hangs."""
+    def news(self) -> tuple[bool, bool, bool]:
+        """Whether a save is due by the clock, whether this rank's last one has failed or hangs, and if it goes on."""
         if self._context.checkpoints is None:
-            return False, False
+            return False, False, False
         self._look_at_last_write()
         limit_s = self._context.options.save_timeout_s if self._longest_s is None else self._patience_s()
         if (writing_s := self._checkpoints.writing_for_s) > limit_s:
             self._abandon(writing_s)
         due = self._every_s is not None and time.time() - self._started[1] >= self._every_s
-        return due, self._unreported or (self._abandoned and writing_s > 0)
+        return due, self._unreported or (self._abandoned and writing_s > 0), writing_s > 0
 
-    def note_handover(self) -> None:
+    def note_handover(self, action: actions.HandOver) -> None:
         self._unreported = False
 
     def start(self, action: actions.StartSave) -> events.Saved:

@@ -13,7 +13,7 @@ from lighthouse_client.messages import Quorum
 from lighthouse_client.net.address import advertised_host
 from lighthouse_client.net.handshake import Ticket
 from lighthouse_client.protocol import actions, events, roll_call
-from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading, Row
+from lighthouse_client.protocol.roll_call import Reading, Row
 from lighthouse_client.training.collectives.gloo import check_gloo
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.collectives.rendezvous import RendezvousServer
@@ -32,7 +32,7 @@ class Seating:
     def __init__(self, context: Context) -> None:
         self.host = ""
         self._context = context
-        self._drift = Drift(context)
+        self.drift = Drift(context)
         self._server: RendezvousServer | None = None
         self._seat: tuple[Quorum, Channel] | None = None
         self._connected = False
@@ -125,25 +125,24 @@ class Seating:
     def report_mismatch(self, action: actions.ReportMismatch) -> None:
         if action.odd:
             self._context.link.add(digest_mismatches=1)
-        self._drift.report_mismatch(odd=action.odd, heals=action.heals)
+        self.drift.report_mismatch(action)
 
-    def start_roll_call(self, row: Row) -> Callable[[], list[Row]]:
+    def start_roll_call(self, row: Row) -> Callable[[], tuple[list[Row], Reading]]:
         """The function that is returned waits for all rows, and may raise PeerError."""
         context, options = self._context, self._context.options
         data = context.source and (len(context.source._report()), context.source._completes_steps)
-        shared = (options.digest_every, options.ask_every_step, context.checkpoints is None, data)
+        shared = (options.digest_every, options.audit_every, options.ask_every_step, context.checkpoints is None, data)
         row = row._replace(
-            weights=context.sync.digest() if row.weights != NO_DIGEST else NO_DIGEST,
             layout=zlib.crc32(repr((shared, context.sync.layout())).encode()),
             min_replicas=context.link.min_replicas,
         )
         self.roll_calls += 1
-        return self._drift.gather(self.channel, row)
+        return self.drift.gather(self.channel, row)
 
     def compare(self, row: Row) -> tuple[events.Event, list[Row]]:
         with self._context.link.blocked():
-            rows, failure = attempt(self.start_roll_call(row))
-            reading = roll_call.read(rows, self.group.rank) if rows else Reading()
+            outcome, failure = attempt(self.start_roll_call(row))
+            rows, reading = outcome or ([], Reading())
             failed, *sums = self._context.ranks.sum([failure is not None, *reading])
         if failed or not rows:
             return self.failed(failure), []

@@ -1,7 +1,7 @@
-"""The numbers of a step that are summed over all ranks of all members, and what every rank concludes from them.
+"""The numbers of a step that are summed over all ranks of all members, and what every rank reads in them.
 
 They travel in the commit's own sum among the members, and then in the ranks' own sum, so a plain step has no other
-collective. Each conclusion rests on those sums alone, which is why all ranks of all members take the same branch.
+collective. protocol/verdict.py decides what they mean for the step.
 """
 
 from collections.abc import Sequence
@@ -11,12 +11,11 @@ from lighthouse_client.connection import logger
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.seating import attempt
-from lighthouse_client.training.state.tensors import all_finite
 from lighthouse_client.training.sync.channel import Channel
 from lighthouse_client.training.sync.reduction import Reduction
 from lighthouse_client.training.sync.weighing import Weights
 
-_NOT_FINITE, _LACKS_SLOTS, _NEWS, _BY_PLACE, _WEIGHTS = range(5)
+_NOT_FINITE, _LACKS_SLOTS, _NEWS, _BY_PLACE, _REPEATABLE, _WEIGHTS = range(6)
 _VALUES = _WEIGHTS + len(Weights._fields)
 
 
@@ -32,18 +31,18 @@ class Tally:
         """A member has a note on the data for the others."""
         self.by_place = False
         """A member's script may have split work by its rank."""
+        self.repeatable = False
         self._context = context
         self._weighing = context.sync.weighing
         self._lacks_slots = False
         self._alarm = False
         self._values: Sequence[float] = ()
 
-    def own(self, scope: object, *, news: bool = False, by_place: bool = False, changed: bool = False) -> list[float]:
+    def own(self, scope: object, news: bool = False, by_place: bool = False, repeatable: bool = False) -> list[float]:
         """This rank's numbers. `scope` stands for those who sum them."""
         self.reduction.enter(scope)
-        weights = self._weighing.own()
-        weights = weights._replace(again=weights.again or changed)
-        return [False, self.reduction.lacks_slots, news, by_place, *weights, *self._own_values()]
+        flags = [False, self.reduction.lacks_slots, news, by_place, repeatable]
+        return [*flags, *self._weighing.own(), *self._own_values()]
 
     @staticmethod
     def marked(sums: Sequence[float], *, finite: bool) -> list[float]:
@@ -52,7 +51,7 @@ class Tally:
 
     def hear(self, sums: Sequence[float]) -> None:
         self.not_finite, self._lacks_slots = sums[_NOT_FINITE] > 0, sums[_LACKS_SLOTS] > 0
-        self.news, self.by_place = sums[_NEWS] > 0, sums[_BY_PLACE] > 0
+        self.news, self.by_place, self.repeatable = (each > 0 for each in sums[_NEWS:_WEIGHTS])
         self.weights, self._values = Weights(*sums[_WEIGHTS:_VALUES]), sums[_VALUES:]
         self._alarm = self._alarm or self.not_finite
 
@@ -62,22 +61,21 @@ class Tally:
         return alarm
 
     @property
-    def needs_second_round(self) -> bool:
+    def is_spoiled(self) -> bool:
         # A GradScaler must see an overflow, on all members, to lower its scale.
         return self.weights.again > 0 or (self.not_finite and not self._context.state.scalers())
 
-    def leave_out_if_bad(self) -> None:
-        """Before the second round, the ranks find out whether their replica is to be left out of it."""
+    def leave_out_if_bad(self, *, finite: bool) -> None:
+        """Before a further round, the ranks find out whether their replica is to be left out of it."""
         context, weighing = self._context, self._weighing
         suspect = self.not_finite and weighing.weight > 0 and not context.state.scalers()
-        gradients = (each.grad for each in context.state.parameters if each.grad is not None)
-        bad, withdrawn = context.ranks.any(suspect and not all_finite(gradients), weighing.withdrawn)
+        bad, withdrawn = context.ranks.any(suspect and not finite, weighing.withdrawn)
         weighing.left_out = weighing.left_out or bad or withdrawn
         if context.ranks.rank > 0:
             return
         name, step = context.client.replica_id, context.position.step
         if withdrawn:
-            logger.info("replica %s adds nothing to step %d: set_weight(0) came after its backward pass", name, step)
+            logger.info("replica %s adds nothing to step %d: it has dropped its gradients", name, step)
         elif bad:
             logger.warning("replica %s is left out of step %d: its gradient is not finite", name, step)
             context.link.report_incident("bad_batch", "its gradient is not finite, so the step went on without it")

@@ -1,7 +1,6 @@
 """A digest of each named entry of the state, so that a difference between members can be named."""
 
 import hashlib
-import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,15 +10,15 @@ import torch
 
 from lighthouse_client.training.state.fingerprints import fingerprints
 from lighthouse_client.training.state.optimizers import trained_by
-from lighthouse_client.training.state.tensors import checksum, local
+from lighthouse_client.training.state.tensors import local
 from lighthouse_client.training.state.training_state import TrainingState, capture_value
 from lighthouse_client.training.state.wrappers import PlainNames
 
 _PLAIN = {bool, int, float, str, type(None)}
 
 
-def of_state(state: TrainingState) -> dict[str, int]:
-    """Of each parameter, persistent buffer, optimizer's tensor or setting, and entry of `state` but `_private` ones."""
+def entries_of(state: TrainingState) -> dict[str, Any]:
+    """Each parameter, persistent buffer, optimizer's tensor or setting, and entry of `state` but `_private` ones."""
     entries = dict(_model_entries(state))
     names = dict(zip(map(id, state.parameters), state.names, strict=True))
     for (_, *keys), optimizer in state.optimizers().items():
@@ -29,7 +28,7 @@ def of_state(state: TrainingState) -> dict[str, int]:
     for name, value in state.extra.items():
         if not (str(name).startswith("_") or isinstance(value, torch.optim.Optimizer)):
             entries[f"state[{name!r}]"] = capture_value(_without_optimizers(value))
-    return of_entries(entries)
+    return entries
 
 
 def of_entries(entries: Mapping[str, Any]) -> dict[str, int]:
@@ -103,34 +102,3 @@ def _describe(value: Any, tensors: list[torch.Tensor]) -> str:
             return repr(list(value))
         return "[" + ", ".join(_describe(item, tensors) for item in value) + "]"
     return "device" if isinstance(value, torch.device) else repr(value)
-
-
-def by_entry(state: TrainingState) -> dict[str, int]:
-    """Of the model's persistent buffers, the optimizer's settings and each entry of `state` but `_private` ones."""
-    names = PlainNames(state.model)
-    entries: dict[str, Any] = {
-        f"the buffer {names.of(f'{path}.{name}' if path else name)}": buffer
-        for path, module in state.model.named_modules()
-        for name, buffer in module._buffers.items()
-        if name not in module._non_persistent_buffers_set
-    }
-    for number, group in enumerate(state.optimizer.param_groups):
-        for key in group.keys() - {"params", "param_names"}:
-            entries[f"the {'learning rate' if key == 'lr' else key} of parameter group {number}"] = group[key]
-    compared = {name: value for name, value in state.extra.items() if not str(name).startswith("_")}
-    entries.update({f"state[{name!r}]": capture_value(value) for name, value in compared.items()})
-    return {name: _digest(value) for name, value in entries.items()}
-
-
-def _digest(value: Any) -> int:
-    if isinstance(value, torch.Tensor):
-        return checksum(value.to_dense() if value.is_sparse else value)
-    if isinstance(value, np.ndarray):
-        return zlib.crc32(value.tobytes())
-    if isinstance(value, Mapping):
-        value = sorted((repr(key), _digest(item)) for key, item in value.items())
-    elif isinstance(value, set | frozenset):
-        value = sorted(map(repr, value))
-    elif isinstance(value, list | tuple | deque):
-        value = list(value) if set(map(type, value)) <= _PLAIN else [_digest(item) for item in value]
-    return zlib.crc32(repr(value).encode(errors="replace"))

@@ -46,6 +46,7 @@ class TrainingState:
         self.optimizer = optimizer
         self.extra: MutableMapping[str, Any] = {} if extra is None else extra
         self.parts: dict[str, Part] = {}
+        self.gradient_drops = 0
         # Taken once: between a forward and a backward pass, FSDP shows other objects in their place.
         own = dict(model.named_parameters())
         known = set(map(id, own.values()))
@@ -185,6 +186,7 @@ class TrainingState:
         return [[places[id(each)] for each in group["params"]] for group in self.optimizer.param_groups]
 
     def drop_gradients(self) -> None:
+        self.gradient_drops += 1
         for parameter in self.parameters:
             parameter.grad = None
 

@@ -7,35 +7,31 @@ Invariants:
 - Nothing raises out of a hook: the ranks of a replica must finish their own collectives whatever a peer does.
 """
 
+import math
 import threading
 from collections.abc import Sequence
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import Any
 
 import torch
 
 from lighthouse_client.connection import logger
+from lighthouse_client.protocol.actions import Sum
 from lighthouse_client.protocol.ballot import Ballot
 from lighthouse_client.training.collectives.group import Group, Pending
 from lighthouse_client.training.errors import PeerError, StateError
-from lighthouse_client.training.state.tensors import all_finite, is_dtensor
+from lighthouse_client.training.state.digests import entries_of
+from lighthouse_client.training.state.tensors import is_dtensor
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import Bucket, EarlyBucket, plain, split_by_size
 from lighthouse_client.training.sync.channel import Channel
 from lighthouse_client.training.sync.ddp import after_backward
+from lighthouse_client.training.sync.fixed_gradients import FixedGradients
 from lighthouse_client.training.sync.synchronizer import Synchronizer, Votes
 from lighthouse_client.training.sync.tail import Tail, all_equal, fingerprint
+from lighthouse_client.training.sync.traces import Trace
 
-_AUDITED_FIRST_STEPS = 3
-
-
-class _Counts(NamedTuple):
-    """The averaging's own numbers in the tail."""
-
-    changed: float
-    """A gradient has changed since its bucket was sent."""
-    stale: float
-    """A parameter was frozen or unfrozen in this step, so the buckets are out of date."""
+_FIRST_STEPS_READ_TWICE = 3
 
 
 class GradientAveraging(Synchronizer):
@@ -62,15 +58,20 @@ class GradientAveraging(Synchronizer):
         self._overlap = True
         self._spoiled = False
         self._attempts = 0
-        self._audit = False
+        self._reads_twice = False
         self._users: list[float] = []
         self._trainable: list[bool] | None = None
-        self._held: list[object] | None = None  # What the gradients were like when they were summed ahead of a commit.
+        self._is_pooled = False
+        self._edited: bool | torch.Tensor = False  # The script has changed a gradient that had been sent.
+        self._others_stale = False  # A member has frozen or unfrozen a parameter in this step.
+        self._norms: list[torch.Tensor] = []  # Of the buckets that have been launched.
+        self._norm = torch.zeros(())
+        self._fixed, self._seen_before = FixedGradients(state), 0
         self._bare_tail: Tail | None = None
         self._refresh()
 
-    def shared_weights(self) -> Sequence[torch.Tensor]:
-        return self.state.parameters
+    def shared_entries(self) -> dict[str, Any]:
+        return entries_of(self.state)
 
     def layout(self) -> int:
         return self._layout if self._trainable == self._now_trainable() else self._describe()
@@ -78,85 +79,68 @@ class GradientAveraging(Synchronizer):
     def rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for optimizer in self._optimizers for group in optimizer.param_groups]
 
-    def begin_step(self, group: Group | None, *, audit: bool) -> None:
-        """`audit`: read the gradients again at the commit, to see changes that left no other trace."""
+    def begin_step(self, group: Group | None, *, reads_twice: bool) -> None:
+        self._fixed.put_back()
         self._refresh()
         self._dealt_in, self._group = group, group if group is self._agreed_in else None
         self._pending, self._arrivals, self._from_ddp, self._in_pass = [], {}, {}, None
-        self._held = None
+        self._norms, self._is_pooled, self._seen_before = [], False, self.gradients_seen
         for bucket in self._buckets:
             bucket.ready.clear()
         if self.ddp:
             self.ddp.begin_step(self._on_ready)
         self._attempts += group is not None
-        self._audit = audit or self._attempts <= _AUDITED_FIRST_STEPS
+        self._reads_twice = reads_twice or self._attempts <= _FIRST_STEPS_READ_TWICE
         self.buffers.remember()
 
+    def conclude(self) -> None:
+        if self.gradients_seen == self._seen_before:
+            for bucket in self._buckets:
+                bucket.give_back()
+        super().conclude()
+        if self.gradients_seen != self._seen_before:
+            self._fixed.forget()
+        elif self.weighing.weight:
+            self._fixed.keep()
+
     @torch.no_grad()
-    def exchange(self, channel: Channel, votes: Votes, commits: int, *, gives_buffers: bool) -> Votes:
-        """Sum the gradients and the votes. It can be called again, and after a PeerError with another channel."""
-        self._group, self._from_ddp = None, {}
-        if votes.ballot.present:
+    def exchange(self, channel: Channel, votes: Votes, commits: int, kind: Sum, *, gives_buffers: bool) -> Votes:
+        """One round of sums. It can be called again, and after a PeerError with another channel.
+
+        The amounts end with a place for each member's norm, and one for whether its gradients have changed.
+        """
+        self._group, self._from_ddp, present = None, {}, votes.ballot.present
+        if present:
             self.state.check_not_unscaled()
         else:
             # Buckets that have gone already hold gradients of a step that this member will not finish.
             votes = votes._replace(ballot=votes.ballot._replace(discard=votes.ballot.discard or bool(self._pending)))
+        if gives_buffers and (self.weighing.distrusts_batch or not present):
+            self.buffers.restore()
+        if kind is Sum.VOTES:
+            changed = present > 0 and self._has_changed((*self._buckets, self._tail_bucket) if self._is_pooled else ())
+            return self._sum_votes(channel, votes, commits, changed, gives_buffers)
+        if kind is Sum.AGAIN:
+            self._prepare_resend(channel)
         if channel.group is not self._dealt_in:
             self._refresh()
         if channel.group is not self._agreed_in:
             self._agree_on_order(channel)
-        stale = self._trainable != self._now_trainable()
-        gone, weight = self._buckets[: len(self._pending)], self.weighing.weight
-        changed = any(bucket.sent != bucket.versions(self._audit) for bucket in gone)
-        reweighted = any(bucket.weight != weight for bucket in gone)
-        if gives_buffers and self.weighing.distrusts_batch:
-            self.buffers.restore()
-        counts, sums = self._sum(channel, votes, commits, _Counts(changed or reweighted, stale), gives_buffers)
-        if (counts.changed or counts.stale) and not sums.ballot.discard:
-            if changed and self._overlap:
-                logger.info("gradients changed after the backward pass, so they are now averaged in commit() alone")
-                self._overlap = False
-            if stale:
-                self._refresh()
-            elif counts.stale:
-                channel.fail("the other members now train other parameters, and this one has not run their step")
-            counts, sums = self._sum(channel, votes, commits, _Counts(False, False), gives_buffers)
-        self.finite = all_finite([*(bucket.flat for bucket in self._buckets), self._tail.data])
-        return sums
+        self._is_pooled = kind is Sum.POOL  # Its changes are looked for at the commit.
+        changed = not self._is_pooled and self._has_changed(self._buckets[: len(self._pending)])
+        return self._sum_all(channel, votes, commits, changed, gives_buffers)
 
-    def hold(self) -> None:
-        """Keep the last sums for a commit that the script has yet to call."""
-        self._held = self._traces()
-
-    @property
-    def has_changed(self) -> bool:
-        """Whether this member's gradients differ from those in the sums that are held."""
-        return self._held != self._traces()
-
-    @torch.no_grad()
-    def confirm(self, channel: Channel, votes: Votes, commits: int, *, gives_buffers: bool) -> Votes:
-        """Sum the votes and the buffers alone. The gradients' sums stay as they are, whatever fails."""
-        if votes.ballot.present:
-            self.state.check_not_unscaled()
-        if gives_buffers and self.weighing.distrusts_batch:
-            self.buffers.restore()
-        numbers = [*votes.ballot, *votes.table, *votes.amounts]
-        tail, self._bare_tail = self._bare_tail, None  # A sum that has failed may still write to it.
-        if tail is None or tail.counts != len(numbers):
-            tail = Tail([], self.buffers, len(numbers), self.state.device)
-        tail.launch(channel, numbers, commits if votes.ballot.present else None, gives_buffers=gives_buffers).wait()
-        sums = iter(tail.read(channel))
-        self._bare_tail = self._last_tail = tail
-        ballot = Ballot(*map(int, islice(sums, len(Ballot._fields))))
-        return Votes(ballot, list(islice(sums, len(votes.table))), list(sums))
+    def own_is_finite(self) -> bool:
+        return math.isfinite(self._norm)
 
     @torch.no_grad()
     def apply(self) -> None:
         start = 0
         for bucket in (*self._buckets, self._tail_bucket):
-            bucket.spread(self._users[start : start + len(bucket.parameters)], self.scale)
+            bucket.spread(self._users[start : start + len(bucket.parameters)], self.scale, lends=not self._fixed)
             start += len(bucket.parameters)
         self._last_tail.adopt_buffers()
+        self.state.gradient_drops += not (self.scale and all(self._users))
 
     def discard(self) -> None:
         self._group = None
@@ -166,11 +150,6 @@ class GradientAveraging(Synchronizer):
     def close(self) -> None:
         self._group = None
         super().close()
-
-    @torch.no_grad()
-    def _traces(self) -> list[object]:
-        buckets = (*self._buckets, self._tail_bucket)
-        return [self.weighing.weight, self._now_trainable(), *(each.versions(self._audit) for each in buckets)]
 
     def _now_trainable(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self.state.parameters]
@@ -223,6 +202,8 @@ class GradientAveraging(Synchronizer):
         self._tail_bucket = Bucket(parameters, self._tail.data, self._tail.views)
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
+        if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
+            return  # Nothing is computed until the graph is replayed, and then no hook runs.
         super()._on_gradient(parameter)
         if self._group is None:
             self._arrivals.pop(id(parameter), None)
@@ -247,46 +228,108 @@ class GradientAveraging(Synchronizer):
             while len(self._pending) < len(self._buckets) and (turn := self._buckets[len(self._pending)]).is_ready:
                 with torch.no_grad():
                     self._launch(group, turn)
-                    turn.sent = turn.versions(self._audit)
+                    # DDP has yet to write these gradients, and this may be one of its threads.
+                    turn.sent = Trace([], reads_twice=False) if self.ddp else self._trace(turn)
                 if self._in_pass is not None:
                     self._in_pass.append(turn)
 
     def _end_pass(self) -> None:
-        """DDP writes gradients last of all, and FSDP's share one version counter, so their versions count from here."""
+        """DDP writes gradients last of all, and FSDP's share one version counter, so their traces begin here."""
         launched, self._in_pass = self._in_pass or [], None
         for bucket in (each for each in launched if each.sent):
-            *marks, checksum = bucket.versions(self._audit and bool(self.ddp))
-            bucket.sent = [*marks, checksum if self.ddp else bucket.sent[-1]]
+            bucket.sent = self._trace(bucket, earlier=bucket.sent)
+
+    def _trace(self, bucket: Bucket, earlier: Trace | None = None) -> Trace:
+        return Trace(bucket.gradients(), reads_twice=self._reads_twice, earlier=earlier)
+
+    def _has_changed(self, sent: Sequence[Bucket]) -> bool | torch.Tensor:
+        edits = [bucket.sent is None or bucket.sent.has_changed(bucket.gradients()) for bucket in sent]
+        on_device = [each for each in edits if isinstance(each, torch.Tensor)]
+        self._edited = any(each is True for each in edits) or (bool(on_device) and torch.stack(on_device).any())
+        reweighted = any(bucket.weight != self.weighing.weight for bucket in sent)
+        return reweighted or self._trainable != self._now_trainable() or self._edited
+
+    def _prepare_resend(self, channel: Channel) -> None:
+        if self._edited and self._overlap:
+            logger.info("gradients changed after the backward pass, so they are now averaged after it alone")
+            self._overlap = False
+        if self._trainable != self._now_trainable():
+            self._refresh()
+        elif self._others_stale:
+            channel.fail("the other members now train other parameters, and this one has not run their step")
 
     def _launch(self, group: Group, bucket: EarlyBucket) -> None:
         bucket.fill(self.weighing.weight, self._from_ddp)
+        self._norms.append(torch.linalg.vector_norm(bucket.flat).float())
         self._pending.append(group.all_reduce(bucket.flat, provisional=True))
 
-    def _sum(
-        self, channel: Channel, votes: Votes, commits: int, resend: _Counts, gives_buffers: bool
-    ) -> tuple[_Counts, Votes]:
+    def _sum_all(
+        self, channel: Channel, votes: Votes, commits: int, changed: bool | torch.Tensor, gives_buffers: bool
+    ) -> Votes:
         """Launch what the backward pass has not, and wait for all of it."""
-        for bucket in self._buckets[len(self._pending) :]:
+        late, weight = self._buckets[len(self._pending) :], self.weighing.weight
+        self._norms = self._norms[: len(self._pending)]
+        for bucket in late:
             self._launch(channel.group, bucket)
-        present, weight = votes.ballot.present, self.weighing.weight
         used = [weight > 0 and parameter.grad is not None for parameter in self._in_turn]
-        rates = fingerprint(self.rates() if present else None)
-        numbers = [*resend, *rates, *votes.ballot, *used, *votes.table, *votes.amounts]
+        numbers = [*used, *self._numbers(votes)]
         if self._tail.counts != len(numbers):
             self._make_tail(self._tail_bucket.parameters, len(numbers))
         self._tail_bucket.fill(weight)
-        check = (commits, self._describe() if resend.stale else self._layout) if present else None
-        pending = [*self._pending, self._tail.launch(channel, numbers, check, gives_buffers=gives_buffers)]
-        self._pending, self._last_tail = [], self._tail
+        self._norm = torch.linalg.vector_norm(self._tail.data)
+        if self._norms:
+            self._norm = torch.linalg.vector_norm(torch.stack([*self._norms, self._norm.float()]))
+        for each in (*late, self._tail_bucket) if self._is_pooled else ():
+            each.sent = self._trace(each)
+        check = (commits, self.layout()) if votes.ballot.present else None
+        pending, self._pending = self._pending, []
         try:
-            for each in pending:
-                each.wait()
-            sums = iter(self._tail.read(channel))
+            sums = self._finish(channel, self._tail, numbers, check, changed, gives_buffers, pending)
         except PeerError:
             self._spoiled = True
             raise
-        counts = _Counts(*islice(sums, len(resend)))
-        self.rates_differ = not all_equal(list(islice(sums, len(rates))))
+        self._users = sums[: len(used)]
+        self.finite = math.isfinite(sum(sums[-1 - channel.group.size : -1]))
+        return self._votes_in(sums[len(used) :], votes)
+
+    def _sum_votes(
+        self, channel: Channel, votes: Votes, commits: int, changed: bool | torch.Tensor, gives_buffers: bool
+    ) -> Votes:
+        """The gradients' sums stay as they are, whatever fails."""
+        numbers, tail, self._bare_tail = self._numbers(votes), self._bare_tail, None  # A failed sum may write to it.
+        if tail is None or tail.counts != len(numbers):
+            tail = Tail([], self.buffers, len(numbers), self.state.device)
+        sums = self._finish(channel, tail, numbers, commits if votes.ballot.present else None, changed, gives_buffers)
+        self._bare_tail = tail
+        return self._votes_in(sums, votes)
+
+    def _numbers(self, votes: Votes) -> list[float]:
+        rates = fingerprint(self.rates() if votes.ballot.present else None)
+        return [self._trainable != self._now_trainable(), *rates, *votes.ballot, *votes.table, *votes.amounts]
+
+    def _votes_in(self, numbers: Sequence[float], own: Votes) -> Votes:
+        sums = iter(numbers)
+        self._others_stale = next(sums) > 0
+        self.rates_differ = not all_equal(list(islice(sums, len(fingerprint(None)))))
         ballot = Ballot(*map(int, islice(sums, len(Ballot._fields))))
-        self._users = list(islice(sums, len(used)))
-        return counts, Votes(ballot, list(islice(sums, len(votes.table))), list(sums))
+        return Votes(ballot, list(islice(sums, len(own.table))), list(sums))
+
+    def _finish(
+        self,
+        channel: Channel,
+        tail: Tail,
+        numbers: list[float],
+        check: object,
+        changed: bool | torch.Tensor,
+        gives_buffers: bool,
+        pending: Sequence[Pending] = (),
+    ) -> list[float]:
+        own = {channel.group.rank - channel.group.size - 1: self._norm if self.weighing.weight else 0.0, -1: changed}
+        on_device = {index: each for index, each in own.items() if isinstance(each, torch.Tensor) and not each.is_cpu}
+        for index in own.keys() - on_device:
+            numbers[index] = float(own[index])
+        last = tail.launch(channel, numbers, check, gives_buffers=gives_buffers, on_device=on_device)
+        for each in (*pending, last):
+            each.wait()
+        self._last_tail = tail
+        return tail.read(channel)

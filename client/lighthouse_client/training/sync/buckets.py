@@ -10,7 +10,8 @@ from itertools import accumulate, compress, repeat
 import torch
 
 from lighthouse_client.training.errors import StateError
-from lighthouse_client.training.state.tensors import checksum_all, local
+from lighthouse_client.training.state.tensors import local
+from lighthouse_client.training.sync.traces import Trace
 
 _LARGE_ELEMENTS = 2**14  # For each parameter, on average.
 _ALIGNED_ELEMENTS = 16
@@ -55,6 +56,8 @@ class Bucket:
         self.flat = flat
         self.views = views
         self.weight = 0.0
+        self.sent: Trace | None = None
+        """What the gradients were like when they were sent."""
         # Known ahead, since a GPU may be idle while the methods below loop over the parameters.
         self._ordinary = all(type(each) is torch.nn.Parameter and not each.is_complex() for each in parameters)
 
@@ -78,12 +81,14 @@ class Bucket:
             copy_all(views, given)
             self.flat.mul_(weight)
 
-    def spread(self, used: Sequence[float], scale: float) -> None:
+    def spread(self, used: Sequence[float], scale: float, *, lends: bool) -> None:
         """A parameter that no member used keeps no gradient, so that the optimizer passes it over."""
         if scale != 1:
             self.flat.mul_(scale)
         targets, sources = [], []
-        for parameter, view, users, lent in zip(self.parameters, self.views, used, self._lend(), strict=False):
+        for parameter, view, users, lent in zip(
+            self.parameters, self.views, used, self._lend() if lends else repeat(False), strict=False
+        ):
             if not (users and scale):
                 parameter.grad = None
             # The script may have cast its model since, or changed its memory format.
@@ -96,12 +101,8 @@ class Bucket:
                 sources.append(view)
         copy_all(targets, sources)
 
-    def versions(self, audit: bool) -> list[object]:
-        """Differs once a gradient has changed. A change through `.data` shows only in an audit, which reads them."""
-        gradients = [parameter.grad for parameter in self.parameters]
-        given = [each for each in gradients if each is not None]
-        versions = [each._version for each in (given if self._ordinary else (*given, *map(plain, given)))]
-        return [list(map(id, gradients)), versions, audit and checksum_all(given)]
+    def gradients(self) -> list[torch.Tensor | None]:
+        return [parameter.grad for parameter in self.parameters]
 
     def _lend(self) -> Iterable[bool]:
         """For each parameter, whether it gets this bucket's own memory as its gradient."""
@@ -118,8 +119,6 @@ class EarlyBucket(Bucket):
     def __init__(self, parameters: list[torch.Tensor], device: torch.device, *, lends: bool) -> None:
         super().__init__(parameters, *_allocate(parameters, device))
         self.ready: set[int] = set()
-        self.sent: list[object] = []
-        """`versions()` when it was sent."""
         self._lends = lends
         self._fits = [
             type(each) is torch.nn.Parameter
@@ -130,7 +129,7 @@ class EarlyBucket(Bucket):
         self._holders: int | None = None  # Of its memory, before that was lent.
         # On a CPU, each replaced gradient is freed only as its successor arrives, and the next one reuses its pages.
         # Freed all at once they go back to the system, and faulting them in again costs more than the all-reduce.
-        self._replaced: dict[int, torch.Tensor | None] = {}
+        self._replaced: dict[int, tuple[torch.Tensor, int]] = {}
         self._streams: set[torch.cuda.Stream] = set()
 
     @property
@@ -140,7 +139,7 @@ class EarlyBucket(Bucket):
     def note_ready(self, parameter: torch.Tensor) -> None:
         self.ready.add(key := id(parameter))
         self._replaced.pop(key, None)
-        self.sent = []  # If it has gone already, this is a second backward pass.
+        self.sent = None  # If it has gone already, this is a second backward pass.
         if (stream := current_stream(self._device)) is not None:
             self._streams.add(stream)
 
@@ -157,12 +156,20 @@ class EarlyBucket(Bucket):
             self._streams.clear()
         super().fill(weight, stand_ins)
 
+    def give_back(self) -> None:
+        """The script has written to gradients that this bucket's memory has replaced, so they count after all."""
+        for parameter in self.parameters:
+            gradient, version = self._replaced.get(id(parameter), (None, 0))
+            if gradient is not None and gradient._version != version:
+                parameter.grad = gradient
+
     def _lend(self) -> Iterable[bool]:
         if not self._lends:
             return repeat(False)
         self._holders = _holders_of(self.flat)
         if self._on_cpu:
-            self._replaced = {id(each): each.grad for each in compress(self.parameters, self._fits)}
+            replaced = ((id(each), each.grad) for each in compress(self.parameters, self._fits))
+            self._replaced = {key: (gradient, gradient._version) for key, gradient in replaced if gradient is not None}
         return self._fits
 
 

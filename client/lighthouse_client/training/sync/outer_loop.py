@@ -66,10 +66,6 @@ class OuterLoop(Synchronizer):
     def layout(self) -> int:
         return self._layout_of(self.shared_weights(), self._description(), self._bits, self._offload, self._skips)
 
-    def digest(self) -> int:
-        self._take_initial_weights()
-        return super().digest()
-
     def state_dict(self) -> dict[str, Any]:
         self._take_initial_weights()
         return {

@@ -10,7 +10,6 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from lighthouse_client.protocol.ballot import Ballot
-from lighthouse_client.training.state.tensors import checksum_all
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import ModuleBuffers
 from lighthouse_client.training.sync.ddp import DdpWrappers
@@ -47,8 +46,8 @@ class Synchronizer(ABC):
                 self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     @abstractmethod
-    def shared_weights(self) -> Sequence[torch.Tensor]:
-        """What must be bit-identical on all members."""
+    def shared_entries(self) -> dict[str, Any]:
+        """What must be bit-identical on all members, by name."""
 
     @abstractmethod
     def layout(self) -> int:
@@ -79,8 +78,12 @@ class Synchronizer(ABC):
         if self.ddp:
             self.ddp.check()
 
-    def digest(self) -> int:
-        return checksum_all(self.shared_weights())
+    def conclude(self) -> None:
+        """The script has made its last backward pass."""
+        self.weighing.conclude()
+
+    def keep_result(self) -> None:  # noqa: B027
+        """Leave in the model the weights that all members share."""
 
     @torch.no_grad()
     def discard(self) -> None:

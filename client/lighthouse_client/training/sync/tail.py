@@ -1,7 +1,7 @@
 """The last thing that is summed in a commit: some tensors, the module buffers, and the numbers that decide it."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -40,8 +40,19 @@ class Tail:
         self._buffer_views = views_of(self._buffer_part, buffers.wire)
         self._stamp = 0
 
-    def launch(self, channel: Channel, counts: Sequence[float], check: object, *, gives_buffers: bool) -> Pending:
-        """`check` must be equal on all members that give one. Exactly one member gives its buffers."""
+    def launch(
+        self,
+        channel: Channel,
+        counts: Sequence[float],
+        check: object,
+        *,
+        gives_buffers: bool,
+        on_device: Mapping[int, torch.Tensor] | None = None,
+    ) -> Pending:
+        """`check` must be equal on all members that give one. Exactly one member gives its buffers.
+
+        `on_device` has counts that the host would have to wait for, by their negative indices.
+        """
         if self._buffer_views:
             self._buffers.write(self._buffer_views) if gives_buffers else self._buffer_part.zero_()
         self._stamp = channel.next_stamp()
@@ -49,6 +60,8 @@ class Tail:
         numbers = [self._stamp, *fingerprint(check), *counts]
         pinned = torch.tensor(numbers, dtype=self.flat.dtype, device="cpu", pin_memory=self.flat.is_cuda)
         self._count_part.copy_(pinned, non_blocking=True)
+        for index, value in (on_device or {}).items():
+            self._count_part[index] = value
         return channel.group.all_reduce(self.flat)
 
     def read(self, channel: Channel) -> list[float]:

@@ -18,6 +18,7 @@ from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training.state.tensors import is_dtensor
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import plain
+from lighthouse_client.training.sync.ddp import after_backward
 
 _HALF_HEADROOM = 2  # How far above their mean float16 gradients may be scaled.
 
@@ -78,6 +79,7 @@ class Weighing:
         self.pass_counts: bool | None = None
         """During a pass over a batch that was dealt: whether it counts, or only keeps the replica's ranks in step."""
         self._ranks = ranks
+        self._in_pass = False  # A backward pass has begun, and not ended.
         self._has_other_loss = False  # A backward pass has run outside those.
         self._stated = False  # Whether gradients are in units of the reference.
         self._forget_passes()
@@ -105,6 +107,9 @@ class Weighing:
         self.share, self._finished = share, False
 
     def note_gradient(self, *, last_pass: bool) -> None:
+        if not self._in_pass:
+            self._in_pass = True
+            after_backward(self._end_pass)
         self._arrived, self._finished = True, last_pass
         self._has_other_loss = self._has_other_loss or self.pass_counts is None
 
@@ -113,6 +118,8 @@ class Weighing:
         self._factor = 1.0
         if self._calls:
             self._leaves.check_all_watched()
+        if self._arrived and self._has_dropped_gradients():
+            self._withdrawn = True
         if not self._arrived and not any(call.used for call in self._calls) and self._has_gradient_set_by_hand():
             self._arrived = True
             if self._calls:
@@ -152,7 +159,7 @@ class Weighing:
 
     @property
     def withdrawn(self) -> bool:
-        """The script has called set_weight(0) after its backward pass."""
+        """The script has called set_weight(0) or zero_grad() after its backward pass."""
         return self._withdrawn and not self.left_out
 
     @property
@@ -202,6 +209,15 @@ class Weighing:
         self._calls: list[_Call] = []
         self._reference, self._factor = 0.0, 1.0
         self._arrived = self._finished = self._withdrawn = False
+
+    def _end_pass(self) -> None:
+        self._in_pass = False
+
+    def _has_dropped_gradients(self) -> bool:
+        """Zeros are a gradient like any other, unless the pass that made them was cut short, as by a lack of memory."""
+        if self._in_pass:
+            return not self._has_gradient_set_by_hand()
+        return all(each.grad is None for each in self._state.parameters)
 
     def _has_gradient_set_by_hand(self) -> bool:
         return any(each.grad is not None and bool(plain(each.grad).any()) for each in self._state.parameters)

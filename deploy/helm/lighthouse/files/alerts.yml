@@ -94,6 +94,12 @@ groups:
         annotations:
           summary: "Replica {{ $labels.replica }} of job {{ $labels.training_job }} has weights that are not finite"
           runbook: docs/monitoring.md#lighthousebadweights
+      - alert: LighthouseBadGradients
+        expr: min by (training_job, replica) (lighthouse_job_last_incident_age_seconds{kind="bad_gradients"}) < 3600
+        labels: {severity: critical}
+        annotations:
+          summary: "Replica {{ $labels.replica }} of job {{ $labels.training_job }} computes wrong gradients"
+          runbook: docs/monitoring.md#lighthousebadgradients
       - alert: LighthouseJobDamaged
         expr: max by (training_job) (lighthouse_job_damaged) == 1
         for: 1m

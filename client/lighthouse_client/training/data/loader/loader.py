@@ -1,5 +1,7 @@
 """`ElasticLoader`: the ledger's numbers are whole batches of the script's own DataLoader, in the plain order."""
 
+import contextlib
+import dataclasses
 import itertools
 import operator
 import time
@@ -76,6 +78,9 @@ class ElasticLoader(NumberedSource):
     def __iter__(self) -> Iterator[tuple[Any, float]]:
         """This member's `(batch, share)` pairs of the present step, and then any that a lost member has left."""
         rank, members = self._seat
+        if self._replica.is_audit:
+            yield from self._audit()
+            return
         if self._own_batches is None:
             self._begin_reading(rank, members)
             self._add(self._readers.deal(numbers_in(self._step(self._ahead, members)), rank))
@@ -141,6 +146,24 @@ class ElasticLoader(NumberedSource):
             seed_all(seed_for(self._replica.seed, epoch, number, "pass"), with_gpu=True)
             with self._replica.one_pass(last=start + places >= len(numbers), counts=counts):
                 yield batch, counts * places / self._planned
+
+    def _audit(self) -> Iterator[tuple[Any, float]]:
+        """A batch that all members can get at once. One that is still reading up to the job takes no part."""
+        epoch, number = self._ahead.front
+        with self._replica.loading():
+            if self._width > 1:
+                setting = dataclasses.replace(self._setting, marks=Marks(self._untrained))
+                with contextlib.closing(InWorker(setting, 0)) as first:
+                    first.move_front(place := (epoch, 0))
+                    batches = [first.take(place)] if first.has(place) else []
+            else:
+                self._follow_front(rank := self._replica.rank)
+                can = self._readers.dealt_from(rank) and self._has(epoch, number)
+                batches = [self._load(epoch, number, iter(()))] if can else []
+        for batch in batches:
+            self._seed_script("audit")
+            with self._replica.one_pass(last=True):
+                yield batch, 1.0
 
     def _of_this_rank(self, numbers: list[int]) -> Iterator[int]:
         place, places = self._split

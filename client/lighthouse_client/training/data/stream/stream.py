@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 from lighthouse_client.errors import ConfigurationError
 from lighthouse_client.training.data.batches import checked_split
 from lighthouse_client.training.data.source import Owner
+from lighthouse_client.training.data.stream.deal import Bookmark
 from lighthouse_client.training.data.stream.dealt import DealtShards
 from lighthouse_client.training.data.stream.readers import Recipe
 from lighthouse_client.training.data.stream.sequence import OneSequence
@@ -67,13 +68,25 @@ class ElasticStream:
 
     def __iter__(self) -> Iterator[tuple[Any, float]]:
         """The present step's `(batch, share)` pairs. All but the last accumulate. There may be none."""
-        return iter(self._source)
+        return self._audit() if self._source._replica.is_audit else iter(self._source)
 
     def state_dict(self) -> dict[str, Any]:
         return self._source.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._source.load_state_dict(state)
+
+    def _audit(self) -> Iterator[tuple[Any, float]]:
+        """The start of the epoch's first shard, which all members can read at once."""
+        recipe, replica = self._source._recipe, self._source._replica
+        with replica.loading():
+            window = recipe.shards.open(self.epoch, 0, Bookmark())
+            while window.stop < recipe.batch_size and window.read(0):
+                pass
+            batches = recipe.batches(window.samples[: recipe.batch_size], replica.seed, replica.step)
+        for pair in batches:
+            with replica.one_pass(last=True):
+                yield pair
 
 
 def _whole(name: str, value: Any, minimum: int) -> int:

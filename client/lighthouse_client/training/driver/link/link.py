@@ -7,13 +7,13 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal, cast
+from typing import cast
 
 from lighthouse_client.client import LighthouseClient
 from lighthouse_client.connection import logger
 from lighthouse_client.errors import LighthouseError
 from lighthouse_client.heartbeats import Heartbeats
-from lighthouse_client.messages import Incident, OperatorFields, Report, Signal
+from lighthouse_client.messages import Incident, IncidentKind, OperatorFields, Report, Signal
 from lighthouse_client.protocol.actions import Leave, Offer
 from lighthouse_client.protocol.ballot import Stop
 from lighthouse_client.training.collectives.group import Group
@@ -140,15 +140,22 @@ class Link:
         if self._heartbeats is not None:
             self._heartbeats.poke()
 
+    def report_now(self) -> None:
+        """A heartbeat from this thread. If it is lost, the next one says the same."""
+        if self._heartbeats is not None:
+            with contextlib.suppress(LighthouseError):
+                self._heartbeats.beat_now()
+
     def add(self, **amounts: float) -> None:
         """Add to the totals from which the job's metrics are summed."""
         for name, amount in amounts.items():
             self._sums[name] = self._sums.get(name, 0) + amount
 
-    def report_incident(self, kind: Literal["bad_batch", "bad_weights", "drift", "save_failed"], detail: str) -> None:
+    def report_incident(self, kind: IncidentKind, detail: str, step: int | None = None) -> None:
         """Have the lighthouse record an event and count it. Only rank 0's reports reach it."""
         number = self._incidents[-1]["number"] + 1 if self._incidents else 1
-        incident = Incident(number=number, kind=kind, step=self.script_step or 0, detail=detail[:500])
+        step = (self.script_step or 0) if step is None else step
+        incident = Incident(number=number, kind=kind, step=step, detail=detail[:500])
         self._incidents = [*self._incidents, incident][-_INCIDENTS_KEPT:]
         self.poke()
 
