@@ -17,6 +17,7 @@ NAMES = (
     "failover",
     "memory",
     "steps",
+    "checks",
     "loader",
     "streams",
     "stalls",

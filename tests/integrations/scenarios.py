@@ -17,8 +17,8 @@ from tests.harness.run import Run
 from tests.harness.trainer import trap
 from tests.support.waiting import wait_until
 
-# Asking before every step makes a newcomer join at a known one.
-OPTIONS = {"options": Options(ask_every_step=True)}
+# Asking before every step makes a newcomer join at a known one. Audits must leave a framework's loop as it is.
+OPTIONS = {"options": Options(ask_every_step=True, audit_every=3)}
 VOCABULARY = 32
 
 

@@ -50,7 +50,7 @@ def test_the_mixin_makes_a_replica_of_trls_trainer(scenario):
 
 
 def test_a_larger_global_batch_of_shuffled_data_has_each_sample_once(scenario):
-    a, b = scenario.pair(script("shuffled_bfloat16"), {"global_batch_size": 24}, [])
+    a, b = scenario.pair(script("shuffled_bfloat16"), {"global_batch_size": 24, "options": Options()}, [])
     first, second = result(a), result(b)
     assert first["steps"] == 3 and first["logs"] == second["logs"]
     assert all(first["weights"][name].equal(weight) for name, weight in second["weights"].items())

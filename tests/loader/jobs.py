@@ -57,5 +57,3 @@ class Job:
 def assert_same(result, expected):
     assert result["weights"] == pytest.approx(expected["weights"], abs=1e-5)
     assert result["losses"] == pytest.approx(expected["losses"], abs=1e-5)
-
-

@@ -44,7 +44,9 @@ def job_with(damage, *, at, steps=12, options=None, **arguments):
 
     def script(name, replica_of):
         own, pending = Training(), [damage]
-        with replica_of(own.model, own.optimizer, own.state, update=own.update, options=options, **arguments) as replica:
+        with replica_of(
+            own.model, own.optimizer, own.state, update=own.update, options=options, **arguments
+        ) as replica:
             for step in replica.steps(steps):
                 own.learn(replica.rank, replica.world_size)
                 own.state["_own"].append(name)

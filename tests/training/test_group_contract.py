@@ -137,11 +137,16 @@ def start_to_reduce(own):
     own.pending = own.group.all_reduce(ones(own.group))
 
 
+def wait_released(own):
+    own.group.wait_released()
+
+
 def test_a_sum_with_a_member_that_has_aborted_never_succeeds(cluster):
     leaver, other = cluster.member(), cluster.member()
     group = cluster.form(leaver, other)
     leaver.call(start_to_reduce)
     leaver.call(abort)
+    leaver.call(wait_released)  # An abort closes the connections in the background.
     other.call(start_to_reduce)
     pending = group.all_reduce(ones(group))
     other.call(abort)
