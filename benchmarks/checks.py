@@ -44,13 +44,14 @@ def measure() -> dict[str, float]:
         with Run(instances[0].url, "bench", directory) as run:
             first, _ = (run.start(name, train) for name in "ab")
             wait_until(lambda: first.last("norms"), run.logs, 900)
+            timed, norm_s = first.records("timed")[3:], first.last("norms")["seconds"]
     kinds: dict[tuple[bool, bool], list[float]] = {}
-    for each in first.records("timed")[3:]:
-        kind = (each["step"] % DIGEST_EVERY == 0, each["step"] % AUDIT_EVERY == 0)
+    for each in timed:
+        kind = ((each["step"] + 1) % DIGEST_EVERY == 0, each["step"] % AUDIT_EVERY == 0)
         kinds.setdefault(kind, []).append(each["seconds"])
     step_s = median(kinds[False, False])
     extra = {"digest_s": mean(kinds[True, False]) - step_s, "audit_s": mean(kinds[False, True]) - step_s}
-    return {"step_s": step_s, **extra, "norm_s": first.last("norms")["seconds"]}
+    return {"step_s": step_s, **extra, "norm_s": norm_s}
 
 
 def report(results: dict[str, float]) -> list[list[str]]:

@@ -41,7 +41,7 @@ def main() -> int:
                 loss = model(batch.to(arguments.device)) * share
                 loss.backward()
                 mean_loss += loss.detach()
-            time.sleep(arguments.step_delay_s)
+                time.sleep(arguments.step_delay_s * share)
             if replica.commit(means={"loss": mean_loss}) and step % 20 == 0:
                 print(f"step {step}: loss {replica.reduced['loss']:.3f}, {replica.world_size} replicas", flush=True)
 
