@@ -23,7 +23,7 @@ from lighthouse_client.protocol.actions import (
     StartSave,
     Step,
 )
-from lighthouse_client.protocol.ballot import Stop
+from lighthouse_client.protocol.ballot import News, Stop, cast
 from lighthouse_client.protocol.events import (
     Claim,
     Commit,
@@ -112,6 +112,18 @@ def test_a_save_waits_for_the_last_write_without_holding_up_a_step():
     assert replica.on(Commit(), Exchange).vote.owes_save
     replica.on(tallied(save_due=1), Apply, Answer(True))
     replica.checks(Next(), StartSave)
+
+
+def test_a_save_that_is_owed_passes_to_a_new_first_member():
+    replica = member(save_every=5)
+    replica.commits(wanted=1)
+    replica.checks(Next(), Ask)
+    replica.hears(granted(2, at=replica.trainer.position), Saved(False))
+    replica.commits(wanted=1)
+    replica.hears(Next())
+    replica.is_seated(3, rank=1)
+    vote = replica.on(Commit(), Exchange).vote
+    assert not vote.saver and cast(vote, News(), leader=True).save_due
 
 
 def test_a_failed_save_passes_on_until_every_member_has_tried():

@@ -358,8 +358,8 @@ class Rank:
     async def audit(self, action):
         trial = Trial(1, 1, (self.process.gradient_factor,)) if action.present else Trial(0, 0, (0.0,))
         with self.blocked(counts=action.present):
-            trials = await self.seat.gather("audit", trial)
-            return events.Audited(tuple(trials)) if all(await self.on_all_ranks(trials)) else events.Failed()
+            trials = await self.on_all_ranks(await self.seat.gather("audit", trial))
+            return events.Audited(tuple(trials[0])) if all(trials) else events.Failed()
 
     async def report_wrong_gradients(self, action):
         self.referee.accuse(self.process, action)

@@ -5,10 +5,11 @@ When too few members will remain, all wait for a save: one that left and restart
 Either way, the members first compare their states.
 """
 
+from lighthouse_client.messages import Quorum
 from lighthouse_client.protocol.actions import Action, GiveUp, HandOver, SaveAlone, SaveTogether, StartSave
 from lighthouse_client.protocol.ballot import Ballot
 from lighthouse_client.protocol.events import Failed, Saved
-from lighthouse_client.protocol.trainer import Saves, Trainer, Transition, break_seat, is_sound
+from lighthouse_client.protocol.trainer import Trainer, Transition, break_seat, is_sound
 
 
 def falls_due(trainer: Trainer, ahead: int = 0) -> bool:
@@ -22,7 +23,7 @@ def after_step(trainer: Trainer) -> Trainer:
 
 
 def after_loading(trainer: Trainer) -> Trainer:
-    return _with(trainer, due=inherits_save(trainer), owed=False)
+    return _with(trainer, due=inherits_save(trainer))
 
 
 def inherits_save(trainer: Trainer) -> bool:
@@ -30,9 +31,11 @@ def inherits_save(trainer: Trainer) -> bool:
     return trainer.seated.quorum.heal and falls_due(trainer)
 
 
-def among_new_members(trainer: Trainer) -> Trainer:
-    saves = trainer.saves
-    return trainer._replace(saves=Saves(due=saves.due or saves.owed, turn=saves.turn))
+def among_new_members(trainer: Trainer, quorum: Quorum) -> Trainer:
+    """The turn may now be a healer's, which knows only of saves that are due by their step. So others call again."""
+    saves, has_healers = trainer.saves, quorum.max_world_size < quorum.replica_world_size
+    owed = saves.owed or (saves.due and has_healers and not falls_due(trainer))
+    return _with(trainer, owed=owed, saver=0, handovers=0)
 
 
 def is_saver(trainer: Trainer) -> bool:
