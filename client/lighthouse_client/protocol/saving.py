@@ -31,11 +31,11 @@ def inherits_save(trainer: Trainer) -> bool:
     return trainer.seated.quorum.heal and falls_due(trainer)
 
 
-def among_new_members(trainer: Trainer, quorum: Quorum) -> Trainer:
+def on_granted(trainer: Trainer, quorum: Quorum, *, kept: bool) -> Trainer:
     """The turn may now be a healer's, which knows only of saves that are due by their step. So others call again."""
     saves, has_healers = trainer.saves, quorum.max_world_size < quorum.replica_world_size
     owed = saves.owed or (saves.due and has_healers and not falls_due(trainer))
-    return _with(trainer, owed=owed, saver=0, handovers=0)
+    return _with(trainer, owed=owed) if kept else _with(trainer, owed=owed, saver=0, handovers=0)
 
 
 def is_saver(trainer: Trainer) -> bool:

@@ -39,8 +39,7 @@ def on_granted(trainer: Trainer, event: Granted) -> Transition:
     if old is not None and kept:
         seat = seat._replace(compared=old.compared, audit_due=old.audit_due, audited=old.audited)
         seat = seat._replace(seen_idle=old.seen_idle)
-    else:
-        trainer = saving.among_new_members(trainer, quorum)
+    trainer = saving.on_granted(trainer, quorum, kept=kept)
     if trainer.claim is not None and not quorum.heal:
         seat = seat._replace(stage=Stage.RECHECK)
     elif kept and _is_level(seat) and not quorum.closing:
