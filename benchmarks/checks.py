@@ -40,11 +40,10 @@ def norms_s(model: nn.Module) -> float:
 
 
 def measure() -> dict[str, float]:
-    with servers.scratch() as directory, servers.ours(directory) as instances:
-        with Run(instances[0].url, "bench", directory) as run:
-            first, _ = (run.start(name, train) for name in "ab")
-            wait_until(lambda: first.last("norms"), run.logs, 900)
-            timed, norm_s = first.records("timed")[3:], first.last("norms")["seconds"]
+    with servers.scratch() as directory, servers.ours(directory) as up, Run(up[0].url, "bench", directory) as run:
+        first, _ = (run.start(name, train) for name in "ab")
+        wait_until(lambda: first.last("norms"), run.logs, 900)
+        timed, norm_s = first.records("timed")[3:], first.last("norms")["seconds"]
     kinds: dict[tuple[bool, bool], list[float]] = {}
     for each in timed:
         kind = ((each["step"] + 1) % DIGEST_EVERY == 0, each["step"] % AUDIT_EVERY == 0)

@@ -7,7 +7,7 @@ import math
 from types import CoroutineType
 
 from lighthouse.core.model.errors import Refusal
-from lighthouse_client.protocol import actions, events, roll_call, saving
+from lighthouse_client.protocol import actions, events, roll_call
 from lighthouse_client.protocol.actions import Heal, Sum
 from lighthouse_client.protocol.ballot import Ballot, News, Stop, cast
 from lighthouse_client.protocol.machine import advance
@@ -16,7 +16,8 @@ from lighthouse_client.protocol.trainer import Pooling, Trainer
 from lighthouse_client.protocol.verdict import Findings, Trial
 from tests.simulation.data import Data
 from tests.simulation.groups import Seat
-from tests.simulation.states import PIECES, Memory, Save, Share, Work, add_up
+from tests.simulation.saves import SAVE_CALLS, Saves
+from tests.simulation.states import PIECES, Memory, Share, Work, add_up
 from tests.simulation.syncs import SYNC_CALLS, Syncs
 
 STATE_LACKING = ("state_void", "would_lose_progress", "no_state")
@@ -40,7 +41,7 @@ class Rank:
         self.trainers, self.applied, self.dealt_to = (), None, 0
         self.held = None  # The shares whose gradients were summed.
         self.giver = self.compared = None  # For the referee: whose buffers count, and the state that was last compared.
-        self.void_id, self.writing, self.save_failed = 0, False, False
+        self.void_id, self.saves = 0, Saves(self)
 
     # The script's side.
 
@@ -88,7 +89,7 @@ class Rank:
     async def run(self, event):
         while True:
             self.trainer, todo = advance(self.trainer, event)
-            if self.job.config.save_every and self.quorum and self._has_the_turn():
+            if self.job.config.save_every and self.quorum and self.saves.has_the_turn():
                 self.referee.note_saver(self)
             if self.world.traces:
                 self.world.note(f"  {self.process.name}/{self.index}: {brief(event)} -> {', '.join(map(brief, todo))}")
@@ -181,7 +182,7 @@ class Rank:
     async def connect(self, action):
         if not self.connected:
             with self.blocked():
-                self.connected = await self._succeeded(await self.seat.gather("connect"))
+                self.connected = await self.succeeded(await self.seat.gather("connect"))
         return events.Done() if self.connected else events.Failed()
 
     async def compare(self, action):
@@ -244,7 +245,7 @@ class Rank:
             self.world.loop.call_later(self.world.chance.uniform(0, 0.1), self.process.request_stop, Stop.PREEMPTED)
         return reading
 
-    async def _succeeded(self, outcome):
+    async def succeeded(self, outcome):
         if outcome is None:
             self.seat.abort()
         return all(await self.on_all_ranks(outcome is not None))
@@ -267,9 +268,9 @@ class Rank:
             self.referee.hand_out(self, "served", in_a_step=action.kind is Heal.OUTLINE)
         with self.blocked(healing=any(plan.recover_dst_ranks for plan in self.quorum.ranks)):
             begun = await self.seat.gather(
-                action.kind, serves and (self.memory, self.trainer.position, self._data_state())
+                action.kind, serves and (self.memory, self.trainer.position, self.data_state())
             )
-            ended = await self._succeeded(begun and await self.seat.gather("end of the heal"))
+            ended = await self.succeeded(begun and await self.seat.gather("end of the heal"))
         return events.Done() if ended else events.Failed()
 
     async def receive(self, action):
@@ -287,7 +288,7 @@ class Rank:
                 if action.kind is Heal.LAST_OUTLINE and not copy.whole:
                     self.referee.require(self.job.update_reads_all, "pieces", f"{self.process.name} kept stale ones")
                     ended = None
-            healed, self.process.receiving = await self._succeeded(ended), False
+            healed, self.process.receiving = await self.succeeded(ended), False
             if not healed:
                 return events.Failed(spoiled=any(await self.on_all_ranks(bool(begun and action.in_place))))
         self.referee.healed(self, before, copy)
@@ -408,7 +409,7 @@ class Rank:
             return News(Stop.NONE, pieces_left=pieces_left)
         wanted = self.link.signal is not None and self.link.signal.wants_after(self.quorum.quorum_id)
         by_the_clock, fewest = self.world.chance.random() < 0.02, self.world.settings.min_replicas
-        return News(self.process.stop, wanted, fewest, by_the_clock, self.save_failed, self.writing, pieces_left)
+        return News(self.process.stop, wanted, fewest, by_the_clock, self.saves.failed, self.saves.writing, pieces_left)
 
     def cast(self, kind, vote, work):
         self.ballot = (vote, news := self.news())
@@ -419,49 +420,8 @@ class Rank:
         state = self.referee.commit(self, self.shares if self.job.local_steps else self.held)
         self.memory = self.memory.updated(state, reads_all=self.job.update_reads_all)
 
-    # Saving.
-
-    async def start_save(self, action):
-        self.referee.save_in_background(self)
-        save, busy = await self._capture(), any(await self.on_all_ranks(self.writing))
-        if self.index == 0 and not busy:
-            self.writing = True
-            self.world.loop.call_later(self.world.chance.choice([0.05, 0.05, 1.5]), self._end_write, save)
-        return events.Saved(not busy)
-
-    async def save_alone(self, action):
-        save = await self._capture()
-        await self.pause(0.1)
-        written = (await self.on_all_ranks(self.index == 0 and self._write(save)))[0]
-        self.process.last_write_failed = not written
-        return events.Saved(written)
-
-    async def save_together(self, action):
-        saved = action.writes and (await self.save_alone(action)).ok
-        with self.blocked():
-            rows = await self.seat.gather("save", saved)
-            met = await self._succeeded(rows)
-        return events.Saved(any(rows)) if met else events.Failed()
-
-    async def _capture(self):
-        self.referee.hand_out(self, "saved")
-        return Save(self.trainer.position, tuple(await self.on_all_ranks(self.memory)), self._data_state())
-
-    def _has_the_turn(self):
-        seat = self.trainer.seat
-        return seat is not None and seat.trainers and saving.is_saver(self.trainer)
-
-    def _data_state(self):
+    def data_state(self):
         return self.data and self.data.state_dict()
-
-    def _end_write(self, save):
-        self.writing = False
-        self.save_failed = self.process.alive and not self._write(save)
-
-    def _write(self, save):
-        if save.position.commits and not self.process.disk_faults:
-            self.world.disk.append(save)
-        return not self.process.disk_faults
 
 
 def brief(step):
@@ -493,12 +453,9 @@ CALLS = {
     actions.Audit: Rank.audit,
     actions.ReportWrongGradients: Rank.report_wrong_gradients,
     actions.Check: Rank.check,
-    actions.HandOver: lambda rank, action: setattr(rank, "save_failed", False),
     actions.Exchange: Rank.exchange,
     actions.Apply: Rank.apply,
     actions.Discard: Rank.discard,
     **SYNC_CALLS,
-    actions.StartSave: Rank.start_save,
-    actions.SaveAlone: Rank.save_alone,
-    actions.SaveTogether: Rank.save_together,
+    **SAVE_CALLS,
 }
