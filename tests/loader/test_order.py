@@ -107,7 +107,7 @@ def test_a_step_that_comes_again_gets_batches_that_the_script_has_not_changed(na
         assert flat(job.read()) == before
 
 
-@pytest.mark.parametrize(("sequences", "members"), itertools.product([1, 2, 4, 6, 8], [1, 2, 3, 4, 8]))
+@pytest.mark.parametrize(("sequences", "members"), list(itertools.product([1, 2, 4, 6, 8], [1, 2, 3, 4, 8])))
 def test_members_are_equally_busy_and_share_no_sequence_without_need(sequences, members):
     readers = Readers(sequences, [()] * members)
     hands = [readers.deal(range(sequences * members), rank) for rank in range(members)]

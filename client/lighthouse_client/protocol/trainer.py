@@ -28,6 +28,10 @@ class Algorithm(NamedTuple):
     commits_every_step: bool
     """Otherwise members with one state id each have steps of their own."""
 
+    def __repr__(self) -> str:
+        """Without the functions' addresses, so that a trace reads the same in every process."""
+        return f"Algorithm({self.train.__module__})"
+
 
 class Config(NamedTuple):
     algorithm: Algorithm
