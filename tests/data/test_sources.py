@@ -1,4 +1,4 @@
-"""Streams of real files, WebDataset tars and Hugging Face datasets, and the loaders that a stream replaces."""
+"""Streams of real files and WebDataset tars, and the loaders that a stream replaces."""
 
 import bz2
 import gzip
@@ -22,79 +22,19 @@ from lighthouse_client.training.data.refusals import check_state
 from lighthouse_client.training.data.stream.deal import Bookmark
 from lighthouse_client.training.data.stream.files import MAX_LINE_BYTES
 from lighthouse_client.training.data.stream.shards import Shards
-from tests.data.consumers import FakeJob, FakeReplica, numbered, streams, suffer
+from tests.data.consumers import FakeJob, FakeReplica, streams
+from tests.data.shards import (
+    check_each_sample_once,
+    classes,
+    finish_from,
+    read_all,
+    refusal,
+    state_after,
+    write_shards,
+)
 
-SHARDS = numbered(17, 3, 40, 9)
 ROWS = [{"cls": number, "text": f"row {number}"} for number in range(3)]
 COMPRESSORS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
-
-
-@pytest.fixture
-def datasets(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path_factory.getbasetemp() / "hugging-face"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    import datasets
-
-    return datasets
-
-
-def write_tar(path, shard):
-    with webdataset.TarWriter(str(path)) as writer:
-        for number in shard:
-            writer.write({"__key__": f"{'long' * 30}/{number}", "cls": number, "left.txt": "x" * number})
-
-
-def write_json_lines(path, shard):
-    with (gzip.open if path.suffix == ".gz" else open)(path, "wt", encoding="utf-8") as file:
-        file.writelines(json.dumps({"cls": number, "text": "é"}, ensure_ascii=False) + "\n" for number in shard)
-
-
-def write_shards(directory, suffix):
-    for number, shard in enumerate(SHARDS):
-        (write_tar if "tar" in suffix else write_json_lines)(directory / f"part-{number:02}{suffix}", shard)
-    return sorted(map(str, directory.glob("part-*")))
-
-
-def classes(samples):
-    return [int(sample["cls"]) for sample in samples]
-
-
-def check_each_sample_once(shards, **arguments):
-    chance = random.Random(4)
-    with FakeJob(streams(shards, 3, epochs=2, collate_fn=classes, **arguments), 3) as job:
-        while not job.members[0]._exhausted():
-            suffer(job, chance)
-    assert [sorted(samples) for samples in job.trained.values()] == [list(range(69))] * 2
-
-
-def read_all(shards, **arguments):
-    job = FakeJob(streams(shards, 4, epochs=1, shuffle=False, **arguments))
-    job.finish()
-    return job.trained[0]
-
-
-def refusal(shards, state=None, **arguments):
-    """The text of the error that ends the epoch, and the samples that were trained on before it."""
-    with FakeJob(streams(shards, 4, epochs=1, shuffle=False, **arguments)) as job:
-        if state:
-            job.members[0].load_state_dict(state)
-        with pytest.raises(ConfigurationError) as caught:
-            job.finish()
-    return str(caught.value), job.trained[0]
-
-
-def state_after(shards, steps, **arguments):
-    job = FakeJob(streams(shards, 4, epochs=1, shuffle=False, **arguments))
-    for _ in range(steps):
-        job.step()
-    return job.members[0].state_dict()
-
-
-def finish_from(state, shards, **arguments):
-    job = FakeJob(streams(shards, 4, epochs=1, shuffle=False, **arguments))
-    job.members[0].load_state_dict(state)
-    job.finish()
-    return job.trained[0]
 
 
 def as_lines(rows):
@@ -325,104 +265,6 @@ def test_damage_that_only_the_checksum_of_a_tar_shows_is_reported(tmp_path):
 def test_a_damaged_file_that_the_script_opens_is_named(tmp_path):
     (path := tmp_path / "a.bin").write_bytes(gzip.compress(b"a\nb\n")[:-4])
     assert re.match(r"cannot read .*a.bin: .* cut short, which shows at line 3", refusal(path, read=gzip.open)[0])
-
-
-@pytest.fixture
-def streamed(tmp_path, datasets):
-    paths = write_shards(tmp_path, ".jsonl")
-    return lambda count=4: datasets.load_dataset("json", data_files=paths[:count], split="train", streaming=True)
-
-
-def packed(rows):
-    return {"cls": [sum(rows["cls"][at : at + 2]) for at in range(0, len(rows["cls"]), 2)]}
-
-
-def generated(shards):
-    yield from ({"cls": number} for shard in shards for number in shard)
-
-
-PIPELINES = {
-    "plain": (4, lambda hf, data: data()),
-    "map and filter": (4, lambda hf, data: data().map(lambda row: {"a": 1}).filter(lambda row: row["cls"] > 20)),
-    "columns": (4, lambda hf, data: data().rename_column("text", "a").select_columns("cls").with_format("numpy")),
-    "shuffle": (4, lambda hf, data: data().shuffle(seed=1, buffer_size=8)),
-    "concatenate": (7, lambda hf, data: hf.concatenate_datasets([data(), data(3)])),
-    "generator": (4, lambda hf, data: hf.IterableDataset.from_generator(generated, gen_kwargs={"shards": SHARDS})),
-    "skip": (1, lambda hf, data: data().skip(25)),
-    "take": (1, lambda hf, data: data().take(25).map(lambda row: {"a": 1})),
-    "shuffle and skip": (1, lambda hf, data: data().shuffle(seed=1, buffer_size=8).skip(25)),
-    "concatenate a skip": (1, lambda hf, data: hf.concatenate_datasets([data(), data(3).skip(25)])),
-    "interleave": (1, lambda hf, data: hf.interleave_datasets([data(), data(3)])),
-    "mix": (1, lambda hf, data: hf.interleave_datasets([data(), data(3)], [0.3, 0.7], seed=0)),
-    "pack": (1, lambda hf, data: data().map(packed, batched=True, remove_columns="text")),
-    "drop a batch": (1, lambda hf, data: data().map(dict, batched=True, batch_size=8, drop_last_batch=True)),
-    "batched filter": (1, lambda hf, data: data().filter(lambda rows: [n % 5 for n in rows["cls"]], batched=True)),
-    "indices": (1, lambda hf, data: data().filter(lambda row, index: index % 2 == 0, with_indices=True)),
-    "batch": (1, lambda hf, data: data().batch(5)),
-    "repeat": (1, lambda hf, data: data().repeat(2)),
-}
-
-
-@pytest.mark.parametrize("name", PIPELINES)
-def test_a_hugging_face_dataset_gives_the_rows_of_a_plain_loop(datasets, streamed, name):
-    shards, make = PIPELINES[name]
-    dataset = make(datasets, streamed)
-    rows = list(map(repr, dataset))
-    assert ElasticStream(FakeReplica(), dataset, 1).state_dict()["data"]["shards"] == shards
-    if shards == 1:
-        assert list(map(repr, read_all(dataset))) == rows
-    chance, workers = random.Random(1), 2 * (name in ("shuffle", "skip"))
-    with FakeJob(streams(dataset, 5, epochs=1, num_workers=workers), 2) as job:
-        while not job.members[0]._exhausted():
-            suffer(job, chance)
-    assert sorted(map(repr, job.trained[0])) == sorted(rows)
-
-
-def test_a_hugging_face_dataset_is_dealt_by_its_own_shards(streamed):
-    assert FakeJob(streams(streamed(), 2, shuffle=False, collate_fn=classes), 3).step() == [[0, 1], [17, 18], [20, 21]]
-    check_each_sample_once(streamed().shuffle(seed=1, buffer_size=8))
-
-
-@pytest.mark.parametrize("num_workers", [0, 1])
-def test_each_epoch_shuffles_a_hugging_face_dataset_anew_but_lets_in_no_held_out_row(streamed, num_workers):
-    def epochs(dataset):
-        with FakeJob(streams(dataset, 8, epochs=2, collate_fn=classes, num_workers=num_workers)) as job:
-            job.finish()
-        assert dataset.epoch == 0, "the script's dataset, whose epoch all workers share, is left alone"
-        return list(job.trained.values())
-
-    dataset = streamed().shuffle(seed=1, buffer_size=30).skip(25)
-    assert epochs(dataset) == [classes(dataset)] * 2
-    dataset = streamed().skip(25).shuffle(seed=1, buffer_size=30)
-    trained = epochs(dataset)
-    dataset.set_epoch(1)
-    assert trained[0] != trained[1] == classes(dataset)
-
-
-def test_an_evaluation_on_the_same_hugging_face_dataset_does_not_move_the_stream(streamed):
-    whole = streamed()
-    job = FakeJob(streams(whole.skip(5), 4, epochs=1, collate_fn=classes))
-    while not job.members[0]._exhausted():
-        job.step()
-        assert classes(whole.take(5)) == list(range(5))
-    assert job.trained[0] == list(range(5, 69))
-
-
-def test_a_job_that_dealt_a_skip_by_shards_is_told_how_to_go_on(streamed):
-    dataset = streamed().skip(8)
-    shards = [dataset.shard(4, n) for n in range(4)]
-    state = state_after(shards, 3)
-    assert state["data"] == {"shards": 4, "names": "e3b0c44298fc1c14", "seed": None, "shuffle_block": 1}
-    with pytest.raises(StateError, match=re.escape("pass [dataset.shard(4, n) for n in range(4)] as the shards")):
-        finish_from(state, dataset)
-    assert finish_from(state, shards) == [row for shard in shards for row in shard][12:]
-
-
-def test_one_nodes_part_of_a_hugging_face_dataset_is_refused(streamed):
-    from datasets.distributed import split_dataset_by_node
-
-    with pytest.raises(ConfigurationError, match="drop split_dataset_by_node"):
-        read_all(split_dataset_by_node(streamed(), rank=0, world_size=2))
 
 
 def test_text_is_read_as_people_save_it(tmp_path):
