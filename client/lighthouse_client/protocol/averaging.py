@@ -181,7 +181,7 @@ def _after_commit(trainer: Trainer, event: Tallied, applied: bool) -> Trainer:
     seat, config, found = trainer.seated, trainer.config, event.findings
     commits, several = trainer.position.commits + (not applied), len(seat.trainers) > 1
     due = config.audit_every > 0 and commits % config.audit_every == 0 and found.repeatable and several
-    idle = {rank for rank in seat.trainers if found.norms and not found.norms[rank]} if any(found.norms) else set()
+    idle = {rank for rank in seat.trainers if not found.norms[rank]} if any(found.norms) else set()
     trainer = trainer._replace(usual_norm=verdict.usual_after(trainer.usual_norm, found))
     trainer = trainer.with_seat(compared=False, audit_due=seat.audit_due or due)
     if idle - seat.seen_idle and config.digest_every:

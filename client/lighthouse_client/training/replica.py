@@ -27,13 +27,13 @@ from lighthouse_client.training.collectives.ranks import Ranks
 from lighthouse_client.training.data import refusals
 from lighthouse_client.training.data.source import Consumer, DataSource
 from lighthouse_client.training.driver import launchers
-from lighthouse_client.training.driver.averaged_steps import AveragedSteps
 from lighthouse_client.training.driver.consumer import DriverAsConsumer
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.driver import Driver
 from lighthouse_client.training.driver.link import Link
-from lighthouse_client.training.driver.local_steps import LocalSteps
-from lighthouse_client.training.driver.stepping import Parts, Stepping
+from lighthouse_client.training.driver.steps.averaged_steps import AveragedSteps
+from lighthouse_client.training.driver.steps.local_steps import LocalSteps
+from lighthouse_client.training.driver.steps.stepping import Parts, Stepping
 from lighthouse_client.training.options import Options, hang_limit_s, require_integer, require_positive
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.state.tree import check_state
@@ -264,11 +264,8 @@ class Replica:
     def _place(self) -> Deal:
         self._driver.dealing.by_place |= self._driver.in_step
         # In an audit all members need the same batch, which without a source of data the script derives from its rank.
-        return (
-            self._deal()._replace(rank=0)
-            if self._driver.stepping.is_audit and not self._context.source
-            else self._deal()
-        )
+        as_first = self._driver.stepping.is_audit and not self._context.source
+        return self._deal()._replace(rank=0) if as_first else self._deal()
 
     def _note_end(self, reason: StopReason | None) -> None:
         if reason in ("preempted", "drained") and reason != self.stop_reason:

@@ -21,7 +21,7 @@ from lighthouse_client.training.driver.healing import Healing
 from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.saving import Saving
 from lighthouse_client.training.driver.seating import Seating
-from lighthouse_client.training.driver.stepping import Parts, Stepping
+from lighthouse_client.training.driver.steps.stepping import Parts, Stepping
 from lighthouse_client.training.errors import ReplicaError, StateError
 
 _FOR_THE_SCRIPT = (actions.Step, actions.Answer, actions.End)

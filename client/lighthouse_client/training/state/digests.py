@@ -59,9 +59,8 @@ def optimizer_entries(optimizer: torch.optim.Optimizer, names: Mapping[int, str]
                 entries[f"{key} of {name}{where}"] = value
         for number, group in enumerate(groups):
             for key in group.keys() - {"params", "param_names"}:
-                entries[f"the {'learning rate' if key == 'lr' else key} of parameter group {number}{where}"] = group[
-                    key
-                ]
+                setting = "learning rate" if key == "lr" else key
+                entries[f"the {setting} of parameter group {number}{where}"] = group[key]
     return entries | {f"{key} of {owner or 'the optimizer'}": value for key, value in saved.items()}
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.ballot import Ballot, Stop, cast
-from lighthouse_client.training.driver.meeting import Meetings
-from lighthouse_client.training.driver.stepping import Calls, Parts, Stepping
+from lighthouse_client.training.driver.steps.meeting import Meetings
+from lighthouse_client.training.driver.steps.stepping import Calls, Parts, Stepping
 from lighthouse_client.training.state.tensors import all_finite
 from lighthouse_client.training.sync.outer_loop import OuterLoop
 from lighthouse_client.training.sync.synchronizer import Votes

@@ -10,14 +10,14 @@ from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.ballot import Ballot, News, Stop, Vote, cast
 from lighthouse_client.protocol.roll_call import Reading, Row
 from lighthouse_client.training.data.source import Reports
-from lighthouse_client.training.driver import reports
-from lighthouse_client.training.driver.checks import Checks
 from lighthouse_client.training.driver.context import Context
 from lighthouse_client.training.driver.dealing import Dealing
 from lighthouse_client.training.driver.rolling import Rolling
 from lighthouse_client.training.driver.saving import Saving
 from lighthouse_client.training.driver.seating import Seating, attempt
-from lighthouse_client.training.driver.tally import Tally
+from lighthouse_client.training.driver.steps import reports
+from lighthouse_client.training.driver.steps.checks import Checks
+from lighthouse_client.training.driver.steps.tally import Tally
 from lighthouse_client.training.sync.reduction import Values
 from lighthouse_client.training.sync.synchronizer import Votes
 from lighthouse_client.training.sync.weighing import ABSENT, Share
@@ -91,7 +91,7 @@ class Stepping(ABC):
         self._applied = True
         if action.salvaged and self._opened_at is not None:
             self._context.link.add(salvaged_steps=1)
-        self.checks.note_commit(shares_gradients=False)
+        self.checks.note_commit(shares_gradients=self._shares_gradients)
 
     def discard(self, action: actions.Discard) -> None:
         self._context.sync.discard()
@@ -115,6 +115,10 @@ class Stepping(ABC):
             link = self._context.link
             link.add(committed_s=time.monotonic() - self._opened_at, waiting_s=link.pace.waited_s - self._waited_s)
         self._opened_at = None
+
+    @property
+    def _shares_gradients(self) -> bool:
+        return False
 
     @abstractmethod
     def _begin(self, action: actions.Open, *, in_quorum: bool) -> None: ...

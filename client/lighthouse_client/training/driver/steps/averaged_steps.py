@@ -9,9 +9,9 @@ from lighthouse_client.protocol import actions, events
 from lighthouse_client.protocol.actions import Sum
 from lighthouse_client.protocol.ballot import Vote
 from lighthouse_client.protocol.verdict import Findings
-from lighthouse_client.training.driver.auditing import Auditing
 from lighthouse_client.training.driver.seating import giving_up_after
-from lighthouse_client.training.driver.stepping import Calls, Parts, Stepping
+from lighthouse_client.training.driver.steps.auditing import Auditing
+from lighthouse_client.training.driver.steps.stepping import Calls, Parts, Stepping
 from lighthouse_client.training.errors import ReplicaError
 from lighthouse_client.training.sync.averaging import GradientAveraging
 from lighthouse_client.training.sync.synchronizer import Votes
@@ -40,7 +40,6 @@ class AveragedSteps(Stepping):
         self.checks.rates(self._sync)
         self._sync.scale = self._sync.weighing.scale_for(self._weights)
         super().apply(action)
-        self.checks.note_commit(shares_gradients=self.deal is not None and self.deal.size > 1)
 
     def discard(self, action: actions.Discard) -> None:
         self._auditing.end()
@@ -149,6 +148,10 @@ class AveragedSteps(Stepping):
     def _failed(self, failure: str | None, action: actions.Exchange) -> events.Failed:
         (spoiled,) = self._context.ranks.any(action.vote.discard or self._splits_work)
         return self._seating.failed(failure, spoiled=spoiled)
+
+    @property
+    def _shares_gradients(self) -> bool:
+        return self.deal is not None and self.deal.size > 1
 
     @property
     def _splits_work(self) -> bool:
