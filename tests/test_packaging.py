@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from lighthouse import __version__
 from tests.deploy.shipped import ROOT
 from tests.harness.run import EXAMPLES
 from tests.support.servers import LighthouseServer
@@ -84,7 +85,7 @@ def test_an_install_runs_the_main_job(tmp_path, shared_redis, job, requirements)
 
 
 def test_the_packages_and_the_chart_have_the_changelogs_version():
-    projects = [tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in (ROOT, ROOT / "client")]
+    client = tomllib.loads((ROOT / "client/pyproject.toml").read_text())["project"]
     chart = yaml.safe_load((ROOT / "deploy/helm/lighthouse/Chart.yaml").read_text())
     newest = re.search(r"^## (.+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
-    assert {*(project["version"] for project in projects), chart["version"], chart["appVersion"]} == {newest}
+    assert {__version__, client["version"], chart["version"], chart["appVersion"]} == {newest}

@@ -4,7 +4,6 @@ The gate alone decides which route a call is for, so no spelling of a path reach
 """
 
 from collections.abc import Iterable
-from importlib.metadata import version
 from time import perf_counter
 from typing import Any
 
@@ -15,6 +14,7 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive, Scope, Send
 
+from lighthouse import __version__
 from lighthouse.api import bodies, errors, job_routes, metrics, pages, reference, replica_routes
 from lighthouse.api.asgi import CALLER, MAX_BODY_BYTES, HungUp, closing, read_body, refusal_headers, send_refusal
 from lighthouse.api.guards.access import OPEN_ROUTES, Access
@@ -38,7 +38,7 @@ class App:
         self.path_prefix = path_prefix
         self.api = _Api(
             title="Lighthouse",
-            version=version("quorum-lighthouse"),
+            version=__version__,
             description=reference.INTRODUCTION,
             docs_url=None,
             redoc_url=None,

@@ -2,12 +2,13 @@
 
 import click
 
+from lighthouse import __version__
 from lighthouse.cli import reading, steering
 from lighthouse.cli.serve import serve
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(package_name="quorum-lighthouse")
+@click.version_option(__version__)
 def main() -> None:
     """A coordination service for fault-tolerant distributed training."""
 
