@@ -1,6 +1,6 @@
-"""A script for each framework. With `options` it is a rank of a replica under FSDP2, and without, the stock script.
+"""A script for each framework. With `options` it is a rank of a replica, and without, the stock script.
 
-Each takes eight steps of four batches. tests/integrations has the frameworks' features, on the CPU.
+Several ranks use FSDP2. Each takes eight steps of four batches. tests/integrations has the other features.
 """
 
 import dataclasses
@@ -18,13 +18,13 @@ from tests.training.members import sharing_a_gpu
 ROWS, BATCH, BATCHES_PER_STEP, EPOCHS = 32, 2, 4, 2
 
 
-def run(directory, options, *, script, backend):
+def run(directory, options, *, script, backend, precision=None):
     ranks = scenarios.become_rank()
     if ON_GPU:  # Every replica has the first two GPUs, as if it were alone on its machine.
         os.environ.update(sharing_a_gpu())
     options = options and {"options": dataclasses.replace(options["options"], backend=backend, bucket_mb=0.02)}
     directory.mkdir(exist_ok=True)
-    model = script(directory, options, BATCHES_PER_STEP // ranks)
+    model = script(directory, options, ranks, precision)
     scenarios.report(
         model, on_gpu=next(model.parameters()).is_cuda, sharded=hasattr(next(model.parameters()), "placements")
     )
@@ -39,7 +39,7 @@ def loader():
     return DataLoader(sequences(ROWS), BATCH, collate_fn=tokens_and_targets)
 
 
-def transformers(directory, options, accumulation):
+def transformers(directory, options, ranks, precision):
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
     from lighthouse_client.integrations.transformers import LighthouseTrainer
@@ -54,15 +54,17 @@ def transformers(directory, options, accumulation):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=scenarios.VOCABULARY, **sizes))
-    settings = {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": accumulation}
+    settings = {"per_device_train_batch_size": BATCH, "gradient_accumulation_steps": BATCHES_PER_STEP // ranks}
     settings |= {"num_train_epochs": EPOCHS, "learning_rate": 1e-3, "adam_epsilon": 1e-4, "max_grad_norm": 0.5}
     settings |= {"eval_strategy": "epoch", "save_steps": 4, "use_cpu": not ON_GPU}
-    if options:
+    if precision:
+        settings[precision] = True
+    if ranks > 1:
         settings |= {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"}}
     args = TrainingArguments(str(directory), **settings)
-    if options and not ON_GPU:
+    if ranks > 1 and not ON_GPU:
         scenarios.offer_fsdp_on_cpu()
-    if not options:
+    if ranks == 1:
         args._n_gpu = int(ON_GPU)  # Or Trainer would spread each batch over all GPUs.
     parts = (model, args, collate, sequences(ROWS), sequences(8, seed=1))
     trainer = LighthouseTrainer(*parts, lighthouse=options) if options else Trainer(*parts)
@@ -71,7 +73,7 @@ def transformers(directory, options, accumulation):
     return trainer.model
 
 
-def lightning(directory, options, accumulation):
+def lightning(directory, options, ranks, precision):
     from lightning import LightningModule, Trainer
 
     from lighthouse_client.integrations.lightning import LighthouseStrategy
@@ -82,7 +84,7 @@ def lightning(directory, options, accumulation):
             self.network = scenarios.tiny_network()
 
         def configure_model(self):
-            for part in (self.network[1], self.network) if options else ():
+            for part in (self.network[1], self.network) if ranks > 1 else ():
                 fully_shard(part, mesh=self.device_mesh["data_parallel"])
 
         def training_step(self, batch, batch_idx):
@@ -102,10 +104,11 @@ def lightning(directory, options, accumulation):
     trainer = Trainer(
         strategy=LighthouseStrategy(**options) if options else "auto",
         accelerator="cuda" if ON_GPU else "cpu",
-        devices=min(torch.cuda.device_count(), 2) if options and ON_GPU else 1,
+        devices=min(torch.cuda.device_count(), ranks) if ON_GPU else 1,
+        precision={"fp16": "16-mixed", "bf16": "bf16-mixed"}.get(precision),
         default_root_dir=directory,
         max_epochs=EPOCHS,
-        accumulate_grad_batches=accumulation,
+        accumulate_grad_batches=BATCHES_PER_STEP // ranks,
         gradient_clip_val=0.5,
         limit_val_batches=4,
     )
@@ -113,7 +116,7 @@ def lightning(directory, options, accumulation):
     return module if options else module.to(trainer.strategy.root_device)  # Stock Lightning ends on the CPU.
 
 
-def accelerate(directory, options, accumulation):
+def accelerate(directory, options, ranks, precision):
     from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
 
     from lighthouse_client.integrations.accelerate import LighthouseAccelerator
@@ -131,11 +134,12 @@ def accelerate(directory, options, accumulation):
                     scenarios.after_step(step())
 
     PartialState(cpu=not ON_GPU)
-    settings = {"gradient_accumulation_steps": accumulation, "project_dir": str(directory)}
-    if options and not ON_GPU:
+    settings = {"gradient_accumulation_steps": BATCHES_PER_STEP // ranks, "project_dir": str(directory)}
+    settings["mixed_precision"] = precision
+    if ranks > 1 and not ON_GPU:
         scenarios.offer_fsdp_on_cpu()
     if options:
-        sharding = FullyShardedDataParallelPlugin(fsdp_version=2)
+        sharding = FullyShardedDataParallelPlugin(fsdp_version=2) if ranks > 1 else None
         accelerator = LighthouseAccelerator(**settings, fsdp_plugin=sharding, lighthouse=options)
     else:
         accelerator = Accelerator(**settings)

@@ -1,4 +1,4 @@
-"""Trainer, Lightning and Accelerate, in replicas of two ranks under FSDP2, each held against its stock script."""
+"""Trainer, Lightning and Accelerate, under FSDP2 and in mixed precision, each held against its stock script."""
 
 import functools
 import importlib.util
@@ -40,3 +40,16 @@ def test_a_framework_trains_as_stock_through_a_kill_and_a_heal(lighthouse_in_mem
         assert outcome["sharded"] and outcome["on_gpu"] == ON_GPU
         torch.testing.assert_close(outcome["weights"], outcomes[0]["weights"], atol=0, rtol=0, check_device=False)
         torch.testing.assert_close(outcome["weights"], expected["weights"], atol=1e-4, rtol=0, check_device=False)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"] if ON_GPU else ["bf16"])
+def test_mixed_precision_through_a_kill_and_a_heal(lighthouse_in_memory, job, tmp_path, precision, framework):
+    script = getattr(frameworks, framework)
+    script = functools.partial(frameworks.run, script=script, backend="nccl", precision=precision)
+    with Scenario(lighthouse_in_memory, job, tmp_path) as scenario:
+        replicas = scenario.kill_and_restart(script, killed_at=3, back_at=5)
+        (survivor, newcomer), expected = map(result, replicas), scenario.stock(script)
+        assert not any("replicas differ" in each.log() for each in replicas), scenario.logs()
+    torch.testing.assert_close(newcomer["weights"], survivor["weights"], atol=0, rtol=0)
+    print(max((survivor["weights"][name].cpu() - each.cpu()).abs().max() for name, each in expected["weights"].items()))
+    torch.testing.assert_close(survivor["weights"], expected["weights"], atol=1e-4, rtol=0, check_device=False)

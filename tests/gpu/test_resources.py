@@ -1,24 +1,23 @@
 """GPU memory over many regroups, and the cost of a step beside DDP. Nothing else should be using the GPUs."""
 
-import statistics
+import dataclasses
+import json
 import threading
-import time
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
 from lighthouse_client.training import Options, Replica
-from tests.gpu import problem, trainer
-from tests.gpu.jobs import ON_GPU, assert_as_plain
+from tests.gpu import gpt, problem, trainer
+from tests.gpu.jobs import ON_GPU, Trainer, assert_as_plain
+from tests.launch.launcher import Launcher
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.long_gpu_check, pytest.mark.timeout(400)]
 
 WARM_UP_VISITS, VISITS = 2, 25  # A visit is two regroups.
-# GPT-2's vocabulary, width, layers and context. On the CPU only the script is on trial, so the model is tiny.
-VOCABULARY, WIDTH, LAYERS, CONTEXT = (50257, 768, 12, 1024) if ON_GPU else (512, 64, 2, 32)
-BATCH, WARM_UP_STEPS, TIMED_STEPS = 2, 4, 10
 
 
 def test_50_regroups_leak_no_memory_and_no_threads(run):
@@ -81,73 +80,20 @@ def test_a_calm_step_waits_for_the_device_once_and_adds_one_copy_of_the_gradient
         assert calm["twice"] == pytest.approx(2 * calm["loss"]) and calm["loss"] > 0
 
 
-class Gpt(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.tokens, self.places = torch.nn.Embedding(VOCABULARY, WIDTH), torch.nn.Embedding(CONTEXT, WIDTH)
-        torch.nn.init.normal_(self.tokens.weight, std=0.02)
-        shape = {"d_model": WIDTH, "nhead": WIDTH // 64, "dim_feedforward": 4 * WIDTH}
-        layout = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
-        self.blocks = torch.nn.ModuleList(torch.nn.TransformerEncoderLayer(**shape, **layout) for _ in range(LAYERS))
-        self.norm = torch.nn.LayerNorm(WIDTH)
-
-    def forward(self, text):
-        mask = torch.nn.Transformer.generate_square_subsequent_mask(CONTEXT, device=text.device)
-        hidden = self.tokens(text[:, :-1]) + self.places.weight
-        for block in self.blocks:
-            hidden = block(hidden, mask, is_causal=True)
-        logits = self.norm(hidden) @ self.tokens.weight.T
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
-
-
-def time_steps(spec, model, optimizer, steps, rank, commit):
-    on_gpu, ends = spec.device != "cpu", []
-    for _ in steps:
-        text = torch.randint(VOCABULARY // 8, (BATCH, CONTEXT + 1), generator=torch.Generator().manual_seed(rank()))
-        optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
-            loss = model(text.to(spec.device))
-        loss.backward()
-        if commit():
-            optimizer.step()
-            last_loss, used_mb = loss.item(), trainer.memory_mb(spec.device)[1]
-            ends.append(time.perf_counter())
-    durations = [end - start for start, end in zip(ends[WARM_UP_STEPS - 1 :], ends[WARM_UP_STEPS:], strict=False)]
-    peak_mb = torch.cuda.max_memory_allocated(spec.device) / 2**20 if on_gpu else used_mb
-    spec.log("cost", step_ms=1000 * statistics.median(durations), peak_mb=peak_mb, used_mb=used_mb, loss=last_loss)
-
-
-def time_gpt(spec):
-    with trainer.on_device(spec):
-        torch.manual_seed(0)
-        model, steps = Gpt().to(spec.device), WARM_UP_STEPS + TIMED_STEPS
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-        if spec.wrap == "ddp":
-            trainer.meet_ranks(spec, spec.backend, spec.name, spec.rank, spec.ranks)
-            model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-            time_steps(spec, model, optimizer, range(steps), lambda: spec.rank, lambda: True)
-            torch.distributed.destroy_process_group()
-            return
-        with Replica(model, optimizer, options=Options(backend=spec.backend), min_replicas=2) as replica:
-            time_steps(spec, model, optimizer, replica.steps(steps), lambda: replica.rank, replica.commit)
-
-
 def test_the_cost_of_a_step_beside_ddp(run, capsys):
     def cost(*replicas):
         assert [each.exit_codes() for each in replicas] == [{0}] * len(replicas)
         return [each.events("cost")[0] for each in replicas]
 
     run.processes = 2
-    (ddp,) = cost(run.start(0, ranks=2, wrap="ddp", main=time_gpt))
-    ours = cost(*(run.start(seat, main=time_gpt) for seat in range(2)))
+    (ddp,) = cost(run.start(0, ranks=2, wrap="ddp", main=gpt.main))
+    ours = cost(*(run.start(seat, main=gpt.main, min_replicas=2) for seat in range(2)))
     assert any(each["loss"] == pytest.approx(ddp["loss"], rel=0.01) for each in ours)
     where = f"{min(torch.cuda.device_count(), 2)} {torch.cuda.get_device_name()}" if ON_GPU else "the CPU (no GPU run)"
     with torch.device("meta"):
-        parameters = sum(each.numel() for each in Gpt().parameters())
+        parameters = sum(each.numel() for each in gpt.Gpt().parameters())
     with capsys.disabled():
-        print(
-            f"\n{run.backend}: two processes on {where}, {parameters / 1e6:.1f}M parameters, {BATCH} x {CONTEXT} tokens"
-        )
+        print(f"\n{run.backend}: two processes on {where}, {parameters / 1e6:.1f}M parameters, {gpt.TOKENS} tokens")
         for label, key in (
             ("ms a step", "step_ms"),
             ("peak MB of tensors", "peak_mb"),
@@ -155,3 +101,32 @@ def test_the_cost_of_a_step_beside_ddp(run, capsys):
         ):
             theirs, own = ddp[key], ours[0][key]
             print(f"  {label:<20} DDP {theirs:9.1f}   Lighthouse {own:9.1f}   added {own - theirs:+9.1f}")
+
+
+@pytest.mark.parametrize("run", ["nccl"], indirect=True)
+def test_the_cost_of_one_copy_beside_the_plain_script(run, tmp_path, capsys):
+    def cost(name, *flags, way=None):
+        run.rename()
+        (directory := tmp_path / f"{name}.events").mkdir()
+        spec = dataclasses.replace(run.spec(0, way=way, steps=gpt.LONG_RUN_STEPS), directory=str(directory))
+        command = [*flags, "-m", gpt.__name__, json.dumps(dataclasses.asdict(spec))]
+        launcher = Launcher(tmp_path / name, *command, cwd=Path(__file__).parents[2], env=run.environment)
+        try:
+            assert launcher.status() == 0, launcher.log()
+        finally:
+            launcher.process.kill()
+            launcher.process.wait()
+        print(launcher.log())
+        return Trainer([spec], []).events("cost")[0]
+
+    run.processes = 1
+    costs = {
+        "plain script": cost("plain", "--no-snapshots", way="plain"),
+        "no snapshots": cost("bare", "--no-snapshots"),
+        "snapshots": cost("snapshots"),
+    }
+    assert [each["loss"] for each in costs.values()] == pytest.approx([costs["plain script"]["loss"]] * 3, rel=0.01)
+    with capsys.disabled():
+        print(f"\none process, {gpt.TOKENS} tokens")
+        for name, each in costs.items():
+            print(f"  {name:<14}", "{step_ms:.1f} ms a step, mean {mean_ms:.1f}; peak {peak_mb:.0f} MB".format(**each))
