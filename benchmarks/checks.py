@@ -1,4 +1,10 @@
-"""What digests, audits and norms cost two replicas with 100M parameters and AdamW, at the default intervals."""
+"""What digests, audits and norms cost two replicas with 100M parameters and AdamW, at the default intervals.
+
+A digest's or an audit's cost is what a step with one takes longer. A save costs one more digest. The norm is timed
+alone, which gives an upper bound.
+
+Targets: 1% of training for digests, and 1% for norms and audits.
+"""
 
 import time
 import timeit

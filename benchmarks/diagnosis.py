@@ -1,4 +1,7 @@
-"""Faults that close no connection, at default settings and 50 ms steps: how soon each is dealt with."""
+"""Faults that close no connection, at default settings and 50 ms steps: how soon each is dealt with.
+
+The job has run for 130 steps before each fault. Targets: 2 s for a freeze, and 12 s for a hang.
+"""
 
 import contextlib
 import os

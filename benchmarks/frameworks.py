@@ -1,4 +1,8 @@
-"""Two replicas of Hugging Face's Trainer against the stock Trainer on two DDP processes, with the same global batch."""
+"""Two replicas of Hugging Face's Trainer against the stock Trainer on two DDP processes, with the same global batch.
+
+Targets: 1.1 times stock's tiny step and evaluation, 1.03 times its step with 10M parameters, and 50 ms more for 1,024
+batches.
+"""
 
 import os
 import time

@@ -1,4 +1,7 @@
-"""How long healing 500 MB takes, and how much memory it needs, next to raw gloo and torchft."""
+"""How long healing 500 MB takes, and how much memory it needs, next to raw gloo and torchft.
+
+Targets: 1.2 times raw gloo's time, and under 10% more memory.
+"""
 
 import contextlib
 import ctypes

@@ -1,4 +1,7 @@
-"""200 jobs of 8 replicas each have a round every second. What does one more do to them if it churns?"""
+"""200 jobs of 8 replicas each have a round every second. What does one more do to them if it churns?
+
+Target: their p99 stays within twice the quiet one.
+"""
 
 import itertools
 import multiprocessing

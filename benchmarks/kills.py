@@ -1,4 +1,10 @@
-"""The time to a minute's training with a kill in it, over a calm run's, and how far apart their weights end."""
+"""The time to a minute's training with a kill in it, over a calm run's, and how far apart their weights end.
+
+A pause stands for most of each pass. With three replicas, each step that two of them do alone takes 0.5 s longer.
+torchft trains on until it has had as many batches.
+
+Target: a quarter of the time that torchft loses.
+"""
 
 import contextlib
 import json

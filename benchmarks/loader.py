@@ -1,4 +1,8 @@
-"""What ElasticLoader costs when it is calm, when a replica dies and when one joins, beside the stock way."""
+"""What ElasticLoader costs when it is calm, when a replica dies and when one joins, beside the stock way.
+
+Targets: 1.2 times DDP's step when bound by tokenising, one pass and 0.2 s for a kill, and under a step for a newcomer.
+The position in a billion samples should take no more memory than the plain sampler's.
+"""
 
 import hashlib
 import itertools

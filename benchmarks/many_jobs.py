@@ -1,4 +1,8 @@
-"""2,000 replicas send heartbeats to one of two instances, as one job and as 2,000. The other has no callers."""
+"""2,000 replicas send heartbeats to one of two instances, as one job and as 2,000. The other has no callers.
+
+Targets for 2,000 jobs: a heartbeat within 5 times one job's, under 50 ms more while they are listed and scraped, and
+0.1 core without callers.
+"""
 
 import multiprocessing
 import time

@@ -1,4 +1,12 @@
-"""Does memory level off? An instance outlives restarts of Redis, and a trainer those of a peer. In MB, by tenths."""
+"""Does memory level off? An instance outlives restarts of Redis, and a trainer those of a peer. In MB, by tenths.
+
+The instance serves 12,000 rounds of new replicas while Redis restarts, every second time empty. It grows at first,
+since the errors of each restart wait for Python's garbage collector.
+
+The trainer has a small model, the sampler and checkpoints. It grows by about 8 MB while its tables of the last 4,096
+quorums and 16,384 rendezvous keys fill. The table of quorums is part of the state: when full, it adds 93 kB to each
+heal and save, and about 10 ms to encode and decode it once. What torch keeps for good was found with heaptrack.
+"""
 
 import contextlib
 import time

@@ -1,4 +1,19 @@
-"""What a failure and its rejoin cost the others, at real step times and on a slow link. It needs root, ip and tc."""
+"""What a failure and its rejoin cost the others, at real step times and on a slow link. It needs root, ip and tc.
+
+The replicas have `update=`, the sampler, AdamW, clipping and an EMA. On the slow link a step has 0.5 s of computation.
+torchft has its defaults and its asynchronous quorum. The slow link's kill and rejoin are medians of three tries, and
+the kill among 64 of five. The others are tried once.
+
+A rejoin's cost is the length of the steps from the newcomer's first quorum until it trains, less as many steps of the
+whole job. It comes from the two times that all members meet, as the heal begins and ends. The extra memory is the
+growth of a process's peak.
+
+The 64 replicas have no sampler. On two cores their step stretches to 0.7 s or more. That step is done again, and the
+rest of the stall is all of them asking, connecting and comparing digests at once.
+
+Targets: 0.2 s for a kill, and under 1 s among 64. For a rejoin, a third of torchft's cost, a fifth of a step, and 10%
+more memory.
+"""
 
 import contextlib
 import time

@@ -1,4 +1,10 @@
-"""The time from a torchrun node's death until the other two train again, with our backend and with torch's c10d."""
+"""The time from a torchrun node's death until the other two train again, with our backend and with torch's c10d.
+
+The dead node does not host c10d's store, whose loss ends the job. c10d runs with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1,
+without which its restarted workers fail.
+
+Target: a third of c10d's time.
+"""
 
 import contextlib
 import subprocess

@@ -1,4 +1,11 @@
-"""What a kill costs a job with one copy of the model, how soon a replica is back, and what snapshots cost."""
+"""What a kill costs a job with one copy of the model, how soon a replica is back, and what snapshots cost.
+
+torchrun restarts a script that saves with torch's `async_save`. Before each pass, a snapshot digests the state. On the
+CPU the script waits for that, where a GPU does it at the speed of its own memory.
+
+Targets: one step lost, a third of torchrun's time and of a plain start's, 3% of a step for snapshots, and twice the
+state in memory.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,11 @@
-"""The time of a quorum round in which every replica asks, from the first request to the last reply."""
+"""The time of a quorum round in which every replica asks, from the first request to the last reply.
+
+One generator on raw sockets drives all three lighthouses in turns. Nobody sends heartbeats, so all three have a
+heartbeat timeout of 600 s, and tuned torchft differs only in its quiet log. Our CPU and memory include Redis's.
+
+Targets: 6 times as fast as torchft with 1,024 replicas, 1.5 times with 256, and at most 1.5 times its time with 4 to
+64.
+"""
 
 import contextlib
 from statistics import median

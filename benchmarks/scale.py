@@ -1,4 +1,9 @@
-"""One instance holds 1,000 and then 10,000 live replicas, with heartbeats, streams and default timeouts."""
+"""One instance holds 1,000 and then 10,000 live replicas, with heartbeats, streams and default timeouts.
+
+A limit of 20,000 open files leaves 100 of the 10,000 without a stream.
+
+Targets for 10,000: no eviction, under 1 GB, and within 12 times the figures for 1,000.
+"""
 
 import json
 import time

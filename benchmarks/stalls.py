@@ -1,4 +1,10 @@
-"""What a fault costs the survivors: their longest gap between commits, less one normal step."""
+"""What a fault costs the survivors: their longest gap between commits, less one normal step.
+
+torchft runs with a manual all-reduce, since a kill in mid-step crashes the survivors under its DDP wrapper. The service
+has only just started, so a freeze or a cut is found by the heartbeat timeout. `diagnosis` has the usual case.
+
+Targets: 0.5 s for a kill, 0.1 s for an exit, and 0.2 s for a join.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,12 @@
-"""The time and memory that fault tolerance adds to a healthy step of three replicas, over plain DDP."""
+"""The time and memory that fault tolerance adds to a healthy step of three replicas, over plain DDP.
+
+The small model has 50 ms steps, and torchft runs it with its DDP wrapper. The others have no pause, and DDP has
+`gradient_as_bucket_view`. In the small step, Lighthouse spends more CPU than DDP on its checks, and makes that up with
+a sum that has fewer messages.
+
+Targets: a quarter of the time that torchft adds to a small step. With 50M parameters, 1.05 times DDP's time, and 1.1
+copies of the gradients more memory. With 10,000 tensors, DDP's time.
+"""
 
 import contextlib
 from collections.abc import Sequence

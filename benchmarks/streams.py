@@ -1,4 +1,7 @@
-"""The samples a second that ElasticStream reads from JSON lines, against a plain DataLoader over the same files."""
+"""The samples a second that ElasticStream reads from JSON lines, against a plain DataLoader over the same files.
+
+Target: 0.8 of the DataLoader's.
+"""
 
 import itertools
 import json
