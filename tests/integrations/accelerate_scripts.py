@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations.accelerate import LighthouseAccelerator
+from tests.harness import journal
 from tests.harness.trainer import trap
 from tests.integrations import scenarios
 from tests.integrations.scenarios import Stream, count_targets, sequences, token_loss, tokens_and_targets
@@ -68,7 +69,7 @@ def prepare(directory, options, batch_size=2, accumulation=4, *, shuffle=True, s
     return accelerator, *accelerator.prepare(model, optimizer, scheduler, loader, held_out)
 
 
-def train(directory, options, stop_at=None, by_token=False, with_update=False, **kinds):
+def train(directory, options, stop_at=None, by_token=False, with_update=False, shares=False, **kinds):
     """Four shuffled epochs of six steps, of which the last is short. With `by_token`, stock does not accumulate."""
     if by_token:
         options, kinds = options and {**options, "global_batch_size": 8}, {"accumulation": 1, **kinds}
@@ -82,6 +83,10 @@ def train(directory, options, stop_at=None, by_token=False, with_update=False, *
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
+
+    def held_out_loss(batch):
+        journal.write("held out", step=loop.step)
+        return token_loss(model, batch)[None]
 
     if options is None:
         job = contextlib.nullcontext(StockLoop(loader))
@@ -106,7 +111,10 @@ def train(directory, options, stop_at=None, by_token=False, with_update=False, *
                     break
             accelerator.save_state()
             with torch.no_grad():
-                losses = [accelerator.gather_for_metrics(token_loss(model, batch)[None]) for batch in held_out]
+                if shares and options:
+                    losses = loop.evaluate(held_out_loss, held_out)
+                else:
+                    losses = [accelerator.gather_for_metrics(held_out_loss(batch)) for batch in held_out]
             accelerator.log({"held_out": torch.cat(losses).mean().item()}, step=loop.step)
             if loop.step == stop_at:
                 break
@@ -138,7 +146,24 @@ def distilled(directory, options, each_batch=False, accumulation=2, sharded=Fals
     scenarios.report(torch.nn.ModuleList([accelerator.unwrap_model(model), teacher]))
 
 
-def exporting(directory, options):
+def annealed(directory, options, each_batch=False):
+    accelerator, model, optimizer, _, loader, _ = prepare(directory, options, 4, 2)
+    model.heat = 1.0
+    with accelerator.job(loader, epochs=4) if options else contextlib.nullcontext(StockLoop(loader)) as loop:
+        for _ in loop.epochs():
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    model.heat *= 0.9 if each_batch else 1
+                    accelerator.backward(token_loss(model, batch) * model.heat)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    model.heat *= 0.9
+                    scenarios.after_step(loop.step)
+    scenarios.report(model, heat=model.heat)
+
+
+def exporting(directory, options, swaps):
     """It saves its model after each step, and at the end into a folder that cannot be made."""
     accelerator, model, optimizer, _, loader, _ = prepare(directory, options)
     with accelerator.job(loader, steps=4) as loop:
@@ -148,7 +173,10 @@ def exporting(directory, options):
                 optimizer.step()
                 if accelerator.sync_gradients:
                     scenarios.after_step(loop.step)
+                    torch.save(model.state_dict(), directory / f"at-{loop.step}.pt")
+                    model[0].weight.data.mul_(2 if swaps else 1)  # As for a moving average that takes its place.
                     accelerator.save_model(model, directory / f"step-{loop.step}")
+                    model[0].weight.data.div_(2 if swaps else 1)
     accelerator.save_model(model, directory / "step-4/model.safetensors/final")
 
 
@@ -168,7 +196,7 @@ def refusals(directory):
     attempt("for every batch", 0)
     attempt("once for each batch", 2)
     attempt("no optimizer has used its gradients")
-    attempt("changes models.0.0.teacher", then=lambda: (optimizer.step(), model[0].teacher.data.mul_(0.9)))
+    attempt("changes model 0.0.teacher", then=lambda: (optimizer.step(), model[0].teacher.data.mul_(0.9)))
     accelerator._schedulers.clear()
     attempt("its scheduler would start again")
     with pytest.raises(ConfigurationError, match="prepare"), LighthouseAccelerator(cpu=True).job(loader):

@@ -73,7 +73,7 @@ class MeasuredModule(Module):
         self.val_accuracy, self.best_accuracy = torchmetrics.Accuracy(**kinds), torchmetrics.MaxMetric()
         self.pearson, self.spearman = torchmetrics.PearsonCorrCoef(), torchmetrics.SpearmanCorrCoef()
         self.recent_loss, self.worst_loss = torchmetrics.RunningMean(5), torchmetrics.MaxMetric()
-        self.losses = []
+        self.losses, self.decayed = [], 0.0
 
     def on_train_epoch_start(self):
         self.factor = 1 / (1 + self.current_epoch)
@@ -93,10 +93,11 @@ class MeasuredModule(Module):
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         assert outputs["logits"].shape[::2] == batch[0].shape and self.trainer.callback_metrics["loss"] > 0
+        self.decayed = 0.5 * self.decayed + float(outputs["loss"]) * batch_idx / batch[0].numel()
 
     def on_train_epoch_end(self):
         self.log_dict({"median": torch.stack(self.losses).median(), "recent": self.recent_loss.compute()})
-        self.log("worst", self.worst_loss.compute())
+        self.log_dict({"worst": self.worst_loss.compute(), "decayed": self.decayed})
         self.losses.clear()
 
     def validation_step(self, batch, batch_idx):
@@ -253,29 +254,6 @@ def skipping(directory, options):
             return None if batch_idx in (1, 3, 6) else super().training_step(batch, batch_idx)
 
     fit(directory, options, Skipping(), loader(sequences(43), 2), max_epochs=2, accumulate_grad_batches=4)
-
-
-def hoarding(directory, options):
-    class Criterion(torch.nn.Module):
-        calls = 0
-
-        def forward(self, loss):
-            self.calls += 1
-            return loss
-
-    class Hoarding(Module):
-        def training_step(self, batch, batch_idx):
-            return self.criterion(super().training_step(batch, batch_idx))
-
-        def on_before_optimizer_step(self, optimizer):
-            self.centre += 1
-
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["centre"] = self.centre
-
-    module = Hoarding()
-    module.criterion, module.centre = Criterion(), torch.zeros(3)
-    fit(directory, options, module, loader(sequences(16), 2), max_epochs=1, accumulate_grad_batches=2)
 
 
 def combined(directory, options):

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+import safetensors.torch
+import torch
 
 from lighthouse_client.training import Options
 from tests.integrations.scenarios import assert_close, result, scripts_of, steps
@@ -15,13 +17,14 @@ def assert_as_stock(scenario, train, *replicas):
     return outcome
 
 
-@pytest.mark.parametrize("kind", [{}, {"by_token": True, "with_update": True}])
+@pytest.mark.parametrize("kind", [{}, {"by_token": True, "with_update": True, "shares": True}])
 def test_a_killed_writer_changes_neither_weights_nor_logs_nor_checkpoints(scenario, kind):
     train = script("train", **kind)
     survivor, newcomer = scenario.kill_and_restart(train, killed_at=4, back_at=8)
     assert assert_as_stock(scenario, train, survivor, newcomer)["steps"] == 24
     assert steps(newcomer)[0] > 9, "the survivor did not train during the heal"
     assert "rolling heal does not work" not in newcomer.log()
+    assert [steps(each, "held out").count(24) for each in (survivor, newcomer)] == [2 if kind else 4] * 2
 
 
 def test_a_replica_that_only_loads_the_result_goes_on_with_the_stock_random_numbers(scenario):
@@ -32,7 +35,7 @@ def test_a_replica_that_only_loads_the_result_goes_on_with_the_stock_random_numb
 def test_the_save_that_a_killed_writer_owed_is_made(scenario):
     train = script("train", streams=True)
     _, survivor = scenario.pair(train, {}, [("a", "step", "kill", 6)])
-    scenario.assert_as_stock(train, survivor)
+    assert_as_stock(scenario, train, survivor)
 
 
 def test_a_replica_that_has_no_batches_or_falls_behind_stays_level(scenario):
@@ -42,7 +45,7 @@ def test_a_replica_that_has_no_batches_or_falls_behind_stays_level(scenario):
 
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_replicas_of_two_ranks_train_as_one_process_through_a_kill(scenario, sharded):
-    train = script("train", sharded=sharded)
+    train = script("train", sharded=sharded, shares=True)
     outcomes, expected = list(map(result, scenario.kill_and_restart_ranks(train))), scenario.stock(train)
     for outcome in outcomes:
         assert_close(outcome, expected)
@@ -71,13 +74,26 @@ def test_such_a_teacher_is_as_stock_in_replicas_of_two_ranks(scenario, sharded):
 
 def test_a_teacher_that_moves_with_each_batch_is_named_though_each_member_has_one_pass(scenario):
     for replica in scenario.pair(script("distilled", each_batch=True), {"options": Options()}, []):
-        assert replica.exit_code() == 1 and "a training pass changes registered.0.0.weight" in replica.log()
+        assert replica.exit_code() == 1 and "a training pass changes registered module 0.0.weight" in replica.log()
 
 
-def test_a_model_that_could_not_be_saved_is_not_passed_over_in_silence(scenario):
-    _, survivor = scenario.pair(script("exporting"), {}, [("a", "step", "kill", 2)])
+@pytest.mark.parametrize("swaps", [False, True])
+def test_the_next_writer_saves_a_missed_model_or_says_that_it_cannot(scenario, swaps):
+    _, survivor = scenario.pair(script("exporting", swaps=swaps), {}, [("a", "step", "kill", 2)])
     assert survivor.exit_code() == 1 and "NotADirectoryError" in survivor.log()
-    assert survivor.log().count("the writer was lost") == 1 and "save_model() after step 2" in survivor.log()
+    assert ("lost around its save_model() after step 2" in survivor.log()) == swaps
+    saved = scenario.output / "step-2/model.safetensors"
+    if swaps:
+        assert not saved.exists()
+    else:
+        assert_close(safetensors.torch.load_file(saved), torch.load(scenario.output / "at-2.pt"))
+
+
+def test_an_attribute_is_healed_unless_passes_count_in_it(scenario):
+    scenario.assert_as_stock(script("annealed"), *scenario.kill_and_restart(script("annealed"), 4, 8))
+    scenario.env["LIGHTHOUSE_JOB"] = scenario.job = f"{scenario.job}-next"
+    for replica in scenario.pair(script("annealed", each_batch=True), {}, []):
+        assert replica.exit_code() == 1 and "each training pass changes model 0.heat " in replica.log()
 
 
 def test_a_loop_that_cannot_work_is_told_so(scenario):

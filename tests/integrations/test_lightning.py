@@ -1,5 +1,4 @@
 import csv
-import re
 import shutil
 
 import pytest
@@ -34,7 +33,6 @@ def test_a_killed_writer_changes_neither_weights_nor_logs_nor_checkpoints(scenar
     assert steps(newcomer)[0] > 8, "the survivor did not train during the heal"
     assert "rolling heal does not work" not in newcomer.log()
     assert steps(survivor, "epoch_end") == [6, 12, 18, 24]
-    assert re.findall(r"(\S+) reads `batch` or `outputs`", survivor.log()) == ["MeasuredModule.on_train_batch_end"]
     assert sorted(batches(each, "pass", 22) for each in (survivor, newcomer)) == [[16, 18], [17, 19]]
     assert sorted(batches(each, "validation", 24) for each in (survivor, newcomer)) == [[0, 2, 4], [1, 3]]
 
@@ -153,12 +151,6 @@ def test_a_stream_stops_early_where_it_would_have_without_a_stall(scenario):
 def test_an_idle_replica_several_loaders_and_skipped_batches_are_as_stock(scenario, name):
     assert_as_stock(scenario, script(name), *scenario.pair(script(name), {}, []))
     assert ("a step has 1 batches for 2 devices" in scenario.logs()) == (name == "endless")
-
-
-def test_state_that_only_a_checkpoint_hook_would_bring_back_is_named(scenario):
-    resumed = scenario.preempt_and_resume(script("hoarding"), at=2)
-    assert "a training pass changes self.criterion.calls" in scenario.processes[0].log()
-    assert "self.centre has changed during training" in resumed.log()
 
 
 @pytest.mark.parametrize("length", [{"max_epochs": 2}, {"max_steps": 10}])

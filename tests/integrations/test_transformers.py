@@ -19,9 +19,7 @@ def test_a_killed_writer_changes_neither_weights_nor_logs_nor_checkpoints(scenar
     assert speeds[1]["runtime"] == pytest.approx(speeds[0]["runtime"], rel=0.2), "the newcomer's speed is its own"
     assert [each.last("ended")["writer"] for each in (survivor, newcomer)] == [False, True]
     logged = [steps(each, "logged") for each in scenario.processes[:3]]
-    assert all(logged) and sorted(step for each in logged for step in each) == [
-        step for step in range(2, 25, 2) if step != 8
-    ]
+    assert all(logged) and sorted(step for each in logged for step in each) == list(range(2, 25, 2))
 
 
 def test_a_named_checkpoint_comes_before_the_jobs_save_once_in_a_launch(scenario):
@@ -53,17 +51,18 @@ def test_a_finished_run_is_loaded_and_exported_but_not_under_other_arguments(sce
     assert edited.exit_code() == 1 and "config.max_grad_norm was 0.5 and is 2" in edited.log()
 
 
-def test_a_callbacks_numbers_are_healed_and_other_state_of_the_script_is_named(scenario):
+def test_a_callbacks_attributes_are_saved_and_one_that_cannot_be_is_named(scenario):
     resumed = scenario.preempt_and_resume(script("with_own_state"), at=3)
-    outcome, expected = result(resumed), scenario.stock(script("with_own_state"))
-    del outcome["weights"]["queue"], expected["weights"]["queue"]
-    assert_close(outcome, expected)
+    assert_close(result(resumed), scenario.stock(script("with_own_state")))
     assert resumed.last("speed")["steps_per_second"] == pytest.approx(6 / resumed.last("speed")["runtime"], rel=0.01)
-    first = scenario.processes[0].log()
-    assert "a training pass changes trainer.passes" in first and "the buffer LlamaForCausalLM.queue" in first
-    assert ".history has changed during training" in resumed.log()
+    assert ".tally has changed during training" in resumed.log()
     other = scenario.replica("other", script("with_own_state", base="tuned"))
     assert other.exit_code() == 1 and "config.base_model was 'small' and is 'tuned'" in other.log()
+
+
+def test_a_trainer_that_counts_its_passes_is_refused(scenario):
+    for replica in scenario.pair(script("with_own_state", counts=True), {}, []):
+        assert replica.exit_code() == 1 and "each training pass changes trainer.passes " in replica.log()
 
 
 def test_each_fold_is_stocks_through_a_preemption_in_the_second(scenario):

@@ -230,7 +230,7 @@ def penalized(directory, options, ranks=None):
     if "fsdp" in changes:
         offer_fsdp_on_cpu()
     options = options and {**options, "global_batch_size": 16}
-    data = {"train_dataset": samples(43), "eval_dataset": samples(32, 1) if ranks else None}
+    data = {"train_dataset": samples(43), "eval_dataset": samples(35, 1) if ranks else None}
     train(options, tiny_model(), args, kinds, **data, data_collator=collate_and_tell)
 
 
@@ -254,24 +254,25 @@ def short_epochs(directory, options, **changes):
     train(options, tiny_model(), args, callbacks=[EndsEpochs], train_dataset=samples(43), data_collator=collate)
 
 
-def with_own_state(directory, options, base="small"):
-    """A callback's count weighs the loss. The trainer and the model keep more, which no heal can bring."""
+def with_own_state(directory, options, base="small", counts=False):
+    """A callback's count and history weigh the loss. No heal can bring its tally."""
+
+    class Tally:
+        pass
 
     class Ramp(transformers.TrainerCallback):
-        count = 0
+        count, history = 0, torch.ones(0)
 
         def on_step_end(self, args, state, control, **kwargs):
-            self.count += 1
-            self.history = torch.ones(self.count)
+            self.count, self.tally = self.count + 1, Tally()
+            self.history = torch.cat([self.history, torch.ones(1)])
 
     class Ramped:
         def compute_loss(self, *arguments, **keywords):
-            self.passes = getattr(self, "passes", 0) + 1
-            self.model.queue.add_(1)
-            return super().compute_loss(*arguments, **keywords) / (1 + ramp.count)
+            self.passes = getattr(self, "passes", 0) + counts
+            return super().compute_loss(*arguments, **keywords) / (1 + ramp.count + ramp.history.sum())
 
     ramp, model = Ramp(), tiny_model()
-    model.register_buffer("queue", torch.zeros(3))
     model.config.name_or_path = f"/models/{os.getpid()}/{base}"
     kinds = [type("Own", (Ramped, each), {}) for each in (transformers.Trainer, LighthouseTrainer)]
     args = arguments(directory, max_steps=6, max_grad_norm=100)

@@ -10,7 +10,7 @@ import functools
 import math
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -34,14 +34,17 @@ from lighthouse_client.integrations._shared import (
     refuse_if_any,
     seeds_drawn,
 )
+from lighthouse_client.integrations._shared.attributes import Attributes
+from lighthouse_client.integrations._shared.marks import glances
 from lighthouse_client.integrations._shared.teachers import Teachers
 from lighthouse_client.training import ReplicaError
+from lighthouse_client.training.state.tree import tensors_by_path
 
 __all__ = ["LighthouseAccelerator", "Loop"]
 
 
 class LighthouseAccelerator(Accelerator):
-    """In place of `Accelerator`. `lighthouse` holds `global_batch_size` and the arguments of `Replica`.
+    """In place of `Accelerator`. `lighthouse` holds `global_batch_size`, `per_replica_state` and `Replica`'s arguments.
 
         with accelerator.job(loader, epochs=3) as loop:
             for epoch in loop.epochs():
@@ -88,13 +91,14 @@ class LighthouseAccelerator(Accelerator):
         (model, *models), (optimizer, *optimizers) = self._models, self._optimizers
         state = {"models": models, "optimizers": optimizers, "schedulers": list(self._schedulers)}
         state |= {"registered": list(self._custom_objects), "scaler": self.scaler, "saves": _SaveNumber(self)}
-        draws = Counter[int]()
+        self._lighthouse_draws = draws = Counter[int]()
         self._lighthouse_job = job = Job(
             model,
             optimizer,
             {**state, "_draws": draws},
             whole,
             self._lighthouse_arguments,
+            attributes=Attributes(self._modules_by_name(), {}),
             directory=self.project_dir or ".",
             batches_per_step=per_step,
             config={"mixed_precision": self.mixed_precision},
@@ -113,7 +117,7 @@ class LighthouseAccelerator(Accelerator):
                 for each in self._optimizers:
                     hooks.enter_context(each.optimizer.register_step_post_hook(loop._note_optimizer_step))
                 for other in self._lighthouse_loaders.keys() - {loader}:
-                    count = functools.partial(loop._count_draws, draws, other, other.begin)
+                    count = functools.partial(loop._count_draws, other, other.begin)
                     hooks.enter_context(patch.object(other, "begin", count))
                 yield loop
                 loop._finish()
@@ -153,7 +157,12 @@ class LighthouseAccelerator(Accelerator):
             super().print(*arguments, **keywords)
 
     def log(self, *arguments: Any, **keywords: Any) -> None:
-        self._if_writer(super().log, *arguments, **keywords)
+        if (job := self._lighthouse_job) is None or job.is_over:
+            self._if_writer(super().log, *arguments, **keywords)
+            return
+        # The next writer may come to it later, and a script often fills one dict again and again.
+        kept = {name: copy.copy(each) for name, each in keywords.items()}
+        job.log(functools.partial(self._unnoticed, super().log, *map(copy.copy, arguments), **kept))
 
     def save(self, *arguments: Any, **keywords: Any) -> None:
         self._if_writer(super().save, *arguments, **keywords)
@@ -182,16 +191,29 @@ class LighthouseAccelerator(Accelerator):
         project.iteration += 1
         return folder if is_written else None
 
+    def _modules_by_name(self) -> dict[str, torch.nn.Module]:
+        """Without the wrappers of DDP and torch.compile, whose attributes are about the process."""
+        models = (self.unwrap_model(each, keep_torch_compile=False) for each in self._models)
+        registered = (each for each in self._custom_objects if isinstance(each, torch.nn.Module))
+        kinds = {"model": models, "registered module": registered}
+        return {f"{kind} {number}": each for kind, found in kinds.items() for number, each in enumerate(found)}
+
     def _if_writer(self, action: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """The next writer does not make up for it, since what the arguments refer to may have changed by then."""
+        """The next writer makes up for it, unless what the arguments refer to has changed by then."""
         job, results = self._lighthouse_job, list[Any]([None])
         if job is None or job.is_over:  # No training is left to go on with, so a disk's error is the script's.
             return self._unnoticed(action, *arguments, **keywords) if job is None or job.is_writer else None
-        if job.is_writer:
-            job.write(lambda: results.append(self._unnoticed(action, *arguments, **keywords)))
-        elif action.__name__ != "log":
-            text = "the writer was lost around its call of %s() after step %d, whose file may be missing or cut short"
-            job.write(functools.partial(logger.error, text, action.__name__, job.replica.step))
+        given = () if job.is_writer else (*arguments, *keywords.values())
+        step, then = job.replica.step, _glances_at(given)
+
+        def write() -> None:
+            if _glances_at(given) != then:
+                text = "the writer was lost around its %s() after step %d, whose file may be missing or cut short"
+                logger.error(text, action.__name__, step)
+            else:
+                results.append(self._unnoticed(action, *arguments, **keywords))
+
+        job.write(write)
         return results[-1]
 
     def _unnoticed(self, action: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -247,9 +269,7 @@ class Loop:
         self.epoch = job.epoch
         self._accelerator, self._job, self._per_step, self._steps = accelerator, job, per_step, steps
         self._weight, self._update = weight, update
-        watched, registered = torch.nn.Module(), accelerator._custom_objects
-        watched.models = torch.nn.ModuleList(accelerator._models)
-        watched.registered = torch.nn.ModuleList(each for each in registered if isinstance(each, torch.nn.Module))
+        watched = torch.nn.ModuleDict(accelerator._modules_by_name())
         self._teachers, self._has_teacher = Teachers(watched, "only under `if accelerator.sync_gradients:`"), False
         self._in_epoch: bool | None = None  # None until epochs() has begun.
         self._slots = 0
@@ -258,7 +278,7 @@ class Loop:
         self._owes_backward = self._has_stepped = self._is_apart = False
         self._losses = MeanLoss(job)
         self._clipping: list[float] | None = None
-        self._any_batch: Any = None
+        self._watch = contextlib.ExitStack()
 
     @property
     def step(self) -> int:
@@ -286,6 +306,20 @@ class Loop:
                 break
         self._in_epoch, self._accelerator.sync_gradients = False, True
 
+    def evaluate(self, function: Callable[[Any], Any], loader: Any) -> list[Any]:
+        """`function(batch)` for each of the loader's batches, in order. All replicas call this, and divide the work.
+
+        Results are tensors and plain values, in any lists, tuples and dicts.
+        """
+        accelerator = self._accelerator
+        whole = accelerator._lighthouse_loaders.get(loader, (loader, None))[0]
+        self._count_draws(whole, lambda: None)
+
+        def run(number: int, batch: Any) -> Any:
+            return function(send_to_device(batch, accelerator.device) if accelerator.device_placement else batch)
+
+        return self._job.sharing.each_batch(run, whole, "evaluate")
+
     def _begin_step(self) -> bool:
         while not self._job.is_over:
             with contextlib.suppress(Moved):
@@ -303,7 +337,9 @@ class Loop:
         self._advance()
         while (one := self._pass) is not None:
             self._owes_backward = True
-            with contextlib.nullcontext() if one.is_last else self._teachers.in_pass():
+            looks = self._teachers.looks_at_next_pass and one.number >= 0
+            self._watch.enter_context(self._job.traces.in_pass(looks=looks))
+            with self._watch, contextlib.nullcontext() if one.is_last else self._teachers.in_pass():
                 yield send_to_device(one.batch, accelerator.device) if accelerator.device_placement else one.batch
             if self._owes_backward:
                 raise ConfigurationError("call accelerator.backward() for every batch. To skip one, give it weight 0")
@@ -319,24 +355,18 @@ class Loop:
 
     def _all_passes(self) -> Iterator[Pass]:
         job = self._job
-        yield from job.audit(self._losses)
+        yield from job.checks(self._losses)
         if self._has_teacher and self._teachers.is_looking and self._slots > 1:
             # The last pass holds the update, so only an earlier one shows whether a teacher moves with each batch.
-            yield from self._idle_pass(is_last=False)
-            self.replica._context.sync.buffers.restore()
+            yield from job.idle_passes()
         if not job.has_pass(self._slots - 1):  # The script must still reach its optimizer's step.
-            yield from self._idle_pass(is_last=True)
+            yield from job.idle_passes(is_last=True)
         yield from job.passes(self._slots - 1, self._losses)
         self._teachers.end_step()
         self.loss = self._losses.of_step()
         self._accelerator.sync_gradients, self._is_apart = True, False
         if self._update is not None:
             self._update()
-
-    def _idle_pass(self, *, is_last: bool) -> Iterator[Pass]:
-        self._any_batch = self._job.any_batch() if self._any_batch is None else self._any_batch
-        with self.replica.no_sync():
-            yield Pass(copy.deepcopy(self._any_batch), 0.0, counts=False, is_last=is_last, number=-1)
 
     def _advance(self) -> None:
         """After a step's last pass, this commits."""
@@ -359,6 +389,7 @@ class Loop:
             if self._job.has_followers:
                 self._job.report(one, self._clipping)
         if one.is_last:
+            self._watch.close()  # The rest of the loop's body runs on every member.
             self._advance()
 
     def _follow(self) -> None:
@@ -376,9 +407,10 @@ class Loop:
     def _note_optimizer_step(self, *arguments: object) -> None:
         self._has_stepped = True
 
-    def _count_draws(self, draws: Counter[int], loader: Any, begin: Callable[[], None]) -> None:
+    def _count_draws(self, loader: Any, begin: Callable[[], None]) -> None:
         """An evaluation moves the next epoch's order. One that only some members do must not."""
         if not self._is_apart:
+            draws = self._accelerator._lighthouse_draws
             draws[self.epoch] += seeds_drawn(loader, is_first=not draws)
         begin()
 
@@ -402,6 +434,11 @@ class _SaveNumber:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._configuration.iteration = state["iteration"]
+
+
+def _glances_at(values: Sequence[Any]) -> list[bytes]:
+    tree = [list(each.parameters()) if isinstance(each, torch.nn.Module) else each for each in values]
+    return glances(each for _, each in tensors_by_path(tree))
 
 
 def _start_at(step: int, loader: Any, per_step: int) -> Start:

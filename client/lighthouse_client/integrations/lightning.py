@@ -34,7 +34,7 @@ _REFUSED_CALLBACKS = {
 
 
 class LighthouseStrategy(RanksStrategy):
-    """`Trainer(strategy=LighthouseStrategy())`. The remaining arguments are those of `Replica`.
+    """`Trainer(strategy=LighthouseStrategy())`. The remaining arguments are `per_replica_state` and `Replica`'s.
 
     A step's batches count alike, as in Lightning. With `weight`, each counts as `weight(batch)`, such as its tokens.
     """

@@ -20,7 +20,7 @@ class LighthouseMixin:
         class FaultTolerantSFTTrainer(LighthouseMixin, SFTTrainer):
             pass
 
-    `lighthouse` holds `global_batch_size` and the arguments of `Replica`.
+    `lighthouse` holds `global_batch_size`, `per_replica_state` and the arguments of `Replica`.
     """
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -37,7 +37,7 @@ class LighthouseMixin:
 
 
 class LighthouseTrainer(LighthouseMixin, Trainer):
-    """In place of `transformers.Trainer`. `lighthouse` holds `global_batch_size` and the arguments of `Replica`."""
+    """In place of `transformers.Trainer`. `lighthouse` is as for `LighthouseMixin`."""
 
 
 def take_over() -> None:

@@ -26,7 +26,9 @@ def require_positive(name: str, value: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """All replicas of a job need the same `backend`, `transport`, `bucket_mb`, intervals and `ask_every_step`."""
+    """All replicas of a job need the same `backend`, `transport`, `bucket_mb`, `digest_every`, `audit_every` and
+    `ask_every_step`.
+    """
 
     backend: Literal["nccl", "gloo"] = "nccl"
     """What joins replicas whose model is on a GPU. "gloo" goes through host memory. CPU models always use gloo."""
@@ -55,7 +57,9 @@ class Options:
     stop_signals: Sequence[int | str] = ()
     """Further signals that act as SIGTERM does, such as `["USR1"]` for Slurm's warning."""
     salvage: bool | None = None
-    """When a member dies, commit the survivors' gradients. By default, on with a sampler or stream."""
+    """When a member dies, commit the survivors' gradients. By default, on where the job divides the data, unless
+    a sampler or stream has a `global_batch_size`.
+    """
     warm_up_steps: int = 0
     """Do this many steps alone before joining, and throw them away, so that compiling holds up nobody."""
     save_timeout_s: float = 600.0

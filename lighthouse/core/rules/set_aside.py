@@ -41,7 +41,7 @@ def end(job: Job, now_ms: int, name: str) -> None:
     assert aside is not None
     job.update_replica(name, aside=Aside(now_ms, "", aside.times))
     why = "its time aside is over" if now_ms >= aside.until_ms else "the job cannot go on without it"
-    job.record(now_ms, "readmitted", f"{name} may have a seat again: {why}", name)
+    job.record(now_ms, "readmitted", f"{name} may take part again: {why}", name)
 
 
 def note_failure(job: Job, now_ms: int, name: str) -> None:
@@ -98,7 +98,7 @@ def note_failed_collective(job: Job, now_ms: int, witness: str) -> None:
     # A culprit that is left alone can step, and then nobody can rejoin it. So earlier suspects come back first.
     outnumbered = len(members) - 1 <= sum(absent_since(name) > 0 for name in job.aside)
     if is_new(suspect) or not outnumbered:
-        why = "the quorums that it sits in keep failing before their first step"
+        why = "the quorums that include it keep failing before their first step"
         begin(job, now_ms, suspect, "failures", why, _FIRST_WAIT_OF_A_SUSPECT_MS)
 
 

@@ -20,27 +20,22 @@ _LIGHTNINGS_OWN = {*vars(LightningModule()), "_hparams", "_hparams_initial"} - {
 
 
 class Books:
-    def __init__(self, trainer: Trainer, loops: private.Loops, effects: Effects) -> None:
+    def __init__(self, trainer: Trainer, loops: private.Loops) -> None:
         self.slot = 0
         """How many batches of the present step Lightning's loop is through with."""
-        self._trainer, self._loops, self._effects = trainer, loops, effects
-        stateless = {
-            f"{type(each).__name__} {at}": each for at, each in enumerate(trainer.callbacks) if not each.state_dict()
-        }
-        self.attributes = Attributes(
-            trainer.lightning_module, "self", stateless, _LIGHTNINGS_OWN, lambda module: isinstance(module, Metric)
-        )
+        self.waiting = 0
+        """For how many of the last of those the hooks that read `outputs` have yet to run."""
+        self._trainer, self._loops = trainer, loops
 
     def state_dict(self) -> dict[str, Any]:
-        """Scalars are there since `on_train_epoch_start` may set one by the epoch, and a newcomer misses that call."""
         trainer = self._trainer
         books = {
             "counters": {name: progress.state_dict() for name, progress in self._loops.counters().items()},
             "slot": self.slot,
+            "waiting": self.waiting,
             "should_stop": bool(trainer.should_stop),
             "callbacks": private.callback_states(trainer),
             "datamodule": trainer.datamodule and trainer.datamodule.state_dict(),
-            **self.attributes.state_dict(healed=self._effects.lists),
         }
         return _with_own_scores(books)
 
@@ -52,6 +47,7 @@ class Books:
             progress.total.reset_on_restart()  # The batch that was under way comes again.
             progress.current.reset_on_restart()
         self.slot, trainer.should_stop = state.get("slot", 0), state.get("should_stop", False)
+        self.waiting = state.get("waiting", 0)
         for callback in trainer.callbacks:
             if callback_state := state["callbacks"].get(callback.state_key):
                 if isinstance(callback, ModelCheckpoint):  # Its default differs by process.
@@ -59,7 +55,6 @@ class Books:
                 callback.load_state_dict(copy.deepcopy(callback_state))
         if trainer.datamodule is not None and state.get("datamodule"):
             trainer.datamodule.load_state_dict(state["datamodule"])
-        self.attributes.load_state_dict(state)
 
 
 class Logs:
@@ -77,6 +72,14 @@ class Logs:
         self._loops.validated_batches().update(state.get("validated", {}))
         vars(self._loops.connector).update(state.get("connector", {}))
         self._loops.connector.callback_metrics.update({n: torch.tensor(v) for n, v in state.get("latest", {}).items()})
+
+
+def attributes_of(trainer: Trainer, effects: Effects) -> Attributes:
+    """`on_train_epoch_start` may set one by the epoch, and a newcomer misses that call."""
+    others = {f"{type(each).__name__} {at}": each for at, each in enumerate(trainer.callbacks) if not each.state_dict()}
+    found = Attributes({"self": trainer.lightning_module}, others, _LIGHTNINGS_OWN, lambda one: isinstance(one, Metric))
+    found.healed_elsewhere = lambda: [f"self.{name}" for name in effects.lists]
+    return found
 
 
 def start_of_checkpoint(trainer: Trainer, loops: private.Loops) -> Start:

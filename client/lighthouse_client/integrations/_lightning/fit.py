@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch.utils.data import DataLoader
 
 from lighthouse_client.integrations._lightning import private
-from lighthouse_client.integrations._lightning.books import Books, Logs, start_of_checkpoint
+from lighthouse_client.integrations._lightning.books import Books, Logs, attributes_of, start_of_checkpoint
 from lighthouse_client.integrations._lightning.effects import Effects
 from lighthouse_client.integrations._lightning.files import Files
 from lighthouse_client.integrations._lightning.steps import Steps
@@ -76,8 +76,9 @@ class Fit:
 
     def _join(self) -> NoReturn:
         trainer, loops = self._trainer, self._loops
-        self._books = Books(trainer, loops, effects := Effects(trainer))
-        validation = Validation(trainer, effects, self._books.attributes)
+        self._books = Books(trainer, loops)
+        attributes = attributes_of(trainer, effects := Effects(trainer))
+        validation = Validation(trainer, effects, attributes)
         state = {
             "_trainer": self._books,
             "_logs": Logs(loops, effects, self._files),
@@ -94,6 +95,7 @@ class Fit:
             state,
             self._loader,
             self._arguments,
+            attributes=attributes,
             directory=trainer.default_root_dir,
             batches_per_step=trainer.accumulate_grad_batches,
             config=_config(trainer),

@@ -101,14 +101,9 @@ class Loops:
 
     def skip_next_transfer(self) -> None:
         """The next batch is on its device already."""
-
-        def once(owner: Any, name: str, batch: Any, dataloader_idx: int) -> Any:
-            delattr(owner, name)
-            return batch
-
         module, strategy = self._trainer.lightning_module, self._trainer.strategy
         for place in ((module, "_on_before_batch_transfer"), (strategy, "batch_to_device")):
-            setattr(*place, functools.partial(once, *place))
+            replace_next_call(*place, lambda method, batch, *rest, **named: batch)
 
     def call_hook(self, owner: Any, name: str, *arguments: Any) -> None:
         """Of the module, or of one callback."""
@@ -178,6 +173,16 @@ class Loops:
         self.connector.log_metrics(
             {**totals, "epoch": self._trainer.current_epoch} if totals else {}, self._trainer.global_step - 1
         )
+
+
+def replace_next_call(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the method that it replaces as its first argument."""
+
+    def once(*arguments: Any, **keywords: Any) -> Any:
+        delattr(owner, name)
+        return wrapper(getattr(owner, name), *arguments, **keywords)
+
+    setattr(owner, name, once)
 
 
 def log(results: Any, arguments: dict[str, Any]) -> None:

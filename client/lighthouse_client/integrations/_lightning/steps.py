@@ -1,11 +1,7 @@
-"""A step in Lightning's loop, which goes through all its batches with their hooks, and runs only this member's.
+"""A step in Lightning's loop, which goes through all its batches with their hooks, and runs only this member's."""
 
-For another member's batch, the hooks get this member's latest batch and outputs.
-"""
-
+import contextlib
 import copy
-import dis
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,20 +15,10 @@ from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.books import Books
 from lighthouse_client.integrations._lightning.effects import Effects, Report
+from lighthouse_client.integrations._lightning.hooks import START, BatchHooks
 from lighthouse_client.integrations._lightning.private import ClosureResult
 from lighthouse_client.integrations._shared import Job, MeanLoss, Pass, logger
 from lighthouse_client.integrations._shared.teachers import Teachers
-
-
-def hooks_of_script(trainer: Trainer, *names: str) -> list[Any]:
-    """The module and the callbacks that have one of these hooks, apart from Lightning's that never read a batch."""
-
-    def may_read(hook: object) -> bool:
-        source = getattr(hook, "__module__", "")
-        return not source.startswith("lightning.") or "throughput" in source
-
-    owners = [*trainer.callbacks, trainer.lightning_module]
-    return [each for each in owners if any(may_read(getattr(each, name)) for name in names)]
 
 
 class Steps:
@@ -47,31 +33,34 @@ class Steps:
         self._own: Pass | None = None  # The one whose batch Lightning has fetched.
         self._latest: tuple[Any, Any] | None = None  # A batch on its device, and its result.
         self._losses = MeanLoss(job)
-        self._unwarned = _hooks_that_read_a_batch(trainer)
+        self._hooks = BatchHooks(trainer, books)
+        self._first = 0  # The step's first batch, counted in its epoch.
+        if self._hooks.read_batches:
+            logger.info("a hook reads `batch`, so every replica loads all batches")
+            job.load_all_batches()
 
     def fetch(self) -> Any:
         if self._passes is not None:  # on_train_batch_start has ended the last epoch, by returning -1.
-            self._books.slot = 0
+            self._books.slot = self._books.waiting = 0
             self.leave()
         if not self._is_open:
             self._begin()
         job, slot = self._job, self._books.slot
         # The ranks run a row of batches together, when Lightning has come to its last.
         row = slot // job.ranks if (slot + 1) % job.ranks == 0 or slot + 1 >= job.size else None
+        batch = job.batch_at(slot) if self._hooks.read_batches else None
         self._passes = filter(self._has_batch, () if row is None else job.passes(row, self._losses))
         self._own = next(self._passes, None) if row is not None and job.has_pass(row) else None
         if self._own is not None:
-            return self._own.batch
-        while self._unwarned:
-            logger.warning(
-                "%s reads `batch` or `outputs`. For a batch that another process runs, it gets this one's latest. To "
-                "count or average over all batches, use self.log or a torchmetrics Metric in training_step",
-                self._unwarned.pop(),
-            )
-        if self._latest is None:
-            self._latest = self._rehearse()
+            if self._own.number == slot or not (self._hooks.starting or self._hooks.read_batches):
+                return self._own.batch
+            self._passes, self._own = itertools.chain([self._own], self._passes), None  # The hooks are for another.
+        if batch is not None:
+            return batch
+        if self._latest is None and self._hooks.exist:
+            return job.any_batch()
         self._loops.skip_next_transfer()
-        return copy.copy(self._latest[0])
+        return () if self._latest is None else copy.copy(self._latest[0])
 
     def run(self, batch: Any, zero_grad: Callable[[], None] | None) -> Any:
         passes, self._passes = self._passes, None
@@ -79,13 +68,18 @@ class Steps:
             raise ConfigurationError("the optimizer has called its closure twice, and the job has one gradient a step")
         if self._own is not None:
             self._run_pass(self._own, batch, zero_grad)
-        elif zero_grad is not None:
-            zero_grad()
+        else:
+            self._rehearse(batch)
+            if zero_grad is not None:
+                zero_grad()
         for one in passes:
             self._run_further_pass(one)
         assert self._latest is not None
-        self._books.slot += 1
-        return self._latest[1] if self._books.slot < self._job.size else self._end(self._latest[1].extra)
+        slot, self._books.slot = self._books.slot, self._books.slot + 1
+        if self._books.slot >= self._job.size:
+            return self._end(slot, self._latest[1].extra)
+        self._hooks.after(slot, batch, is_shared=self._job.devices > 1)
+        return self._latest[1]
 
     def leave(self) -> None:
         self._is_open, self._passes = False, None
@@ -104,22 +98,29 @@ class Steps:
             raise StopIteration
         progress.reset_on_run()
         progress.current.increment_by(job.batch + self._books.slot)
-        for one in filter(self._has_batch, job.audit(self._losses)):
+        for one in filter(self._has_batch, job.checks(self._losses)):
             self._module.zero_grad()
-            self._run_pass(one, self._loops.transfer(one.batch))
-        self._is_open = True
+            self._run_further_pass(one)
+        self._is_open, self._first = True, job.batch
+        for slot in range(self._books.slot - self._books.waiting, self._books.slot):  # It takes over within a step.
+            self._hooks.keep(slot, self._loops.transfer(job.batch_at(slot)) if self._hooks.read_batches else None)
         self._losses.start_again()
         self._teachers.begin_step()
 
-    def _end(self, extra: dict[str, Any]) -> Any:
+    def _end(self, last: int, extra: dict[str, Any]) -> Any:
         job, progress, reports = self._job, self._loops.batches.batch_progress, self._job.reports()
         self._is_open, self._books.slot = False, 0
         # Where a stream ends, a member that did not read it may have taken the step for longer.
         progress.increment_by(len(reports) - job.size, is_last_batch=job.epoch > self._trainer.current_epoch)
-        self._teachers.end_step()
-        for report in reports:
+        waiting, self._books.waiting = range(last - self._books.waiting, min(last, len(reports) - 1)), 0
+        for slot, report in enumerate(reports):
             if report["effects"]:
                 self._effects.apply(report["effects"])
+            if slot in waiting:
+                self._hooks.catch_up(slot, self._first + slot, report)
+        if reports[-1]["outputs"] is not None:
+            self._hooks.give_last(reports[-1])
+        self._teachers.end_step(late=bool(waiting))
         if progress.is_last_batch:
             self._effects.take_released_totals()
         return ClosureResult(reports[-1]["loss"], extra=extra)
@@ -127,51 +128,54 @@ class Steps:
     def _has_batch(self, one: Pass) -> bool:
         """A collator may return None, to have a batch skipped."""
         if one.batch is None:
-            self._report(one, {}, None)
+            self._report(one, {}, None, {})
         return one.batch is not None
 
     def _run_further_pass(self, one: Pass) -> None:
         """The hooks of its batch have run. The script's may have changed the batch, so they run again if they can."""
         batch = self._loops.transfer(one.batch)
-        if not (one.is_audit or self._teachers.moving):
-            for owner in hooks_of_script(self._trainer, "on_train_batch_start"):
-                self._loops.call_hook(owner, "on_train_batch_start", batch, self._job.batch + one.number)
-        self._run_pass(one, batch)
+        owners = self._hooks.may_change_batches if one.is_audit or one.number < 0 else self._hooks.starting
+        with contextlib.ExitStack() as stack:
+            if owners and not self._teachers.moving:
+                with self._job.traces.taken_back_by(stack), self._effects.taken():  # They have counted this batch.
+                    for owner in owners:
+                        self._loops.call_hook(owner, START, batch, self._job.batch + max(one.number, 0))
+            self._run_pass(one, batch)
 
     def _run_pass(self, one: Pass, batch: Any, zero_grad: Callable[[], None] | None = None) -> None:
         job, kept = self._job, copy.copy(batch)
         factor = one.share * job.size  # Lightning divides by a whole step's number of batches, also in a short one.
-        if self._weight is not None:
+        if self._weight is not None and one.number >= 0:
             job.replica.set_weight(self._weight(batch))
             factor = self._trainer.accumulate_grad_batches
         self._loops.results.batch = batch
-        with self._books.attributes.in_pass(looks=self._teachers.looks_at_next_pass), self._effects.taken() as report:
-            with self._teachers.in_pass(late=one.number < self._books.slot and not one.is_audit):
-                result = self._loops.training_step(batch, job.batch + one.number)
+        with job.traces.in_pass(looks=self._teachers.looks_at_next_pass), self._effects.taken() as report:
+            with self._teachers.in_pass(late=0 <= one.number < self._books.slot and not one.is_audit):
+                result = self._loops.training_step(batch, job.batch + max(one.number, 0))
             if zero_grad is not None:
                 zero_grad()
-            if result.closure_loss is not None:
+            if result.closure_loss is not None and one.number >= 0:
                 private.call_strategy(
                     self._trainer, "backward", result.closure_loss * factor, self._trainer.optimizers[0]
                 )
         self._latest = self._keep(kept, result, report)
-        self._report(one, report, result.loss)
+        self._report(one, report, result.loss, self._latest[1].extra)
 
-    def _report(self, one: Pass, effects: Report, loss: torch.Tensor | None) -> None:
+    def _report(self, one: Pass, effects: Report, loss: torch.Tensor | None, extra: dict[str, Any]) -> None:
         if loss is None and self._job.ranks > 1:
             raise ConfigurationError("a batch or its loss is None, and the replica's other ranks wait for its pass")
         if loss is not None:
             self._losses.add(one, loss * self._trainer.accumulate_grad_batches)
-        self._job.report(one, {"effects": effects, "loss": loss})
+        is_needed = self._hooks.read_outputs and (self._job.devices > 1 or self._books.waiting)
+        outputs = self._hooks.report(extra) if is_needed else None
+        self._job.report(one, {"effects": effects, "loss": loss, "outputs": outputs})
 
-    def _rehearse(self) -> tuple[Any, Any]:
-        """The first batches are other members', so a forward pass that counts for nothing gives the hooks theirs."""
-        if not hooks_of_script(self._trainer, "on_train_batch_start", "on_train_batch_end"):
-            return (), ClosureResult(torch.zeros(()))
-        self._loops.results.batch = batch = self._loops.transfer(self._job.any_batch())
-        with self._job.replica.no_sync(), self._effects.taken() as report:
-            result = self._loops.training_step(copy.copy(batch), self._job.batch)
-        return self._keep(batch, result, report)
+    def _rehearse(self, batch: Any) -> None:
+        """If the first batches are other members', a hook may look for a logged value before there is one."""
+        if self._latest is None and self._hooks.exist:
+            for one in self._job.idle_passes():
+                self._run_pass(one, batch)
+        self._latest = self._latest or ((), ClosureResult(torch.zeros(())))
 
     def _keep(self, batch: Any, result: Any, report: Report) -> tuple[Any, Any]:
         for entry in report["logs"]:
@@ -179,16 +183,3 @@ class Steps:
                 for name in (entry["name"], f"{entry['name']}_step")[: 1 + entry["on_epoch"]]:
                     self._trainer.callback_metrics.setdefault(name, entry["value"])
         return batch, ClosureResult(result.loss, extra=recursive_detach(result.extra))
-
-
-def _hooks_that_read_a_batch(trainer: Trainer) -> list[str]:
-    def reads_one(hook: Any) -> bool:
-        code = getattr(inspect.unwrap(hook), "__code__", None)
-        instructions = dis.get_instructions(code) if code else ()
-        # From Python 3.13 on, one instruction may name two variables.
-        uses = (each.argrepr.split(", ") for each in instructions if each.opcode in (*dis.haslocal, *dis.hasfree))
-        return not {"batch", "outputs"}.isdisjoint(itertools.chain.from_iterable(uses))
-
-    names = ("on_train_batch_start", "on_train_batch_end")
-    owners = ((owner, name) for name in names for owner in hooks_of_script(trainer, name))
-    return [f"{type(owner).__name__}.{name}" for owner, name in owners if reads_one(getattr(owner, name))]

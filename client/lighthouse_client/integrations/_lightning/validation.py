@@ -5,7 +5,6 @@ validation whole, and watches it.
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 from unittest.mock import patch
@@ -14,9 +13,10 @@ from lightning.pytorch import Trainer
 
 from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.effects import Effects, Report
-from lighthouse_client.integrations._lightning.steps import hooks_of_script
+from lighthouse_client.integrations._lightning.hooks import hooks_of_script
 from lighthouse_client.integrations._shared import Job, logger
-from lighthouse_client.integrations._shared.attributes import Attributes, changed
+from lighthouse_client.integrations._shared.attributes import Attributes
+from lighthouse_client.integrations._shared.marks import changed
 
 _TRIES = 2  # The first may fill a cache.
 
@@ -60,10 +60,9 @@ class Validation:
         self.is_shared, self._tries = state["is_shared"], state["tries"]
 
     def _known_obstacles(self) -> list[str]:
-        assert self.job is not None
         owners = hooks_of_script(self._trainer, "on_validation_batch_start", "on_validation_batch_end")
         found = [f"the batch hooks of {type(each).__name__}" for each in owners]
-        if not self._loops.validates_in_turn() or (self.job.ranks > 1 and math.inf in self._trainer.num_val_batches):
+        if not self._loops.validates_in_turn():
             found.append("how it reads its batches")
         return found
 
@@ -105,17 +104,10 @@ class Validation:
                 yield ((), number, index), place == len(batches)
 
     def _gather(self, job: Job, index: int, loader: Any) -> list[tuple[int, Report]]:
-        """The ranks run a row of batches together. Where the last row is short, they repeat its last batch."""
-        count, rank, ranks = self._trainer.num_val_batches[index], self._trainer.strategy.rank, job.ranks
+        def run(number: int, batch: Any) -> Report:
+            with self._effects.taken() as report:
+                self._loops.validation_step(batch, number, index)
+            return report
 
-        def rows(wanted: Callable[[int], bool]) -> Iterator[tuple[int, Any]]:
-            def is_own(number: int) -> bool:
-                return wanted(number // ranks) and number == min(number - number % ranks + rank % ranks, count - 1)
-
-            for number, batch in job.sharing.batches(loader, is_own, count):
-                with self._effects.taken() as report:
-                    self._loops.validation_step(batch, number, index)
-                yield number // ranks, (number, report)
-
-        own = job.sharing.gather(rows, f"{count} batches of validation loader {index}", loader)
-        return list(enumerate(job.sharing.among_ranks(dict(own))))
+        count = self._trainer.num_val_batches[index]
+        return list(enumerate(job.sharing.each_batch(run, loader, f"{count} batches of loader {index}", count)))

@@ -1,4 +1,4 @@
-"""What a user gives an integration: `global_batch_size`, and the arguments of `Replica`."""
+"""What a user gives an integration: `global_batch_size`, `per_replica_state`, and the arguments of `Replica`."""
 
 import os
 import re
@@ -51,13 +51,17 @@ def batches_per_step(arguments: Mapping[str, Any], loader: Any, accumulation: in
     return int(samples // size)
 
 
-def for_replica(arguments: Mapping[str, Any], directory: str, config: Mapping[str, Any]) -> dict[str, Any]:
+def folder_of_job(arguments: Mapping[str, Any], directory: str) -> str:
     """The job's saves go under its name, since unrelated runs often share a framework's directory.
 
     The underscore keeps them private: Trainer's push_to_hub() uploads every other folder but its own checkpoints.
     """
     client = arguments.get("client")
     job = client.job if client else os.environ.get("LIGHTHOUSE_JOB", "").strip()
-    given = {name: value for name, value in arguments.items() if name != "global_batch_size"}
+    return os.path.join(directory, "_lighthouse", job)
+
+
+def for_replica(arguments: Mapping[str, Any], folder: str, config: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in arguments.items() if name not in ("global_batch_size", "per_replica_state")}
     config = {**config, **({} if given.get("config") is None else {"script": given["config"]})}
-    return {"checkpoint_dir": os.path.join(directory, "_lighthouse", job), **given, "config": config}
+    return {"checkpoint_dir": folder, **given, "config": config}

@@ -1,159 +1,162 @@
 """What a script keeps in plain attributes of its modules, its trainer and its callbacks, where no checkpoint has it.
 
-Scalars are healed. Any other value that changes is named when a replica has to go on without it. So is whatever a
-training pass changes, since that follows one replica's batches.
+Those that have changed are part of the job's state. One that cannot be sent is named when a replica goes on without it.
 """
 
-import contextlib
 import dis
 import functools
 import inspect
-import itertools
-import sys
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import PurePath
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from lighthouse_client.connection import logger
+from lighthouse_client.integrations._shared.marks import (
+    Marks,
+    changed,
+    has_own_state,
+    is_from_a_library,
+    is_from_the_script,
+    marks_of,
+)
+from lighthouse_client.integrations._shared.reports import can_be_sent
+from lighthouse_client.training.state.outline import LARGE_BYTES
+from lighthouse_client.training.state.tensors import CPU, local
+from lighthouse_client.training.state.training_state import capture_value, restore_value
+from lighthouse_client.training.state.tree import rebuild_state, split_state, tensors_by_path
+from lighthouse_client.training.sync.buckets import RUNNING_STATISTICS
 
-_DEPTH, _ITEMS = 4, 100  # How far a mark looks into what an attribute holds.
 _OF_EVERY_MODULE = set(vars(torch.nn.Module())) - {"training"}
+_NUMBERS, _SCALARS = {int, float}, {int, float, bool, str}
 
-Marks = dict[str, Any]
-"""One for each value, which differs once that has changed."""
+Places = dict[str, tuple[dict[str, Any], str]]
+"""By a value's full name: the dict that holds it, and its key there."""
+
+
+class _Owner(NamedTuple):
+    thing: Any
+    passed_over: Collection[str]
+    scalars: Collection[type]
+    """Only numbers of a trainer or a callback, whose flags and texts are often about the process."""
+    is_the_scripts: bool
 
 
 class Attributes:
-    """`others` are objects besides the model, by name. `passed_over` are the framework's attributes of a module."""
+    """`models` and `others` go by name. `passed_over` are the framework's attributes of a module."""
 
     def __init__(
         self,
-        model: torch.nn.Module,
-        name: str,
-        others: Mapping[str, object],
+        models: Mapping[str, torch.nn.Module],
+        others: Mapping[str, Any],
         passed_over: Collection[str] = (),
         has_own_books: Callable[[object], bool] = lambda module: False,
     ) -> None:
-        self._model, self._name, self._has_own_books = model, name, has_own_books
-        self._others = {name: each for name, each in others.items() if _is_from_the_script(each)}
-        self._passed_over = {*_OF_EVERY_MODULE, *passed_over}
-        self._first_scalars, self._first_marks = self._scalars(), self._marks_of_script()
+        self.of_passes: set[str] = set()
+        """The names of those that a training pass has changed."""
+        self.healed_elsewhere: Callable[[], Collection[str]] = tuple
+        passed_over = {*_OF_EVERY_MODULE, *passed_over}
+        self._modules = {
+            path: _Owner(each, passed_over, _SCALARS, is_from_the_script(each))
+            for name, model in models.items()
+            for path, each in model.named_modules(prefix=name)
+            if not has_own_books(each)
+        }
+        self._owners = self._modules | {
+            name: _Owner(each, _set_by_libraries(each.__class__), _NUMBERS, True)
+            for name, each in others.items()
+            if is_from_the_script(each) and hasattr(each, "__dict__")
+        }
+        self._ids = {id(each.thing) for each in self._owners.values()}
+        self._device = next((each.device for one in models.values() for each in one.parameters() if each.is_cuda), CPU)
+        self._first_scalars, rest = self._values()
+        self._first_marks = marks_of(rest)
+        self._loaded: set[str] = set()
         self._lost: set[str] = set()
-        self._has_warned = False
 
-    def state_dict(self, healed: Collection[str] = ()) -> dict[str, Any]:
-        """`healed`: attributes of the model that are in the state in another way."""
-        scalars = self._scalars()
-        moved = changed(self._first_marks, self._marks_of_script())
-        lost = {name for name in moved if name not in scalars and name.split(".")[1] not in healed}
-        own = {name: scalars[name] for name in changed(self._first_scalars, scalars)}
-        return {"scalars": own, "lost": sorted(lost)[:1]}
+    def state_dict(self) -> dict[str, Any]:
+        (scalars, rest), first = self._values(), self._first_scalars
+        values = {name: each for name, each in scalars.items() if name not in first or first[name] != each}
+        lost = []
+        moved = {*changed(self._first_marks, marks_of(rest)), *(self._loaded & rest.keys())}
+        for name in sorted(moved.difference(self.healed_elsewhere())):
+            value = capture_value(rest[name]) if has_own_state(rest[name]) else rest[name]
+            tensors = [each for _, each in tensors_by_path(value)]
+            # What a pass leaves behind is seldom needed again, and a large value would slow every heal and snapshot.
+            is_large = name in self.of_passes and sum(local(each).nbytes for each in tensors) > LARGE_BYTES
+            if any(each.grad_fn is not None for each in tensors):
+                continue
+            if is_large or not can_be_sent(value):
+                lost.append(name)
+            else:
+                values[name] = value
+        on_gpu = [name for name, value in values.items() if any(each.is_cuda for _, each in tensors_by_path(value))]
+        objects = [name for name in values if has_own_state(rest.get(name))]
+        return {"values": values, "on_gpu": on_gpu, "objects": objects, "lost": lost[:1]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        owners = dict(self._owners())
-        for name, value in (self._first_scalars | state.get("scalars", {})).items():
+        lost = set(state["lost"])
+        for name, value in (self._first_scalars | state["values"]).items():
             path, _, attribute = name.rpartition(".")
-            if path in owners:
-                vars(owners[path])[attribute] = value
-        for name in set(state.get("lost", ())) - self._lost:
+            fields = vars(self._owners[path].thing) if path in self._owners else {}
+            own = fields.get(attribute)
+            if name in state["objects"] and not has_own_state(own):  # The script makes it later.
+                lost.add(name)
+                continue
+            if name in state["on_gpu"] and not any(tensors_by_path(capture_value(own))):  # A save is read to the host.
+                skeleton, tensors = split_state(value)
+                value = rebuild_state(skeleton, [each.to(self._device) for each in tensors], value)
+            fields[attribute] = restore_value(own, value)
+        self._first_marks, self._loaded = marks_of(self._values()[1]), set(state["values"])
+        for name in lost - self._lost:
             self._lost.add(name)
             logger.warning(
                 "%s has changed during training, and is not part of the job's state, so this replica goes on without "
-                "that change. If training depends on it, make it a buffer, or keep it in a state_dict()",
+                "that change. If training depends on it, make it before training, and give it a state_dict()",
                 name,
             )
 
-    @contextlib.contextmanager
-    def in_pass(self, *, looks: bool) -> Iterator[None]:
-        before = self._marks_of_script() if looks and not self._has_warned else None
-        yield
-        if before is not None and (names := changed(before, self._marks_of_script())):
-            self._has_warned = True
-            logger.warning(
-                "a training pass changes %s, which so follows this replica's batches alone. If the loss, a schedule "
-                "or a log depends on it, use the framework's step count and metrics in its place",
-                names[0],
-            )
+    def places(self) -> Places:
+        """Of all that a pass should leave alone. BatchNorm's statistics bear on no gradient."""
+        found = {}
+        for name in (name for part in self._values() for name in part if not name.endswith(".training")):
+            path, _, attribute = name.rpartition(".")
+            found[name] = vars(self._owners[path].thing), attribute
+        for path, owner in self._modules.items():
+            buffers = owner.thing._buffers
+            found |= {f"{path}.{name}": (buffers, name) for name in buffers if name not in RUNNING_STATISTICS}
+        return found
 
     def marks(self) -> Marks:
         """Of all the model's attributes and buffers, whoever has written its modules."""
-        modules = ((path, each) for path, each in self._owners() if path not in self._others)
-        return _marks(itertools.chain(self._of(modules), self._model.named_buffers(self._name)), lambda value: True)
-
-    def _marks_of_script(self) -> Marks:
-        """Libraries keep caches in their objects, so those are left out."""
-        owners = ((path, each) for path, each in self._owners() if _is_from_the_script(each))
-        return _marks((each for each in self._of(owners) if not each[0].endswith(".training")), _is_from_the_script)
-
-    def _scalars(self) -> dict[str, Any]:
-        """Only numbers of the other objects, whose flags and texts are often about the process, as of an open file."""
-        return {
-            name: value
-            for name, value in self._of(self._owners())
-            if type(value) in (int, float) or (type(value) in (bool, str) and name.split(".")[0] == self._name)
+        values = {
+            f"{path}.{name}": value
+            for path, owner in self._modules.items()
+            for name, value in (*_fields(owner), *owner.thing._buffers.items())
         }
+        return marks_of(values, all_objects=True)
 
-    def _owners(self) -> Iterator[tuple[str, Any]]:
-        yield from (each for each in self._model.named_modules(prefix=self._name) if not self._has_own_books(each[1]))
-        yield from self._others.items()
-
-    def _of(self, owners: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-        for path, owner in owners:
-            fields = getattr(owner, "__dict__", {})
-            # The names with two underscores are FSDP2's.
-            kind: type = type(owner)
-            passed_over = _set_by_libraries(kind) if path in self._others else self._passed_over
-            names = sorted(name for name in fields.keys() - passed_over if not name.startswith("__"))
-            yield from ((f"{path}.{name}", fields[name]) for name in names)
-
-
-def changed(before: Marks, after: Marks) -> list[str]:
-    return [name for name, mark in after.items() if before.get(name) != mark]
+    def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The scalars of all owners, and the other values of the script's own."""
+        scalars, rest = {}, {}
+        for path, owner in self._owners.items():
+            for name, value in _fields(owner):
+                if type(value) in owner.scalars:
+                    scalars[f"{path}.{name}"] = value
+                elif owner.is_the_scripts and type(value) not in _SCALARS and id(value) not in self._ids:
+                    rest[f"{path}.{name}"] = value
+        return scalars, rest
 
 
-def _marks(values: Iterator[tuple[str, Any]], looks_into: Callable[[object], bool]) -> Marks:
-    found: Marks = {}
-    seen: set[int] = set()
-
-    def mark(name: str, value: Any, depth: int) -> None:
-        is_container = isinstance(value, dict | list | tuple | set | deque)
-        if isinstance(value, torch.Tensor):
-            found[name] = id(value), value.is_inference() or value._version
-        elif isinstance(value, int | float | str | None):
-            found[name] = repr(value)
-        elif depth and id(value) not in seen and not isinstance(value, torch.nn.Module):
-            if not (is_container or looks_into(value)):
-                return
-            seen.add(id(value))
-            found[name] = len(value) if is_container else type(value)
-            held = value if is_container else getattr(value, "__dict__", {})
-            for key, item in itertools.islice(held.items() if isinstance(held, dict) else enumerate(held), _ITEMS):
-                mark(f"{name}.{key}", item, depth - 1)
-
-    for name, value in values:
-        mark(name, value, _DEPTH)
-    return found
-
-
-def _is_from_the_script(value: object) -> bool:
-    """Any base counts, since FSDP2 puts a class of its own in front of a module's."""
-    return not all(map(_is_from_a_library, type(value).__mro__))
+def _fields(owner: _Owner) -> list[tuple[str, Any]]:
+    """The names with two underscores are FSDP2's."""
+    return [each for each in vars(owner.thing).items() if each[0] not in owner.passed_over and each[0][:2] != "__"]
 
 
 @functools.cache
 def _set_by_libraries(kind: type) -> set[str]:
     """The attributes that the methods of its libraries' base classes assign."""
-    methods = (each for base in kind.__mro__ if _is_from_a_library(base) for each in vars(base).values())
+    methods = (each for base in kind.__mro__ if is_from_a_library(base) for each in vars(base).values())
     functions = (inspect.unwrap(each) for each in methods if inspect.isfunction(each))
     instructions = (each for function in functions for each in dis.get_instructions(function))
     return {each.argval for each in instructions if each.opname == "STORE_ATTR"}
-
-
-@functools.cache
-def _is_from_a_library(kind: type) -> bool:
-    package, path = kind.__module__.partition(".")[0], getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path or "").parts)
-    return is_installed or package == "lighthouse_client" or package in sys.stdlib_module_names

@@ -36,7 +36,7 @@ class Pass(NamedTuple):
     is_last: bool
     """The ranks average their gradients in it. After a failure a step may have several such."""
     number: int
-    """The batch's place in the step."""
+    """The batch's place in the step, or -1 for a pass that must have no backward pass."""
     is_audit: bool = False
     """Every member runs this batch, and the pass is thrown away."""
 
@@ -88,8 +88,9 @@ class Batches(ElasticLoader):
         """Of `count` over all batches of the step, during a pass."""
         self._limit, self._count_of, self._least_epoch = limit, count, 0
         self._rest: Rest | None = None
+        self._loads_all = False
         self.released_place: Callable[[], tuple[int, int] | None] = lambda: None
-        self._early: dict[tuple[int, int], Any] = {}  # Batches that have been loaded to be counted.
+        self._early: dict[tuple[int, int], Any] = {}  # Batches that have been loaded before their pass.
         self._agreed_total: list[Any] | None = None  # A step's epoch, first number and size, and then its total.
         self._own_total: list[Any] | None = None  # The same, as this member has counted it.
         self._places: dict[int, int] = {}  # Of the step's batches, by their numbers.
@@ -145,6 +146,23 @@ class Batches(ElasticLoader):
             dataset = unshared(dataset) if is_streaming_dataset(dataset) else copy.copy(dataset)
             vars(spare).update(dataset=dataset, generator=None, persistent_workers=False)
             return next(iter(spare))
+
+    def load_all(self) -> None:
+        """From now on, `batch_at` is called for each of a step's batches in turn."""
+        self._loads_all = True
+
+    def batch_at(self, place: int) -> Any:
+        """A copy of that batch of the step, whoever runs it. None if the data has ended."""
+        epoch, numbers = self.epoch, list(self._places)
+        with self._replica.loading():
+            if place >= len(numbers) or not self._has(epoch, numbers[place]):
+                return None
+            later = itertools.count(numbers[place] + 1)
+            self._early[epoch, numbers[place]] = batch = super()._load(epoch, numbers[place], later)
+        return copy.deepcopy(batch)
+
+    def _kept_open(self, rank: int) -> set[int]:
+        return set(range(self._width)) if self._loads_all else super()._kept_open(rank)
 
     def leave_epochs_before(self, epoch: int) -> None:
         """It takes effect when the present step is over."""

@@ -17,8 +17,10 @@ slots of their batches. The last slot also deals with every failure, and commits
                 job.finish()
 """
 
+import copy
 import math
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -28,11 +30,14 @@ from torch.utils.data import DataLoader
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
-from lighthouse_client.integrations._shared.arguments import for_replica
+from lighthouse_client.integrations._shared.arguments import folder_of_job, for_replica
+from lighthouse_client.integrations._shared.attributes import Attributes
 from lighthouse_client.integrations._shared.batches import Batches, Draws, Pass
 from lighthouse_client.integrations._shared.sharing import Sharing
+from lighthouse_client.integrations._shared.traces import Traces
 from lighthouse_client.integrations._shared.writer import Writer
 from lighthouse_client.training import Replica, StateError
+from lighthouse_client.training.data.chance import RandomState, seed_all
 from lighthouse_client.training.data.ledger import Ledger
 
 FORMAT_VERSION = 2
@@ -107,6 +112,7 @@ class Job:
         loader: DataLoader[Any],
         arguments: Mapping[str, Any],
         *,
+        attributes: Attributes,
         directory: str,
         batches_per_step: int,
         config: Mapping[str, Any] | None = None,
@@ -138,7 +144,12 @@ class Job:
         self._is_whole = True  # False from a commit until the framework is through with that step.
         self._sharded = [each for each in model.modules() if isinstance(each, FSDPModule)]
         self._reshard()
-        arguments = for_replica(arguments, directory, config or {})
+        self.traces, self._accepts_traces = Traces(attributes), bool(arguments.get("per_replica_state"))
+        self._is_fresh = False  # The step has had no pass.
+        self._any_batch: Any = None
+        state, added = {**state, "_attributes": attributes}, {*added, "_attributes"}
+        folder = folder_of_job(arguments, directory)
+        arguments = for_replica(arguments, folder, config or {})
         if goes_back and arguments.get("resume") is None:
             arguments["resume"] = "never"
         # The user's own dict, since a heal replaces the plain values in it.
@@ -151,11 +162,8 @@ class Job:
         self._batches = Batches(
             self.replica, loader, batches_per_step, epochs, batches_per_epoch, count, first, draws, reports
         )
-        self.ranks, self.has_pass, self.any_batch = (
-            self._batches.ranks,
-            self._batches.has_pass_by,
-            self._batches.any_batch,
-        )
+        self.ranks, self.has_pass = self._batches.ranks, self._batches.has_pass_by
+        self.load_all_batches, self.batch_at = self._batches.load_all, self._batches.batch_at
         self._optimizers = list(self.replica._context.state.optimizers().values())
         for each in self.replica._context.state.schedulers().values():
             # Or the recipe of a script that loads the framework's checkpoint would hold the rate that has been lowered.
@@ -163,7 +171,7 @@ class Job:
                 group.setdefault("initial_lr", group["lr"])
         self._batches.released_place = released_place
         self._passes = self._batches.passes()
-        self._writer = Writer(self.replica, on_writer)
+        self._writer = Writer(self.replica, on_writer, Path(f"{folder}.last-line"))
         self.reporting_progress = self._writer.reporting_progress
         self.sharing = Sharing(self.replica)
 
@@ -196,6 +204,11 @@ class Job:
         """During a step: a newcomer is catching up."""
         return (seat := self.replica._driver.trainer.seat) is not None and seat.has_followers
 
+    @property
+    def devices(self) -> int:
+        """How many processes divide the present step."""
+        return self.replica._deal().size * self.ranks
+
     def join(self) -> None:
         self._next_step()
 
@@ -210,12 +223,13 @@ class Job:
             if self._has_moved or self.is_over or self.epoch != epoch:
                 raise Moved
         self._begin()
+        self._is_fresh = True
         self._slots = max(math.ceil(self.size / self._batches.ranks), 1)
         return self._slots
 
     def passes(self, slot: int, work: Work) -> Generator[Pass, None, None]:
         """This member's that are due. After the last slot's, the parameters hold the job's gradients."""
-        yield from self.audit(work)
+        yield from self.checks(work)
         if slot < self._slots - 1:
             while self._batches.has_pass_by(slot):
                 yield next(self._passes)
@@ -223,10 +237,31 @@ class Job:
         while self._is_open:
             yield from self._attempt(work)
 
-    def audit(self, work: Work) -> Generator[Pass, None, None]:
-        """The first of `passes`, if the step has begun with an audit."""
+    def checks(self, work: Work) -> Generator[Pass, None, None]:
+        """The first of `passes`, which are thrown away: an audit's, and those that try what a pass leaves behind."""
         while self._batches.is_audit:
             yield from self._attempt(work)
+        is_fresh, self._is_fresh, context = self._is_fresh, False, self.replica._context
+        if is_fresh and self.traces.has_looked and not self._accepts_traces and self.devices > 1:
+            self.traces.has_looked = False
+            if context.ranks.any(bool(self.traces.untried))[0]:
+                yield from self.idle_passes(self.traces.trial())
+
+    def idle_passes(self, turns: Iterable[object] = (None,), *, is_last: bool = False) -> Generator[Pass, None, None]:
+        """Forward passes of one batch and one seed, which count for nothing. They come before the step's own."""
+        context = self.replica._context
+        chance = RandomState(context.state.device)
+        for _ in turns:
+            seed_all(0, with_gpu=True)
+            with self.replica.no_sync():
+                yield Pass(self.any_batch(), 0.0, counts=False, is_last=is_last, number=-1)
+        chance.restore()
+        context.sync.buffers.restore()
+
+    def any_batch(self) -> Any:
+        if self._any_batch is None:
+            self._any_batch = self._batches.any_batch()
+        return copy.deepcopy(self._any_batch)
 
     def report(self, one: Pass, tree: object) -> None:
         """During a pass. After the commit, `reports()` gives these trees of all the step's batches, on every rank."""
@@ -258,6 +293,10 @@ class Job:
         """
         return self._writer.write(action)
 
+    def log(self, action: Callable[[], object]) -> None:
+        """As `write`, for what must not be done twice. Every member calls it."""
+        self._writer.append(action)
+
     def state_dict(self) -> dict[str, Any]:
         if not self._is_whole:  # Only the save that follows an exception comes at such a time.
             raise StateError("the framework was in the middle of its work between two steps")
@@ -280,8 +319,7 @@ class Job:
 
     def _begin(self) -> None:
         self.size, self._passes = self._batches.begin(), self._batches.passes()
-        wanted = self.replica._deal().size * self._batches.ranks
-        if self._per_step < wanted and self.is_writer and not self._has_advised:
+        if self._per_step < (wanted := self.devices) and self.is_writer and not self._has_advised:
             self._has_advised = True
             logger.warning(
                 "a step has %d batches for %d devices, so some stand idle. To put all to work, give it %d or a "

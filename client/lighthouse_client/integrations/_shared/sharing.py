@@ -68,29 +68,21 @@ class Sharing:
         seed_all(self.seed_for("after"), with_gpu=True)
         return [found[number] for number in range(len(found))]
 
-    def batches(self, loader: Any, wanted: Callable[[int], bool], limit: float = math.inf) -> Iterator[tuple[int, Any]]:
-        """The wanted ones with their numbers, each with random numbers of its own. Others load only if they must."""
-        seed_all(self.seed_for("order"))
-        numbers = itertools.takewhile(lambda number: number < limit, itertools.count())
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or has_own_iter(loader):
-            for number, batch in zip(numbers, loader, strict=False):
-                if wanted(number):
-                    seed_all(self.seed_for(number), with_gpu=True)
-                    yield number, batch
-                seed_all(self.seed_for(number, "next"))
-            return
-        indices = zip(numbers, loader.sampler if loader.batch_sampler is None else loader.batch_sampler, strict=False)
-        requests = [Indexed(0, n, self.seed_for(n, "batch"), each) for n, each in indices if wanted(n)]
-        with contextlib.closing(IndexedData(loader, self.seed_for)) as data:
-            for place, request in enumerate(requests, start=1):
-                batch = data.fetch(request, lambda: itertools.islice(requests, place, None))  # noqa: B023
-                seed_all(self.seed_for(request.number), with_gpu=True)
-                yield request.number, batch
+    def each_batch(self, run: Callable[[int, Any], T], loader: Any, name: str, limit: float = math.inf) -> list[T]:
+        """`run(number, batch)` for the loader's batches up to `limit`, divided among the members and their ranks.
 
-    def among_ranks(self, own: dict[int, T]) -> list[T]:
-        """All that this replica's ranks have, in the order of their numbers."""
-        if self._context.ranks.size == 1:
-            return [own[number] for number in sorted(own)]
+        Under FSDP2 the ranks must run a row of batches together. Where the last row is short, they repeat its last.
+        """
+        ranks = self._context.ranks.size
+
+        def rows(wanted: Callable[[int], bool]) -> Iterator[tuple[int, Any]]:
+            for number, batch in self._batches(loader, wanted, limit):
+                seed_all(self.seed_for(number), with_gpu=True)
+                yield number // ranks, (number, run(number, batch))
+
+        own = dict(self.gather(rows, name, loader))
+        if ranks == 1:
+            return list(own.values())
         reports = Reports(self._context.ranks, self._context.state.device)
         reports.own.update(own)
         reports.seal()
@@ -106,6 +98,28 @@ class Sharing:
         if self._kept is not None:
             self._kept[-1].group.close()
         self._kept = None
+
+    def _batches(self, loader: Any, wanted: Callable[[int], bool], limit: float) -> Iterator[tuple[int, Any]]:
+        """This rank's of the wanted rows, with their numbers. Other batches are loaded only if they must be."""
+        rank, ranks = self._context.ranks.rank, self._context.ranks.size
+
+        def own_of(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+            seed_all(self.seed_for("order"))
+            numbered = itertools.islice(enumerate(items), None if limit == math.inf else int(limit))
+            while row := list(itertools.islice(numbered, ranks)):
+                if wanted(row[0][0] // ranks):
+                    yield row[min(rank, len(row) - 1)]
+                if items is loader:
+                    seed_all(self.seed_for(row[0][0], "next"))
+
+        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or has_own_iter(loader):
+            yield from own_of(loader)
+            return
+        indices = own_of(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+        requests = [Indexed(0, number, self.seed_for(number, "batch"), each) for number, each in indices]
+        with contextlib.closing(IndexedData(loader, self.seed_for)) as data:
+            for place, request in enumerate(requests, start=1):
+                yield request.number, data.fetch(request, lambda: itertools.islice(requests, place, None))  # noqa: B023
 
     def _among(self, members: list[int], results: Results[T]) -> dict[int, T]:
         quorum = self._replica._driver.seating.group

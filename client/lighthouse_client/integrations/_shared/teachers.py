@@ -10,10 +10,7 @@ import torch
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
-from lighthouse_client.training.state.fingerprints import fingerprints
-from lighthouse_client.training.state.tensors import local
-
-_VALUES = 64  # Of each parameter. Its version counter would miss a change through `.data`.
+from lighthouse_client.integrations._shared.marks import glances
 
 
 class Teachers:
@@ -49,7 +46,7 @@ class Teachers:
         if before is not None:
             self._in_pass = self._changed_since(before)
 
-    def end_step(self) -> None:
+    def end_step(self, *, late: bool = False) -> None:
         """Between the commit and the update, when the gradients say which parameters are trained."""
         if self.is_looking:
             self._untrained = {name for name, each in self._parameters.items() if each.grad is None}
@@ -60,7 +57,7 @@ class Teachers:
             )
         if self.is_looking and not self.moving:
             self.moving = self._first_untrained(self._changed_since(self._at_first))
-        if self.moving and self._was_late:
+        if self.moving and (late or self._was_late):
             logger.error(
                 "%s changes between the batches of a step, and a batch of this step has run later than in one process, "
                 "so its gradient is not the same. Change it only when the optimizer has stepped",
@@ -72,7 +69,7 @@ class Teachers:
         return self._first_untrained(self._changed_since(self._at_first)) is not None
 
     def _look(self) -> list[bytes]:
-        return fingerprints([local(each).detach().flatten()[:_VALUES] for each in self._parameters.values()])
+        return glances(self._parameters.values())
 
     def _changed_since(self, before: list[bytes]) -> list[str]:
         return [name for name, then, now in zip(self._parameters, before, self._look(), strict=True) if then != now]

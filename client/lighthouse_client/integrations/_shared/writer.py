@@ -4,6 +4,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from torch.distributed.checkpoint.api import CheckpointException
 
@@ -14,7 +15,10 @@ _PROGRESS_INTERVAL_S = 0.2
 
 
 class Writer:
-    def __init__(self, replica: Replica, on_change: Callable[[bool], None]) -> None:
+    """`receipt` is a file in which the writer notes its last line, so that the next does not repeat it."""
+
+    def __init__(self, replica: Replica, on_change: Callable[[bool], None], receipt: Path) -> None:
+        self._receipt, self._lines = receipt, 0
         self.is_this = False
         self._replica, self._on_change = replica, on_change
         self._unconfirmed: list[Callable[[], object]] = []
@@ -35,6 +39,24 @@ class Writer:
             return False
         return True
 
+    def append(self, action: Callable[[], object]) -> None:
+        """`write` for a line of a log. It comes twice only if the writer dies between the line and its receipt."""
+        self._lines, was_writer, deal = self._lines + 1, self.is_this, self._replica._driver.stepping.deal
+        turn, line = f"{deal and deal.quorum_id} {self._replica.step}", self._lines
+
+        def unless_written() -> None:
+            with contextlib.suppress(OSError, ValueError):
+                noted_turn, _, noted_line = ("" if was_writer else self._receipt.read_text()).rpartition(" ")
+                if noted_turn == turn and int(noted_line) >= line:
+                    return
+            action()
+            if self._replica._context.ranks.rank == 0 and deal is not None and deal.size > 1:
+                with contextlib.suppress(OSError):
+                    self._receipt.parent.mkdir(parents=True, exist_ok=True)
+                    self._receipt.write_text(f"{turn} {line}")
+
+        self.write(unless_written)
+
     def follow_members(self, first: int = 0) -> None:
         # Reading `rank` would tell the replica that the step's work is split by it. A warm-up step has no quorum.
         driver = self._replica._driver
@@ -52,6 +74,7 @@ class Writer:
     def forget(self) -> None:
         """The writer has come to a commit, or this replica no longer has the state that was to be written."""
         self._unconfirmed.clear()
+        self._lines = 0
 
     def _was_replaced(self) -> bool:
         """It has hung, and the others have gone on. Of several ranks only one hears that, and they must write alike."""

@@ -1,6 +1,5 @@
 """What a trainer holds besides its model, optimizer and scheduler, as entries of the job's state."""
 
-import functools
 import itertools
 import json
 import time
@@ -30,13 +29,6 @@ class Books:
         """As if the job had trained without a break, so that its speed is right after a heal."""
         self._trainer = trainer
 
-    @functools.cached_property
-    def attributes(self) -> Attributes:
-        """First use it just before the replica joins, when Trainer has set itself up."""
-        trainer = self._trainer
-        stateless = {name: each for name, each in _callbacks(trainer).items() if not isinstance(each, ExportableState)}
-        return Attributes(trainer.model, "model", {"trainer": trainer, **stateless})
-
     def state_dict(self) -> dict[str, Any]:
         """As JSON, like Trainer's own file, since logs may hold any kind of number."""
         trainer, state = self._trainer, self._trainer.state
@@ -50,14 +42,12 @@ class Books:
             "has_begun": self.has_begun,
             "stopped_early": trainer.control.should_training_stop and state.global_step < state.max_steps,
             "seconds": time.time() - self.start_time,
-            **self.attributes.state_dict(),
         }
         return {"json": json.dumps(books, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """A save of release 0.1.0 has only the first four entries."""
         trainer, books = self._trainer, json.loads(state["json"])
-        self.attributes.load_state_dict(books)
         vars(trainer.state).update(books["state"])
         vars(trainer).update(books["trainer"])
         getattr(trainer, stock.LOSS).fill_(books["step"][0])
@@ -77,6 +67,11 @@ class Books:
 def trl_metrics(trainer: Any) -> dict[str, Any] | None:
     metrics: Any = getattr(trainer, stock.TRL_METRICS, None)
     return metrics if isinstance(metrics, dict) and isinstance(metrics.get("train"), defaultdict) else None
+
+
+def attributes_of(trainer: Any) -> Attributes:
+    stateless = {name: each for name, each in _callbacks(trainer).items() if not isinstance(each, ExportableState)}
+    return Attributes({"model": trainer.model}, {"trainer": trainer, **stateless})
 
 
 def held_modules(trainer: Any) -> dict[str, torch.nn.Module]:

@@ -36,7 +36,7 @@ class Passes:
 
     def count(self, batch: Any) -> Any:
         """Trainer's `num_items_in_batch`."""
-        with self._as_one_process():
+        with as_one_process(self._trainer):
             # A copy, since a subclass may change the batch there, and gets it again before its pass.
             return self._stock["get_batch_samples"](iter([copy.copy(batch)]), 1, self._trainer.args.device)[1]
 
@@ -47,10 +47,11 @@ class Passes:
         trainer.current_gradient_accumulation_steps, factor = job.size, job.size * one.share
 
         def backward(loss: torch.Tensor, **keywords: Any) -> None:
-            self._backward(loss * factor, **keywords)
+            if one.number >= 0:
+                self._backward(loss * factor, **keywords)
 
         with (
-            self._as_one_process(backward=backward),
+            as_one_process(trainer, backward=backward),
             contextlib.nullcontext() if one.is_last else self._no_sync(model),
             self._counting(one.counts) as sums,
         ):
@@ -77,16 +78,6 @@ class Passes:
                 metrics["train"][_TRL_TOKENS_LOGGED] = [getattr(trainer, stock.TRL_TOKENS)]
 
     @contextlib.contextmanager
-    def _as_one_process(self, **methods: Any) -> Iterator[None]:
-        """The job sums over ranks as it does over replicas, so Trainer and TRL must not."""
-        alone = {"gather": lambda value: value} if self._trainer.args.world_size > 1 else {}
-        with (
-            stock.replaced(self._accelerator, alone | methods),
-            stock.replaced(self._trainer.args, {"average_tokens_across_devices": False}),
-        ):
-            yield
-
-    @contextlib.contextmanager
     def _counting(self, counts: bool) -> Iterator[dict[str, Any]]:
         """What the block adds to the trainer's counters goes to the step's sums instead."""
         trainer, sums = self._trainer, dict[str, Any]()
@@ -106,6 +97,17 @@ class Passes:
 
 
 @contextlib.contextmanager
+def as_one_process(trainer: Any, **methods: Any) -> Iterator[None]:
+    """The job sums over ranks as it does over replicas, so Trainer must not. `methods` are the accelerator's."""
+    alone = dict.fromkeys(("gather", "pad_across_processes") if trainer.args.world_size > 1 else (), _unchanged)
+    with (
+        stock.replaced(trainer.accelerator, alone | methods),
+        stock.replaced(trainer.args, {"average_tokens_across_devices": False}),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def apart(trainer: Any, mode: str) -> Iterator[dict[str, list[Any]]]:
     """The metrics that TRL gathers in the block, which its own lists do not get."""
     metrics, own = trl_metrics(trainer) or {}, defaultdict[str, list[Any]](list)
@@ -114,6 +116,10 @@ def apart(trainer: Any, mode: str) -> Iterator[dict[str, list[Any]]]:
         yield own
     finally:
         metrics[mode] = before
+
+
+def _unchanged(tensor: Any, *arguments: Any, **keywords: Any) -> Any:
+    return tensor
 
 
 def _whole_if_it_is(number: float) -> float:

@@ -10,19 +10,21 @@ import functools
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from accelerate.data_loader import DataLoaderAdapter
 from torch.utils.data import DataLoader
+from transformers import Trainer
 from transformers.optimization import GreedyLR
 
 from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, logger
 from lighthouse_client.integrations._shared.teachers import Teachers
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.arguments import config_of
-from lighthouse_client.integrations._trainer.books import Books, held_modules
+from lighthouse_client.integrations._trainer.books import Books, attributes_of, held_modules
 from lighthouse_client.integrations._trainer.evaluation import SharedEvaluation
 from lighthouse_client.integrations._trainer.passes import Passes
 from lighthouse_client.integrations._trainer.writing import Reporters, save_checkpoint
@@ -39,6 +41,7 @@ class Run:
         self._books, self._passes, self._reporters = Books(trainer), Passes(trainer), Reporters(trainer)
         self._stack = contextlib.ExitStack()
         self._modules: dict[str, torch.nn.Module] = {}
+        self._unsplit = weakref.WeakKeyDictionary[Any, Any]()
         self._epoch = self._slots = self._padding = 0
 
     def train(self, loop: Callable[[], Any]) -> Any:
@@ -51,6 +54,7 @@ class Run:
             self._stack.callback(self._reporters.unmute)
             self._reporters.mute()
             self._wrap(trainer.callback_handler, {"on_train_begin": self._join, "on_step_end": self._end_padded_step})
+            self._wrap(trainer.accelerator, {"prepare_data_loader": self._prepare})
             self._wrap(trainer, {"get_train_dataloader": self._loader, "set_initial_training_values": self._sizes})
             return loop()
 
@@ -71,18 +75,15 @@ class Run:
 
     # Before the loop.
 
+    def _prepare(self, prepare: Callable[..., Any], loader: Any, *arguments: Any, **keywords: Any) -> Any:
+        """The job deals a loader as it was before Accelerate split it among the ranks, with the seeded sampler."""
+        if (prepared := prepare(loader, *arguments, **keywords)) is not loader:
+            self._unsplit[prepared] = loader
+        return prepared
+
     def _loader(self, get_loader: Callable[[], Any]) -> Any:
-        """The job deals the loader as it was before Accelerate split it among the ranks, with the seeded sampler."""
-        accelerator, plain = self._trainer.accelerator, {}
-        prepare = accelerator.prepare_data_loader
-
-        def note(loader: Any, *arguments: Any, **keywords: Any) -> Any:
-            plain[id(prepared := prepare(loader, *arguments, **keywords))] = loader
-            return prepared
-
-        with stock.replaced(accelerator, {"prepare_data_loader": note}):
-            loader = get_loader()
-        self._whole = plain.get(id(loader), loader)
+        loader = get_loader()
+        self._whole = self._unsplit.get(loader, loader) if isinstance(loader, DataLoader) else loader
         if isinstance(self._whole, DataLoaderAdapter):  # The script has prepared it earlier.
             self._whole = self._whole.base_dataloader
         seeding: Any = getattr(self._whole, "worker_init_fn", None)
@@ -101,6 +102,7 @@ class Run:
         trainer.control = on_train_begin(*arguments, **keywords)
         self.job = self._stack.enter_context(self._make_job())
         self._reporters.follow(False)
+        self._wrap(trainer.callback_handler, {"on_log": functools.partial(self._reporters.on_log, self.job)})
         self._stack.enter_context(stock.replaced(trainer.accelerator, {"no_sync": lambda model: _NOTHING}))
         own = {"get_batch_samples": self._begin_step, "training_step": self._slot, "floating_point_ops": lambda _: 0}
         self._stack.enter_context(stock.replaced(trainer, own | {stock.TRACK_TOKENS: lambda inputs: None}))
@@ -130,7 +132,6 @@ class Run:
         self._modules, self._books.start_time = held_modules(trainer), time.time()
         watched = {name.replace(".", " "): each for name, each in self._modules.items()}
         self._teachers = Teachers(torch.nn.ModuleDict({"model": trainer.model, **watched}))
-        self._attributes = self._books.attributes
         own = {"_trainer": self._books, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
         return Job(
             trainer.model_wrapped,
@@ -138,6 +139,7 @@ class Run:
             own | self._modules,
             self._whole,
             self._arguments,
+            attributes=attributes_of(trainer),
             directory=args.output_dir,
             batches_per_step=batches,
             config=config_of(args, trainer.model),
@@ -202,8 +204,8 @@ class Run:
         job = self._job
         for one in job.passes(slot, self._passes):
             with (
-                self._teachers.in_pass(late=one.number // self._ranks < slot),
-                self._attributes.in_pass(looks=self._teachers.looks_at_next_pass),
+                job.traces.in_pass(looks=self._teachers.looks_at_next_pass),
+                self._teachers.in_pass(late=0 <= one.number // self._ranks < slot),
             ):
                 self._passes.run(job, model, one)
         if slot < self._slots - 1:
@@ -249,9 +251,12 @@ class Run:
     # Between steps, and after them.
 
     def _evaluate(self, loop: Callable[..., Any], dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
-        if not SharedEvaluation.is_possible(self._trainer, dataloader):
+        """A loop of a subclass's own may do anything with its batches."""
+        is_stock = type(self._trainer).evaluation_loop is Trainer.evaluation_loop
+        if not (is_stock and isinstance(dataloader, DataLoader) and dataloader in self._unsplit):
             return loop(dataloader, *arguments, **keywords)
-        return SharedEvaluation(self._trainer, self._job, dataloader).run(loop, *arguments, **keywords)
+        shared = SharedEvaluation(self._trainer, self._job, dataloader, self._unsplit[dataloader])
+        return shared.run(loop, *arguments, **keywords)
 
     def _predict(self, predict: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         self._job.replica.report_progress()

@@ -1,6 +1,7 @@
 """Trainer's reporters and checkpoints, which are the writer's alone."""
 
 import contextlib
+import copy
 import functools
 import os
 import shutil
@@ -37,8 +38,25 @@ class Reporters:
         if is_writer:
             self.unmute()
 
+    def on_log(self, job: Job, on_log: Callable[..., Any], args: Any, state: Any, control: Any, logs: Any) -> Any:
+        """The next writer reports a line that a dying one has missed."""
+        with stock.replaced(self._handler, {"callbacks": self._others()}):
+            control = on_log(args, state, control, logs)
+        job.log(functools.partial(self._report, copy.copy(state), dict(logs)))
+        return control
+
+    def _report(self, state: Any, logs: dict[str, Any]) -> None:
+        trainer = self._trainer
+        for name in ("is_world_process_zero", "is_local_process_zero"):
+            setattr(state, name, getattr(trainer.state, name))
+        with stock.replaced(self._handler, {"callbacks": self._all}):
+            self._handler.call_event("on_log", trainer.args, state, trainer.control, logs=logs)
+
     def mute(self) -> None:
-        self._handler.callbacks = [each for each in self._handler.callbacks if each not in self._all]
+        self._handler.callbacks = self._others()
+
+    def _others(self) -> list[Any]:
+        return [each for each in self._handler.callbacks if each not in self._all]
 
     def unmute(self) -> None:
         self._handler.callbacks += [each for each in self._all if each not in self._handler.callbacks]

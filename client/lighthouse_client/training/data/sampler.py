@@ -20,7 +20,7 @@ from lighthouse_client.training.options import require_integer
 
 
 class ElasticSampler(NumberedSource):
-    """Deals out `size` samples, `batch_size` a replica a step. Make it before `replica.steps()` begins.
+    """Divides `size` samples, `batch_size` a replica a step. Make it before `replica.steps()` begins.
 
     With `global_batch_size`, a step has that many samples however many replicas there are, and `batch_size` is
     only the most that one forward pass takes. With `epochs`, the job finishes when they are done. Each replica's

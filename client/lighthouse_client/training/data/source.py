@@ -29,7 +29,7 @@ _KINDS = {"loader_format": "ElasticLoader", "stream_format": "ElasticStream", "s
 def check_kind(state: dict[str, Any], own: str) -> None:
     """Refuse a position that another class than `own` has stored."""
     if (kind := next(name for key, name in _KINDS.items() if key in state)) != own:
-        raise StateError(f"the job's data is dealt by an {kind}, and this script's by an {own}")
+        raise StateError(f"the job's data is divided by an {kind}, and this script's by an {own}")
 
 
 def epoch_again(epoch: int) -> int:

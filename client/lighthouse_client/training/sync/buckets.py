@@ -17,7 +17,7 @@ from lighthouse_client.training.sync.traces import Trace
 
 _LARGE_ELEMENTS = 2**14  # For each parameter, on average.
 _ALIGNED_ELEMENTS = 16
-_RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -219,7 +219,7 @@ class ModuleBuffers:
         ]
         # By name, because a module may put a new tensor in a buffer's place.
         self._places = [(module._buffers, name) for module, name in places]
-        self._names = [None if name in _RUNNING_STATISTICS else f"{type(one).__name__}.{name}" for one, name in places]
+        self._names = [None if name in RUNNING_STATISTICS else f"{type(one).__name__}.{name}" for one, name in places]
         self._before = [buffer.clone(memory_format=torch.contiguous_format) for buffer in self._current()]
         self._staged = [torch.empty_like(buffer) for buffer in self._before]
         self.wire = [_as_wire(buffer) for buffer in self._staged]

@@ -36,7 +36,7 @@ _CATCH_UP_SHARE = 0.6  # Of a step's time, for a newcomer that reads up to the j
 
 
 class ElasticLoader(NumberedSource):
-    """Deals out whole batches of `loader`. Make it before `replica.steps()` begins.
+    """Divides the whole batches of `loader` among the replicas. Make it before `replica.steps()` begins.
 
         for batch, share in batches:  # in each step
             (loss_of(batch) * share).backward()
@@ -323,11 +323,14 @@ class ElasticLoader(NumberedSource):
                 sequence.catch_up(now + (_FIRST_CATCH_UP_S if step_s is None else _CATCH_UP_SHARE * step_s))
 
     def _follow_front(self, rank: int) -> None:
-        wanted = self._readers.kept_open_by(rank)
+        wanted = self._kept_open(rank)
         for number in self._sequences.keys() - wanted:
             self._sequences.pop(number).close()
         for number in wanted:
             self._sequence(number).move_front(self._front(number))
+
+    def _kept_open(self, rank: int) -> set[int]:
+        return self._readers.kept_open_by(rank)
 
     def _front(self, sequence: int) -> Place:
         """Indices are kept until a sync has them. Batches are too large for that, and are read again if need be."""

@@ -18,7 +18,7 @@ from lighthouse_client.training.options import require_integer
 
 
 class ElasticStream:
-    """Deals out `shards`, `batch_size` samples a replica a pass. Make it before `replica.steps()` begins.
+    """Divides `shards`, `batch_size` samples a replica a pass. Make it before `replica.steps()` begins.
 
         for batch, share in stream:  # in each step
             (loss_of(batch) * share).backward()

@@ -1,0 +1,79 @@
+"""Marks of a script's values, which differ once a value has changed."""
+
+import functools
+import itertools
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lighthouse_client.launch.preload.record import is_library
+from lighthouse_client.training.state.fingerprints import fingerprints
+from lighthouse_client.training.state.tensors import local
+
+_DEPTH, _ITEMS = 4, 100  # How far a mark looks into what a value holds.
+_VALUES = 64
+
+Marks = dict[str, list[Any]]
+
+
+def glances(tensors: Iterable[torch.Tensor]) -> list[bytes]:
+    """Of each one's first values. Its version counter would miss a change through `.data`."""
+    return fingerprints([local(each).detach().flatten()[:_VALUES] for each in tensors])
+
+
+def marks_of(values: Mapping[str, Any], *, all_objects: bool = False, by_value: bool = False) -> Marks:
+    """Libraries keep caches in their objects, so only `all_objects` looks into every one.
+
+    A tensor has changed once it has been written or replaced. With `by_value`, only if it then holds other values.
+    """
+    seen: set[int] = set()
+
+    def parts(value: Any, depth: int) -> Iterator[Any]:
+        is_container = isinstance(value, dict | list | tuple | set | deque)
+        if isinstance(value, torch.Tensor):
+            if value.layout == torch.strided and not (value.is_meta or isinstance(value, torch.nn.Parameter)):
+                yield value
+        elif isinstance(value, int | float | str | None):
+            yield repr(value)
+        elif depth and id(value) not in seen and not isinstance(value, torch.nn.Module):
+            if not (is_container or all_objects or is_from_the_script(value) or has_own_state(value)):
+                return
+            seen.add(id(value))
+            yield len(value) if is_container else type(value)
+            held = value if is_container else getattr(value, "__dict__", {})
+            for item in itertools.islice(held.values() if isinstance(held, dict) else held, _ITEMS):
+                yield from parts(item, depth - 1)
+
+    found = {name: list(parts(value, _DEPTH)) for name, value in values.items()}
+    places = [(mark, at) for mark in found.values() for at, each in enumerate(mark) if isinstance(each, torch.Tensor)]
+    tensors = [local(mark[at]).detach() for mark, at in places]
+    for (mark, at), read in zip(places, fingerprints(tensors) if by_value else glances(tensors), strict=True):
+        mark[at] = read if by_value else (id(mark[at]), mark[at].is_inference() or mark[at]._version, read)
+    return found
+
+
+def changed(before: Marks, after: Marks) -> list[str]:
+    return [name for name, mark in after.items() if mark and before.get(name) != mark]
+
+
+def has_own_state(value: object) -> bool:
+    """Such as a library's moving average. The job has optimizers, schedulers and the place in the data already."""
+    kind = type(value)
+    is_known = isinstance(value, torch.nn.Module | torch.optim.Optimizer | Dataset | DataLoader)
+    has_methods = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+    return has_methods and not is_known and not hasattr(value, "optimizer")
+
+
+def is_from_the_script(value: object) -> bool:
+    """Any base counts, since FSDP2 puts a class of its own in front of a module's."""
+    return not all(map(is_from_a_library, type(value).__mro__))
+
+
+@functools.cache
+def is_from_a_library(kind: type) -> bool:
+    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return is_library(path) if path else kind.__module__ in sys.stdlib_module_names
