@@ -306,9 +306,9 @@ def test_a_position_in_other_data_is_refused():
         with pytest.raises(StateError, match="same shards"):
             other.load_state_dict(state)
     sampler = ElasticSampler(FakeReplica(), 5, 1)
-    with pytest.raises(StateError, match="dealt by an ElasticStream"):
+    with pytest.raises(StateError, match="divided by an ElasticStream"):
         sampler.load_state_dict(state)
-    with pytest.raises(StateError, match="dealt by an ElasticSampler"):
+    with pytest.raises(StateError, match="divided by an ElasticSampler"):
         stream("a.txt").load_state_dict(sampler.state_dict())
 
 

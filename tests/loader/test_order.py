@@ -351,6 +351,6 @@ def test_a_position_in_other_batches_is_refused():
     for other in (loader(Shards(), 5, num_workers=2), loader(Shards(), 4), loader(Numbers(), 4)):
         with pytest.raises(StateError, match="counts the batches of"):
             other.load_state_dict(state)
-    with pytest.raises(StateError, match="dealt by an ElasticLoader, and this script's by an ElasticSampler"):
+    with pytest.raises(StateError, match="divided by an ElasticLoader, and this script's by an ElasticSampler"):
         ElasticSampler(FakeReplica(), 5, 1).load_state_dict(state)
     loader(Numbers(), 4, num_workers=2).load_state_dict(loader(Numbers(), 4).state_dict())
