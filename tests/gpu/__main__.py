@@ -15,7 +15,7 @@ PACKAGES += ["prometheus_client", "pydantic", "redis", "tqdm", "uvicorn", "uvloo
 GROUPS = ["tests/training/test_group_contract.py", "tests/training/test_gpu.py", "tests/training/test_digests.py"]
 NOTHING_MATCHED = 5  # pytest's exit status
 TRAINERS = ["tests/gpu/test_trainers.py", "tests/gpu/test_scripts.py", "tests/gpu/test_one_copy.py"]
-FRAMEWORKS = ["tests/gpu/test_frameworks.py"]
+FRAMEWORKS = ["tests/gpu/test_frameworks.py", "tests/gpu/test_readme.py"]
 MEASURING = ["tests/gpu/test_faults.py", "tests/gpu/test_resources.py"]
 
 

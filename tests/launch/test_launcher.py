@@ -241,6 +241,9 @@ def test_gpus_are_found_with_nvidia_smi_and_shared_with_a_warning(tmp_path, capf
     assert capfd.readouterr().err == ""
     assert gpus(3) == ["0", "1", "0"]
     assert "3 processes have to share 2 GPUs" in capfd.readouterr().err
+    for replicas, hosts in ((2, 1), (3, 3)):
+        places = placement.places({"PATH": str(tmp_path)}, replicas, None)
+        assert len({place.environment.get("NCCL_HOSTID") for place in places}) == hosts
 
 
 @pytest.mark.parametrize(

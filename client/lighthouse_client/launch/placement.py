@@ -136,13 +136,13 @@ def _gpus_for_each(environment: Mapping[str, str], replicas: int, ranks: int) ->
     gpus = _visible_gpus(environment) if replicas > 1 else []
     if not gpus:
         return [{}] * replicas
-    if len(gpus) < replicas * ranks:
-        announce(
-            f"{replicas * ranks} processes have to share {len(gpus)} GPUs. "
-            'NCCL refuses that, so a script that trains on them needs Options(backend="gloo")'
-        )
     own = ([gpus[(number * ranks + rank) % len(gpus)] for rank in range(ranks)] for number in range(replicas))
-    return [{"CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(each))} for each in own]
+    variables = [{"CUDA_VISIBLE_DEVICES": ",".join(dict.fromkeys(each))} for each in own]
+    if len(gpus) < replicas * ranks:
+        announce(f"{replicas * ranks} processes have to share {len(gpus)} GPUs, which slows training on them")
+        for number, each in enumerate(variables):  # NCCL refuses two processes of one host on one GPU.
+            each["NCCL_HOSTID"] = f"{socket.gethostname()}/{os.getpid()}/{number}"
+    return variables
 
 
 def _visible_gpus(environment: Mapping[str, str]) -> list[str]:
