@@ -1,5 +1,7 @@
 """What a script keeps in attributes, and what its hooks see of batches that other replicas run."""
 
+import re
+
 import pytest
 
 from tests.integrations.scenarios import assert_close, result, scripts_of, steps
@@ -16,10 +18,20 @@ def test_tensors_and_objects_in_attributes_are_healed_and_saved(scenario, fault)
     assert "a training pass sets self.began" in scenario.processes[1].log()
 
 
-@pytest.mark.parametrize("kind", ["calls", "centre", *(pytest.param(each, marks=long) for each in ("mean", "queue"))])
+def test_a_caches_length_is_not_restored_without_the_cache(scenario):
+    resumed = scenario.preempt_and_resume(script("caching"), at=3)
+    assert_close(result(resumed), scenario.stock(script("caching")))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["calls", "centre", "scale", *(pytest.param(each, marks=long) for each in ("mean", "queue", "shift", "backward"))],
+)
 def test_state_that_passes_build_up_is_refused_among_several_replicas(scenario, kind):
     for replica in scenario.pair(script("accumulating", kind=kind), {}, []):
-        assert replica.exit_code() == 1 and f"each training pass changes self.criterion.{kind} " in replica.log()
+        assert replica.exit_code() == 1 and re.search(
+            rf"Error: .* training pass \w+ \S*criterion.{kind}", replica.log()
+        )
         assert steps(replica) == [1]
 
 
@@ -47,5 +59,5 @@ def test_hooks_get_them_in_replicas_of_two_ranks_too(scenario):
 
 def test_an_output_that_is_too_large_to_send_is_refused_once_a_hook_reads_it(scenario):
     for replica in scenario.pair(script("withholding"), {}, []):
-        assert replica.exit_code() == 1 and "reads outputs['logits']" in replica.log()
+        assert replica.exit_code() == 1 and "uses outputs['logits']" in replica.log()
         assert steps(replica)[:2] == [1, 2]

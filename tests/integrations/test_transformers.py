@@ -62,7 +62,7 @@ def test_a_callbacks_attributes_are_saved_and_one_that_cannot_be_is_named(scenar
 
 def test_a_trainer_that_counts_its_passes_is_refused(scenario):
     for replica in scenario.pair(script("with_own_state", counts=True), {}, []):
-        assert replica.exit_code() == 1 and "each training pass changes trainer.passes " in replica.log()
+        assert replica.exit_code() == 1 and "each training pass changes trainer criterion.passes " in replica.log()
 
 
 def test_each_fold_is_stocks_through_a_preemption_in_the_second(scenario):

@@ -263,16 +263,31 @@ def with_own_state(directory, options, base="small", counts=False):
     class Ramp(transformers.TrainerCallback):
         count, history = 0, torch.ones(0)
 
+        def on_step_begin(self, args, state, control, **kwargs):
+            model.heat.mul_(0.9)
+
         def on_step_end(self, args, state, control, **kwargs):
             self.count, self.tally = self.count + 1, Tally()
             self.history = torch.cat([self.history, torch.ones(1)])
 
+    class Criterion(torch.nn.Module):
+        passes = 0
+
+        def forward(self, loss):
+            self.passes, self.last = self.passes + counts, loss.detach()
+            return loss
+
     class Ramped:
+        def train(self, **keywords):
+            self.criterion = Criterion()
+            return super().train(**keywords)
+
         def compute_loss(self, *arguments, **keywords):
-            self.passes = getattr(self, "passes", 0) + counts
-            return super().compute_loss(*arguments, **keywords) / (1 + ramp.count + ramp.history.sum())
+            loss = self.criterion(super().compute_loss(*arguments, **keywords))
+            return loss * model.heat / (1 + ramp.count + ramp.history.sum())
 
     ramp, model = Ramp(), tiny_model()
+    model.register_buffer("heat", torch.ones(()))
     model.config.name_or_path = f"/models/{os.getpid()}/{base}"
     kinds = [type("Own", (Ramped, each), {}) for each in (transformers.Trainer, LighthouseTrainer)]
     args = arguments(directory, max_steps=6, max_grad_norm=100)

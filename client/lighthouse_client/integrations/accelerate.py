@@ -379,15 +379,14 @@ class Loop:
         if (one := self._pass) is None or not self._owes_backward:
             raise ConfigurationError("call accelerator.backward() once for each batch of loop.batches()")
         self._owes_backward = False
-        if one.number >= 0:
-            factor, weight = one.share * self._job.size / self._per_step, 1.0  # A short step counts less, as in stock.
-            if self._weight is not None:
-                self.replica.set_weight(weight := float(self._weight(one.batch)))
-                factor = 1.0
-            backward(loss * (factor * self._accelerator.gradient_accumulation_steps))
-            self._losses.add(one, loss, weight)
-            if self._job.has_followers:
-                self._job.report(one, self._clipping)
+        factor, weight = one.share * self._job.size / self._per_step, 1.0  # A short step counts less, as in stock.
+        if self._weight is not None and one.number >= 0:
+            self.replica.set_weight(weight := float(self._weight(one.batch)))
+            factor = 1.0
+        backward(loss * (factor * self._accelerator.gradient_accumulation_steps))
+        self._losses.add(one, loss, weight)
+        if self._job.has_followers:
+            self._job.report(one, self._clipping)
         if one.is_last:
             self._watch.close()  # The rest of the loop's body runs on every member.
             self._advance()

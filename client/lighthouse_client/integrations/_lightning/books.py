@@ -76,7 +76,7 @@ class Logs:
 
 def attributes_of(trainer: Trainer, effects: Effects) -> Attributes:
     """`on_train_epoch_start` may set one by the epoch, and a newcomer misses that call."""
-    others = {f"{type(each).__name__} {at}": each for at, each in enumerate(trainer.callbacks) if not each.state_dict()}
+    others = {f"{type(each).__name__} {at}": each for at, each in enumerate(trainer.callbacks)}
     found = Attributes({"self": trainer.lightning_module}, others, _LIGHTNINGS_OWN, lambda one: isinstance(one, Metric))
     found.healed_elsewhere = lambda: [f"self.{name}" for name in effects.lists]
     return found

@@ -5,7 +5,8 @@ If one reads `batch`, every member loads all batches. If one reads `outputs`, it
 
 import dis
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, NoReturn
 
 from lightning.pytorch import Trainer
@@ -18,6 +19,7 @@ from lighthouse_client.training.state.tree import tensors_by_path
 
 START, END = "on_train_batch_start", "on_train_batch_end"
 MAX_OUTPUT_BYTES = 4 << 20
+_UNNAMED_OUTPUT_BYTES = 4 << 10  # A larger entry is sent only if a hook's class has its name in its code or its fields.
 
 
 def hooks_of_script(trainer: Trainer, *names: str) -> list[Any]:
@@ -25,7 +27,7 @@ def hooks_of_script(trainer: Trainer, *names: str) -> list[Any]:
 
     def may_read(hook: object) -> bool:
         source = getattr(hook, "__module__", "")
-        return not source.startswith("lightning.") or "throughput" in source
+        return not source.startswith("lightning.") or source.endswith(("throughput_monitor", "spike"))
 
     owners = [*trainer.callbacks, trainer.lightning_module]
     return [each for each in owners if any(may_read(getattr(each, name)) for name in names)]
@@ -44,15 +46,17 @@ class BatchHooks:
         self.starting, self.may_change_batches = hooks_of_script(trainer, START), reading(START, 0)
         self.read_batches, self.read_outputs = bool(self.may_change_batches or reading(END, 1)), bool(self._late)
         self.exist = bool(hooks_of_script(trainer, START, END))
+        self._named = {name for owner in self._late for name in _texts_of(owner)}
         self._batches: dict[int, Any] = {}
 
     def report(self, extra: dict[str, Any]) -> dict[str, Any]:
         """Of what `training_step` has returned besides its loss."""
 
-        def fits(value: Any) -> bool:
-            return sum(each.nbytes for _, each in tensors_by_path(value)) <= MAX_OUTPUT_BYTES and can_be_sent(value)
+        def fits(name: str, value: Any) -> bool:
+            limit = MAX_OUTPUT_BYTES if name in self._named else _UNNAMED_OUTPUT_BYTES
+            return sum(each.nbytes for _, each in tensors_by_path(value)) <= limit and can_be_sent(value)
 
-        sent = {name: each for name, each in extra.items() if fits(each)}
+        sent = {name: each for name, each in extra.items() if fits(name, each)}
         return {"sent": sent, "withheld": [name for name in extra if name not in sent]}
 
     def after(self, slot: int, batch: Any, *, is_shared: bool) -> None:
@@ -69,33 +73,44 @@ class BatchHooks:
     def catch_up(self, slot: int, index: int, report: dict[str, Any]) -> None:
         batch = self._batches.pop(slot)
         for owner in self._late:
-            self._loops.call_hook(owner, END, _Outputs(report), batch, index)
+            self._loops.call_hook(owner, END, _outputs(report), batch, index)
 
     def give_last(self, report: dict[str, Any]) -> None:
         """Lightning itself calls the hooks of the step's last batch, after the update."""
         for owner in self._late:
-            private.replace_next_call(owner, END, lambda hook, *given: hook(*given[:-3], _Outputs(report), *given[-2:]))
+            private.replace_next_call(owner, END, lambda hook, *given: hook(*given[:-3], _outputs(report), *given[-2:]))
 
 
-class _Outputs(dict[str, Any]):
-    def __init__(self, report: dict[str, Any]) -> None:
-        outputs = report["outputs"] or {"sent": {}, "withheld": ()}
-        super().__init__(outputs["sent"], **({} if report["loss"] is None else {"loss": report["loss"]}))
-        self._withheld: Collection[str] = outputs["withheld"]
+class _Withheld:
+    def __init__(self, name: str) -> None:
+        self._name = name
 
-    def __missing__(self, name: str) -> NoReturn:
-        if name not in self._withheld:
-            raise KeyError(name)
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise ConfigurationError(
-            f"{END} reads outputs[{name!r}], which cannot be sent to the other replicas: it is larger than "
-            f"{MAX_OUTPUT_BYTES >> 20} MiB, or not made of tensors and plain values. Reduce it in training_step"
+            f"{END} uses outputs[{self._name!r}], which is not sent to the other processes. It must consist of tensors "
+            f"and plain values, have at most {MAX_OUTPUT_BYTES >> 20} MiB, and be named in the hook's own class"
         )
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._withheld or super().__contains__(name)
+    __getattr__ = __getitem__ = __len__ = __iter__ = __float__ = __bool__ = _refuse
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
+
+def _outputs(report: dict[str, Any]) -> dict[str, Any]:
+    outputs = report["outputs"] or {"sent": {}, "withheld": ()}
+    loss = {} if report["loss"] is None else {"loss": report["loss"]}
+    return {**outputs["sent"], **{name: _Withheld(name) for name in outputs["withheld"]}, **loss}
+
+
+def _texts_of(owner: Any) -> Iterator[str]:
+    """Those in its fields, and in its hook and the methods that this may call. `training_step` names all outputs."""
+    codes, seen = [getattr(inspect.unwrap(getattr(owner, END)), "__code__", None)], set()
+    yield from (each for each in vars(owner).values() if isinstance(each, str))
+    while codes:
+        if isinstance(code := codes.pop(), CodeType) and code not in seen:
+            seen.add(code)
+            constants = [each for one in code.co_consts for each in (one if isinstance(one, tuple) else [one])]
+            yield from (each for each in constants if isinstance(each, str))
+            methods = (vars(base).get(name) for base in type(owner).__mro__ for name in code.co_names)
+            codes += [*constants, *(getattr(each, "__code__", None) for each in methods if inspect.isfunction(each))]
 
 
 def _reads(hook: Callable[..., Any], place: int) -> bool:

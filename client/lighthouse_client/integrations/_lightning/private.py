@@ -113,6 +113,14 @@ class Loops:
         with patch.object(self._trainer, "callbacks", [owner]):
             call._call_callback_hooks(self._trainer, name, *arguments)
 
+    @contextlib.contextmanager
+    def earlier_by(self, batches: int) -> Iterator[None]:
+        progress = self.batches.batch_progress
+        is_last = progress.is_last_batch
+        progress.increment_by(-batches, is_last_batch=False)
+        yield
+        progress.increment_by(batches, is_last_batch=is_last)
+
     def validated_batches(self) -> Any:
         return self.validation._seen_batches_per_dataloader
 
@@ -179,10 +187,12 @@ def replace_next_call(owner: Any, name: str, wrapper: Callable[..., Any]) -> Non
     """`wrapper` gets the method that it replaces as its first argument."""
 
     def once(*arguments: Any, **keywords: Any) -> Any:
-        delattr(owner, name)
+        del fields[name]
+        fields.update(own)
         return wrapper(getattr(owner, name), *arguments, **keywords)
 
-    setattr(owner, name, once)
+    fields = vars(owner)
+    own, fields[name] = {name: fields[name]} if name in fields else {}, once  # A LambdaCallback keeps its hooks there.
 
 
 def log(results: Any, arguments: dict[str, Any]) -> None:

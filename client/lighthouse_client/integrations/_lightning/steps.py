@@ -117,7 +117,8 @@ class Steps:
             if report["effects"]:
                 self._effects.apply(report["effects"])
             if slot in waiting:
-                self._hooks.catch_up(slot, self._first + slot, report)
+                with self._loops.earlier_by(len(reports) - 1 - slot):
+                    self._hooks.catch_up(slot, self._first + slot, report)
         if reports[-1]["outputs"] is not None:
             self._hooks.give_last(reports[-1])
         self._teachers.end_step(late=bool(waiting))
@@ -154,7 +155,7 @@ class Steps:
                 result = self._loops.training_step(batch, job.batch + max(one.number, 0))
             if zero_grad is not None:
                 zero_grad()
-            if result.closure_loss is not None and one.number >= 0:
+            if result.closure_loss is not None:
                 private.call_strategy(
                     self._trainer, "backward", result.closure_loss * factor, self._trainer.optimizers[0]
                 )

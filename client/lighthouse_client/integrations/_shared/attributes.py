@@ -6,9 +6,12 @@ Those that have changed are part of the job's state. One that cannot be sent is 
 import dis
 import functools
 import inspect
+import itertools
+import random
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from lighthouse_client.connection import logger
@@ -29,6 +32,7 @@ from lighthouse_client.training.sync.buckets import RUNNING_STATISTICS
 
 _OF_EVERY_MODULE = set(vars(torch.nn.Module())) - {"training"}
 _NUMBERS, _SCALARS = {int, float}, {int, float, bool, str}
+_GENERATORS = (torch.Generator, random.Random, np.random.Generator)
 
 Places = dict[str, tuple[dict[str, Any], str]]
 """By a value's full name: the dict that holds it, and its key there."""
@@ -37,8 +41,6 @@ Places = dict[str, tuple[dict[str, Any], str]]
 class _Owner(NamedTuple):
     thing: Any
     passed_over: Collection[str]
-    scalars: Collection[type]
-    """Only numbers of a trainer or a callback, whose flags and texts are often about the process."""
     is_the_scripts: bool
 
 
@@ -56,31 +58,31 @@ class Attributes:
         """The names of those that a training pass has changed."""
         self.healed_elsewhere: Callable[[], Collection[str]] = tuple
         passed_over = {*_OF_EVERY_MODULE, *passed_over}
-        self._modules = {
-            path: _Owner(each, passed_over, _SCALARS, is_from_the_script(each))
-            for name, model in models.items()
-            for path, each in model.named_modules(prefix=name)
-            if not has_own_books(each)
-        }
+        modules = (each for name, model in models.items() for each in model.named_modules(prefix=name))
+        by_id = {id(each): (path, each) for path, each in reversed(list(modules)) if not has_own_books(each)}
+        self._modules = {path: _Owner(each, passed_over, is_from_the_script(each)) for path, each in by_id.values()}
         self._owners = self._modules | {
-            name: _Owner(each, _set_by_libraries(each.__class__), _NUMBERS, True)
+            name: _Owner(each, _set_by_libraries(each.__class__), True)
             for name, each in others.items()
             if is_from_the_script(each) and hasattr(each, "__dict__")
         }
         self._ids = {id(each.thing) for each in self._owners.values()}
         self._device = next((each.device for one in models.values() for each in one.parameters() if each.is_cuda), CPU)
-        self._first_scalars, rest = self._values()
-        self._first_marks = marks_of(rest)
-        self._loaded: set[str] = set()
+        self._first_scalars = self._values()[0]
+        self._first_set = {name for name, each in self._values()[1].items() if each is not None}
         self._lost: set[str] = set()
+        self._start_anew(())
 
     def state_dict(self) -> dict[str, Any]:
-        (scalars, rest), first = self._values(), self._first_scalars
-        values = {name: each for name, each in scalars.items() if name not in first or first[name] != each}
-        lost = []
-        moved = {*changed(self._first_marks, marks_of(rest)), *(self._loaded & rest.keys())}
+        (scalars, rest), first, buffers = self._values(), self._first_scalars, self._unsaved_buffers()
+        # Asking for a library's caches' values would wait for the GPU in every step.
+        moved = {name for name, each in buffers.items() if self._first_buffers.get(name) != _version_of(each)}
+        moved |= {*changed(self._first_marks, marks_of(rest)), *(self._loaded & {*rest, *buffers})}
+        moved |= {name for name, each in rest.items() if isinstance(each, _GENERATORS)}
+        rest |= buffers
+        values, lost = {}, []
         for name in sorted(moved.difference(self.healed_elsewhere())):
-            value = capture_value(rest[name]) if has_own_state(rest[name]) else rest[name]
+            value = capture_value(rest[name]) if _is_object(rest[name]) else rest[name]
             tensors = [each for _, each in tensors_by_path(value)]
             # What a pass leaves behind is seldom needed again, and a large value would slow every heal and snapshot.
             is_large = name in self.of_passes and sum(local(each).nbytes for each in tensors) > LARGE_BYTES
@@ -90,24 +92,30 @@ class Attributes:
                 lost.append(name)
             else:
                 values[name] = value
+        # A flag or a length may say that a cache is filled, or a file open, and must not come without that.
+        opened = {name for name, each in rest.items() if each is not None}.difference(values, buffers, self._first_set)
+        partial = {name.rpartition(".")[0] for name in (*lost, *opened)}
+        for name, value in scalars.items():
+            describes = name.rpartition(".")[0] in partial and (name in self.of_passes or type(value) not in _NUMBERS)
+            if (name not in first or first[name] != value) and not describes:
+                values[name] = value
         on_gpu = [name for name, value in values.items() if any(each.is_cuda for _, each in tensors_by_path(value))]
-        objects = [name for name in values if has_own_state(rest.get(name))]
+        objects = [name for name in values if _is_object(rest.get(name))]
         return {"values": values, "on_gpu": on_gpu, "objects": objects, "lost": lost[:1]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         lost = set(state["lost"])
         for name, value in (self._first_scalars | state["values"]).items():
-            path, _, attribute = name.rpartition(".")
-            fields = vars(self._owners[path].thing) if path in self._owners else {}
-            own = fields.get(attribute)
-            if name in state["objects"] and not has_own_state(own):  # The script makes it later.
+            fields, key = self.place(name)
+            own = fields.get(key)
+            if name in state["objects"] and not _is_object(own):  # The script makes it later.
                 lost.add(name)
                 continue
             if name in state["on_gpu"] and not any(tensors_by_path(capture_value(own))):  # A save is read to the host.
                 skeleton, tensors = split_state(value)
                 value = rebuild_state(skeleton, [each.to(self._device) for each in tensors], value)
-            fields[attribute] = restore_value(own, value)
-        self._first_marks, self._loaded = marks_of(self._values()[1]), set(state["values"])
+            fields[key] = restore_value(own, value)
+        self._start_anew(state["values"])
         for name in lost - self._lost:
             self._lost.add(name)
             logger.warning(
@@ -118,10 +126,8 @@ class Attributes:
 
     def places(self) -> Places:
         """Of all that a pass should leave alone. BatchNorm's statistics bear on no gradient."""
-        found = {}
-        for name in (name for part in self._values() for name in part if not name.endswith(".training")):
-            path, _, attribute = name.rpartition(".")
-            found[name] = vars(self._owners[path].thing), attribute
+        names = (name for part in self._values() for name in part if not name.endswith(".training"))
+        found = {name: self.place(name) for name in names}
         for path, owner in self._modules.items():
             buffers = owner.thing._buffers
             found |= {f"{path}.{name}": (buffers, name) for name in buffers if name not in RUNNING_STATISTICS}
@@ -136,16 +142,37 @@ class Attributes:
         }
         return marks_of(values, all_objects=True)
 
+    def _start_anew(self, loaded: Collection[str]) -> None:
+        self._loaded, self._first_marks = set(loaded), marks_of(self._values()[1])
+        self._first_buffers = {name: _version_of(each) for name, each in self._unsaved_buffers().items()}
+
+    def place(self, name: str) -> tuple[dict[str, Any], str]:
+        path, _, key = name.rpartition(".")
+        fields = vars(self._owners[path].thing) if path in self._owners else {}
+        return fields["_buffers"] if key in fields.get("_buffers", ()) else fields, key
+
+    def _unsaved_buffers(self) -> dict[str, Any]:
+        modules = ((path, owner.thing) for path, owner in self._modules.items())
+        return {f"{path}.{key}": one._buffers[key] for path, one in modules for key in one._non_persistent_buffers_set}
+
     def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The scalars of all owners, and the other values of the script's own."""
         scalars, rest = {}, {}
         for path, owner in self._owners.items():
             for name, value in _fields(owner):
-                if type(value) in owner.scalars:
+                if type(value) in _SCALARS:
                     scalars[f"{path}.{name}"] = value
-                elif owner.is_the_scripts and type(value) not in _SCALARS and id(value) not in self._ids:
+                elif owner.is_the_scripts and id(value) not in self._ids:
                     rest[f"{path}.{name}"] = value
         return scalars, rest
+
+
+def _is_object(value: object) -> bool:
+    return has_own_state(value) or isinstance(value, _GENERATORS)
+
+
+def _version_of(tensor: torch.Tensor | None) -> object:
+    return tensor is not None and (id(tensor), tensor.is_inference() or tensor._version)
 
 
 def _fields(owner: _Owner) -> list[tuple[str, Any]]:
@@ -158,5 +185,5 @@ def _set_by_libraries(kind: type) -> set[str]:
     """The attributes that the methods of its libraries' base classes assign."""
     methods = (each for base in kind.__mro__ if is_from_a_library(base) for each in vars(base).values())
     functions = (inspect.unwrap(each) for each in methods if inspect.isfunction(each))
-    instructions = (each for function in functions for each in dis.get_instructions(function))
-    return {each.argval for each in instructions if each.opname == "STORE_ATTR"}
+    pairs = (each for function in functions for each in itertools.pairwise(dis.get_instructions(function)))
+    return {store.argval for load, store in pairs if store.opname == "STORE_ATTR" and load.argrepr.endswith("self")}

@@ -36,7 +36,7 @@ class Pass(NamedTuple):
     is_last: bool
     """The ranks average their gradients in it. After a failure a step may have several such."""
     number: int
-    """The batch's place in the step, or -1 for a pass that must have no backward pass."""
+    """The batch's place in the step, or -1 for a pass whose batch is not the step's."""
     is_audit: bool = False
     """Every member runs this batch, and the pass is thrown away."""
 

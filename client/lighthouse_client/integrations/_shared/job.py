@@ -239,24 +239,31 @@ class Job:
 
     def checks(self, work: Work) -> Generator[Pass, None, None]:
         """The first of `passes`, which are thrown away: an audit's, and those that try what a pass leaves behind."""
+        is_fresh, self._is_fresh, context = self._is_fresh, False, self.replica._context
+        if is_fresh:  # What the hooks at the step's beginning have done must outlast passes that are thrown away.
+            context.sync.buffers.remember()
         while self._batches.is_audit:
             yield from self._attempt(work)
-        is_fresh, self._is_fresh, context = self._is_fresh, False, self.replica._context
         if is_fresh and self.traces.has_looked and not self._accepts_traces and self.devices > 1:
             self.traces.has_looked = False
             if context.ranks.any(bool(self.traces.untried))[0]:
-                yield from self.idle_passes(self.traces.trial())
+                yield from self.idle_passes(
+                    self.traces.trial(dict(zip(context.state.names, context.state.parameters, strict=True)))
+                )
 
     def idle_passes(self, turns: Iterable[object] = (None,), *, is_last: bool = False) -> Generator[Pass, None, None]:
-        """Forward passes of one batch and one seed, which count for nothing. They come before the step's own."""
+        """Passes of one batch and one seed, which count for nothing. They come before the step's own."""
         context = self.replica._context
         chance = RandomState(context.state.device)
+        context.sync.buffers.remember()
         for _ in turns:
             seed_all(0, with_gpu=True)
             with self.replica.no_sync():
                 yield Pass(self.any_batch(), 0.0, counts=False, is_last=is_last, number=-1)
         chance.restore()
         context.sync.buffers.restore()
+        context.sync.weighing.forget_passes()
+        context.state.drop_gradients()
 
     def any_batch(self) -> Any:
         if self._any_batch is None:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -15,7 +16,7 @@ from lighthouse_client.training.state.fingerprints import fingerprints
 from lighthouse_client.training.state.tensors import local
 
 _DEPTH, _ITEMS = 4, 100  # How far a mark looks into what a value holds.
-_VALUES = 64
+_VALUES, _ARRAY_VALUES = 64, 1 << 16
 
 Marks = dict[str, list[Any]]
 
@@ -37,8 +38,10 @@ def marks_of(values: Mapping[str, Any], *, all_objects: bool = False, by_value: 
         if isinstance(value, torch.Tensor):
             if value.layout == torch.strided and not (value.is_meta or isinstance(value, torch.nn.Parameter)):
                 yield value
-        elif isinstance(value, int | float | str | None):
+        elif isinstance(value, int | float | str | np.generic | None):
             yield repr(value)
+        elif isinstance(value, np.ndarray):
+            yield value.shape, value.flat[:_ARRAY_VALUES].tobytes()
         elif depth and id(value) not in seen and not isinstance(value, torch.nn.Module):
             if not (is_container or all_objects or is_from_the_script(value) or has_own_state(value)):
                 return

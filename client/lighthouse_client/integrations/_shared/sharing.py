@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lighthouse_client.connection import logger
-from lighthouse_client.integrations._shared.reports import Reports, packed, unpacked
+from lighthouse_client.integrations._shared.reports import packed, unpacked
 from lighthouse_client.training import Replica, StateError
 from lighthouse_client.training.collectives.group import Group
 from lighthouse_client.training.data.chance import seed_all, seed_for
@@ -81,12 +81,9 @@ class Sharing:
                 yield number // ranks, (number, run(number, batch))
 
         own = dict(self.gather(rows, name, loader))
-        if ranks == 1:
-            return list(own.values())
-        reports = Reports(self._context.ranks, self._context.state.device)
-        reports.own.update(own)
-        reports.seal()
-        return reports.read()
+        for data in self._context.ranks.gather_bytes(packed(own)) if ranks > 1 else ():
+            own |= unpacked(data, self._context.state.device)
+        return [own[number] for number in sorted(own)]
 
     def all_agree(self, own: bool) -> bool:
         """Of all members, or after a failure of this replica's ranks."""

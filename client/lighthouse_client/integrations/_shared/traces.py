@@ -1,87 +1,129 @@
 """What a training pass leaves behind in the script's attributes and buffers, which only one replica gets.
 
 A value that each pass only overwrites does no harm to the model. One that builds on itself, such as a count, a moving
-average or a queue, is not that of one process, so the job is refused. Running one batch again tells the two apart.
+average or a queue, or that keeps something of the first batch, is not that of one process, so the job is refused.
+Running one batch again tells these apart.
 """
 
 import contextlib
-from collections.abc import Iterator
+import copy
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import torch
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.attributes import Attributes
-from lighthouse_client.integrations._shared.marks import Marks, changed, marks_of
+from lighthouse_client.integrations._shared.marks import Marks, changed, glances, marks_of
+from lighthouse_client.training.state.outline import LARGE_BYTES
+from lighthouse_client.training.state.training_state import restore_value
+
+_ABSENT = object()
 
 
 class Traces:
     def __init__(self, attributes: Attributes) -> None:
         self.has_looked = False
         """At a pass, since the job last asked for `untried`."""
+        self.untried: dict[str, Any] = {}
+        """What a pass has changed, each with the object that it was before."""
         self._attributes = attributes
-        self._tried: set[str] = set()
         self._has_warned = False
-
-    @property
-    def untried(self) -> set[str]:
-        return self._attributes.of_passes - self._tried
 
     @contextlib.contextmanager
     def in_pass(self, *, looks: bool) -> Iterator[None]:
-        before = marks_of(self._values()) if looks else None
+        before = self._values() if looks else {}
+        marks = marks_of(before) if looks else {}
         yield
-        if before is not None:
-            self._attributes.of_passes.update(changed(before, marks_of(self._values())))
-            self.has_looked = True
+        for name in changed(marks, marks_of(self._values())) if looks else ():
+            if name not in self._attributes.of_passes:
+                self._attributes.of_passes.add(name)
+                self.untried[name] = before.get(name, _ABSENT)
+        self.has_looked |= looks
 
     @contextlib.contextmanager
     def taken_back_by(self, stack: contextlib.ExitStack) -> Iterator[None]:
-        """When `stack` ends, the values that this block has replaced are put back, and what it has appended goes."""
+        """What this block changes in attributes is undone when `stack` ends."""
         before = self._values()
-        lengths = {name: len(each) for name, each in before.items() if type(each) is list}
+        copies = {name: _copy_if_small(each) for name, each in before.items()}
+        marks = marks_of({name: before[name] for name, each in copies.items() if each is not None})
         yield
-        for name, (fields, key) in self._attributes.places().items():
-            if name not in before:
-                stack.callback(fields.pop, key)
-            elif fields[key] is not before[name]:
-                stack.callback(fields.__setitem__, key, before[name])
-            elif name in lengths:
-                stack.callback(before[name].__delitem__, slice(lengths[name], len(before[name])))
+        for name, value in self._values().items():
+            if value is not before.get(name, _ABSENT):
+                stack.callback(self._put, {name: before.get(name, _ABSENT)})
+        for name in changed(marks, marks_of({name: before[name] for name in marks})):
+            stack.callback(restore_value, before[name], copies[name])
 
-    def trial(self) -> Iterator[None]:
+    def trial(self, weights: Mapping[str, torch.Tensor]) -> Iterator[None]:
         """The caller runs the same batch, with the same seed, at each yield."""
-        names = self.untried
-        self._tried |= names
+        unset, self.untried = self.untried, {}
 
         def now() -> tuple[dict[str, Any], Marks]:
-            values = {name: each for name, each in self._values().items() if name in names}
+            values = {name: each for name, each in self._values().items() if name in unset}
             return values, marks_of(values, by_value=True)
 
-        _, at_first = now()
+        own, at_first = now()
         yield
         kept, once = now()
         yield
         replaced, twice = now()
         # A clock's reading, or a sum that a GPU rounds at random, differs between two runs from the same start too.
-        for name, (fields, key) in self._attributes.places().items():
-            if name in kept:
-                fields[key] = kept[name]
+        self._put(kept)
         yield
         unsteady = changed(twice, now()[1])
         for name in changed(once, twice):
             if kept.get(name) is replaced[name] or name not in unsteady:
-                raise ConfigurationError(
-                    f"each training pass changes {name} further, and each process runs only some of the passes, so "
-                    "the result would not be that of one process. Change it in a hook that runs after the step, or "
-                    "use the framework's step count and metrics in its place. To accept that, as under DDP, give "
-                    "Lighthouse the argument per_replica_state=True"
-                )
-        if (overwritten := changed(at_first, once)) and not self._has_warned:
+                raise _refusal(f"each training pass changes {name} further")
+        # Those that stand still now were set once. A cache comes out the same for any batch, or has another size.
+        settled = {name: each for name, each in own.items() if at_first[name] == once[name] == twice[name]}
+        if any(unset[name] is each for name, each in settled.items()):  # It has been set in place.
+            settled = {}
+        self._put({name: unset[name] for name in settled})
+        looks = glances(weights.values())
+        yield
+        for name, before, after in zip(weights, looks, glances(weights.values()), strict=True):
+            if before != after:
+                raise _refusal(f"the first training pass sets {name}")
+        again, anew = now()
+        self._put(settled)
+        for name, value in settled.items():
+            if _are_floats_alike(value, again.get(name)) and at_first[name] != anew[name]:
+                raise _refusal(f"the first training pass sets {name} from its batch")
+        if unset and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "a training pass sets %s, so between passes it holds what this replica's last batch has left",
-                overwritten[0],
+                "a training pass sets %s, so between passes it holds what this replica's batches have left", min(unset)
             )
 
     def _values(self) -> dict[str, Any]:
         return {name: fields[key] for name, (fields, key) in self._attributes.places().items()}
+
+    def _put(self, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            fields, key = self._attributes.place(name)
+            fields[key] = value
+            if value is _ABSENT:
+                del fields[key]
+
+
+def _copy_if_small(value: Any) -> Any:
+    """Of what can be changed in place. None for anything else."""
+    if isinstance(value, torch.Tensor):
+        return value.clone() if value.nbytes <= LARGE_BYTES and not value.requires_grad else None
+    return copy.copy(value) if isinstance(value, list | dict | set | deque) else None
+
+
+def _are_floats_alike(one: Any, other: Any) -> bool:
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return one.is_floating_point() and one.shape == other.shape
+    return isinstance(one, float) and isinstance(other, float)
+
+
+def _refusal(what: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{what}, and each process runs only some of the passes, so the result would not be that of one process. "
+        "Change it in a hook that runs after the step, or use the framework's step count and metrics in its place. "
+        "To accept the difference, as under DDP, give Lighthouse the argument per_replica_state=True"
+    )

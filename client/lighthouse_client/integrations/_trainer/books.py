@@ -4,6 +4,7 @@ import itertools
 import json
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -70,21 +71,26 @@ def trl_metrics(trainer: Any) -> dict[str, Any] | None:
 
 
 def attributes_of(trainer: Any) -> Attributes:
-    stateless = {name: each for name, each in _callbacks(trainer).items() if not isinstance(each, ExportableState)}
-    return Attributes({"model": trainer.model}, {"trainer": trainer, **stateless})
+    models = {name.replace(".", " "): each for name, each in _modules_of(trainer)}
+    return Attributes({"model": trainer.model, **models}, {"trainer": trainer, **_callbacks(trainer)})
 
 
 def held_modules(trainer: Any) -> dict[str, torch.nn.Module]:
     """Those of the trainer and its callbacks that have tensors of their own, such as DPO's reference model."""
-    owners = {"trainer": trainer, **_callbacks(trainer)}
     known, found = _tensors_of(trainer.model), {}
-    for owner, fields in ((name, getattr(each, "__dict__", {})) for name, each in owners.items()):
-        for field, value in fields.items():
+    for name, each in _modules_of(trainer):
+        if own := _tensors_of(each) - known:
+            found[name], known = each, known | own
+    return found
+
+
+def _modules_of(trainer: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+    for owner, thing in {"trainer": trainer, **_callbacks(trainer)}.items():
+        for field, value in getattr(thing, "__dict__", {}).items():
             inner = value.items() if isinstance(value, dict) and field != "train_dataset" else ()
             for name, each in ((field, value), *((f"{field}.{key}", item) for key, item in inner)):
-                if isinstance(each, torch.nn.Module) and (own := _tensors_of(each) - known):
-                    found[f"{owner}.{name}"], known = each, known | own
-    return found
+                if isinstance(each, torch.nn.Module) and each is not trainer.model_wrapped:
+                    yield f"{owner}.{name}", each
 
 
 def _callbacks(trainer: Any) -> dict[str, Any]:

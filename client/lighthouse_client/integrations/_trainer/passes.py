@@ -47,8 +47,7 @@ class Passes:
         trainer.current_gradient_accumulation_steps, factor = job.size, job.size * one.share
 
         def backward(loss: torch.Tensor, **keywords: Any) -> None:
-            if one.number >= 0:
-                self._backward(loss * factor, **keywords)
+            self._backward(loss * factor, **keywords)
 
         with (
             as_one_process(trainer, backward=backward),

@@ -13,6 +13,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.data_loader import DataLoaderAdapter
@@ -112,10 +113,11 @@ class Run:
                 stock.RUN_EPOCH: self._run_epochs,
                 stock.SAVE_CHECKPOINT: self._save_checkpoint,
                 stock.FINALIZE: self._finalize,
-                "evaluation_loop": self._evaluate,
                 "prediction_step": self._predict,
             },
         )
+        # On the class, so that a subclass's loop which calls Trainer's is shared too.
+        self._stack.enter_context(patch.object(Trainer, "evaluation_loop", self._shared(Trainer.evaluation_loop)))
         self.job.join()
         self._before_epochs = self._stack.enter_context(contextlib.ExitStack())
         if self._books.has_begun:
@@ -250,13 +252,14 @@ class Run:
 
     # Between steps, and after them.
 
-    def _evaluate(self, loop: Callable[..., Any], dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
-        """A loop of a subclass's own may do anything with its batches."""
-        is_stock = type(self._trainer).evaluation_loop is Trainer.evaluation_loop
-        if not (is_stock and isinstance(dataloader, DataLoader) and dataloader in self._unsplit):
-            return loop(dataloader, *arguments, **keywords)
-        shared = SharedEvaluation(self._trainer, self._job, dataloader, self._unsplit[dataloader])
-        return shared.run(loop, *arguments, **keywords)
+    def _shared(self, loop: Callable[..., Any]) -> Callable[..., Any]:
+        def evaluate(trainer: Any, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not (trainer is self._trainer and isinstance(dataloader, DataLoader) and dataloader in self._unsplit):
+                return loop(trainer, dataloader, *arguments, **keywords)
+            shared = SharedEvaluation(trainer, self._job, dataloader, self._unsplit[dataloader])
+            return shared.run(functools.partial(loop, trainer), *arguments, **keywords)
+
+        return evaluate
 
     def _predict(self, predict: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         self._job.replica.report_progress()

@@ -7,7 +7,7 @@ import contextlib
 import json
 import time
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -49,13 +49,13 @@ class Ranks:
     def sum(self, values: Sequence[int]) -> list[int]:
         if self._group is None:
             return list(values)
-        return self._reduce(torch.tensor(values, dtype=torch.int64))
+        return self._reduce(torch.tensor(values, dtype=torch.int64)).tolist()
 
     def sum_floats(self, values: Sequence[float]) -> list[float]:
         """In 64 bits, with the same result on every rank."""
         if self._group is None:
             return list(values)
-        return list(self._reduce(torch.tensor(values, dtype=torch.float64)))
+        return self._reduce(torch.tensor(values, dtype=torch.float64)).tolist()
 
     def any(self, *flags: bool) -> list[bool]:
         return [total > 0 for total in self.sum(flags)]
@@ -64,12 +64,16 @@ class Ranks:
         """Every rank's value, which must be JSON, on every rank."""
         if self._group is None:
             return [value]
-        data = json.dumps(value).encode()
+        return list(map(json.loads, self.gather_bytes(json.dumps(value).encode())))
+
+    def gather_bytes(self, data: bytes) -> list[bytes]:
+        if self._group is None:
+            return [data]
         ends = [0, *accumulate(self.sum([len(data) if rank == self.rank else 0 for rank in range(self.size)]))]
-        joined = torch.zeros(ends[-1], dtype=torch.uint8)
-        joined[ends[self.rank] : ends[self.rank + 1]] = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        everything = bytes(self._reduce(joined))
-        return [json.loads(everything[ends[rank] : ends[rank + 1]]) for rank in range(self.size)]
+        joined = torch.zeros(ends[-1], dtype=torch.uint8, device=CPU)
+        joined.numpy().data[ends[self.rank] : ends[self.rank + 1]] = data
+        everything = self._reduce(joined).numpy()
+        return [everything[start:end].tobytes() for start, end in pairwise(ends)]
 
     def broadcast(self, value: Any) -> Any:
         """Rank 0's value."""
@@ -90,13 +94,13 @@ class Ranks:
         if self._group is not None:
             self._group.close()
 
-    def _reduce(self, tensor: torch.Tensor) -> list[int]:
+    def _reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         assert self._group is not None
         try:
             self._group.all_reduce(tensor).wait()
         except PeerError as error:
             raise ReplicaError(f"another rank of this replica has gone, so the replica must restart: {error}") from None
-        return tensor.tolist()
+        return tensor
 
 
 def broadcast_device(group: dist.ProcessGroup | None, model_device: torch.device) -> torch.device:

@@ -59,7 +59,7 @@ class Channel:
         if len(sizes) == 1:
             return [json.loads(data)]
         texts = (data if rank == self.group.rank else bytes(size) for rank, size in sizes.items())
-        joined = bytes(map(int, self.sum(b"".join(texts))))
+        joined = self._merged(b"".join(texts))
         ends = accumulate(sizes.values())
         return [json.loads(joined[end - size : end]) for size, end in zip(sizes.values(), ends, strict=True)]
 
@@ -71,6 +71,16 @@ class Channel:
         stamps, *sums = flat.tolist()
         self.check_stamp(stamp, stamps)
         return sums
+
+    def _merged(self, data: bytes) -> bytes:
+        """Of equally long data, in which only one member has anything but zeros at each place."""
+        stamp = self.next_stamp()
+        words = torch.frombuffer(bytearray(bytes(8) + data + bytes(-len(data) % 8)), dtype=torch.int64)
+        words[0] = stamp
+        self.group.all_reduce(words := words.to(self.group.device)).wait()
+        sums = words.cpu().numpy()
+        self.check_stamp(stamp, sums[0])
+        return sums[1:].tobytes()[: len(data)]
 
 
 def _digest_of(data: bytes) -> int:

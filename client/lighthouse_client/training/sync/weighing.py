@@ -82,7 +82,7 @@ class Weighing:
         self._in_pass = False  # A backward pass has begun, and not ended.
         self._has_other_loss = False  # A backward pass has run outside those.
         self._stated = False  # Whether gradients are in units of the reference.
-        self._forget_passes()
+        self.forget_passes()
 
     def close(self) -> None:
         self._leaves.close()
@@ -90,7 +90,7 @@ class Weighing:
     def set(self, count: Any) -> None:
         count = 0 if self.pass_counts is False else _checked_count(count)
         if self._arrived and all(each.grad is None for each in self._state.parameters):
-            self._forget_passes()  # zero_grad() has thrown them away.
+            self.forget_passes()  # zero_grad() has thrown them away.
         if self._arrived and not self._calls:
             if count:
                 raise ConfigurationError("call set_weight() before the backward pass that it describes")
@@ -206,7 +206,7 @@ class Weighing:
         self.share = Share(count, self.share.unit, weights.stated > 0)
         return scale
 
-    def _forget_passes(self) -> None:
+    def forget_passes(self) -> None:
         self._calls: list[_Call] = []
         self._reference, self._factor = 0.0, 1.0
         self._arrived = self._finished = self._withdrawn = False
