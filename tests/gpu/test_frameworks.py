@@ -47,7 +47,7 @@ def test_mixed_precision_through_a_kill_and_a_heal(lighthouse_in_memory, job, tm
     script = getattr(frameworks, framework)
     script = functools.partial(frameworks.run, script=script, backend="nccl", precision=precision)
     with Scenario(lighthouse_in_memory, job, tmp_path) as scenario:
-        replicas = scenario.kill_and_restart(script, killed_at=3, back_at=5)
+        replicas = scenario.kill_and_restart(script, killed_at=1, back_at=2)
         (survivor, newcomer), expected = map(result, replicas), scenario.stock(script)
         assert not any("replicas differ" in each.log() for each in replicas), scenario.logs()
     torch.testing.assert_close(newcomer["weights"], survivor["weights"], atol=0, rtol=0)
