@@ -34,14 +34,17 @@ def _source(module):
     return ast.parse(Path(importlib.util.find_spec(module).origin).read_text()).body
 
 
-def _classes_without_framework(module):
+def _classes_without_framework(module, exported=None):
     """A module's exported classes, with empty classes for all that it imports. The frameworks take long to load."""
     nodes = _source(module)
-    (exported,) = (ast.literal_eval(node.value) for node in nodes if ast.unparse(node).startswith("__all__ = "))
-    imported = (alias.name for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names)
+    if exported is None:
+        (exported,) = (ast.literal_eval(node.value) for node in nodes if ast.unparse(node).startswith("__all__ = "))
+    imported = {alias.name: node.module for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names}
     scope = {name: type(name, (), {}) for name in (*imported, "_Base")} | {"__name__": module, "contextlib": contextlib}
     classes = ast.Module([node for node in nodes if isinstance(node, ast.ClassDef) and node.name in exported], [])
     exec(compile(classes, module, "exec", __future__.annotations.compiler_flag), scope)
+    for name in imported.keys() & exported:
+        scope |= _classes_without_framework(imported[name], [name])
     return {name: scope[name] for name in exported}
 
 

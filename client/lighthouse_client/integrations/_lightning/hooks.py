@@ -14,8 +14,7 @@ from lightning.pytorch import Trainer
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.books import Books
-from lighthouse_client.integrations._shared.reports import can_be_sent
-from lighthouse_client.training.state.tree import tensors_by_path
+from lighthouse_client.integrations._shared.reports import bytes_in, can_be_sent
 
 START, END = "on_train_batch_start", "on_train_batch_end"
 MAX_OUTPUT_BYTES = 4 << 20
@@ -54,7 +53,7 @@ class BatchHooks:
 
         def fits(name: str, value: Any) -> bool:
             limit = MAX_OUTPUT_BYTES if name in self._named else _UNNAMED_OUTPUT_BYTES
-            return sum(each.nbytes for _, each in tensors_by_path(value)) <= limit and can_be_sent(value)
+            return bytes_in(value) <= limit and can_be_sent(value)
 
         sent = {name: each for name, each in extra.items() if fits(name, each)}
         return {"sent": sent, "withheld": [name for name in extra if name not in sent]}

@@ -23,9 +23,9 @@ from lighthouse_client.integrations._shared.marks import (
     is_from_the_script,
     marks_of,
 )
-from lighthouse_client.integrations._shared.reports import can_be_sent
+from lighthouse_client.integrations._shared.reports import bytes_in, can_be_sent
 from lighthouse_client.training.state.outline import LARGE_BYTES
-from lighthouse_client.training.state.tensors import CPU, local
+from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.state.training_state import capture_value, restore_value
 from lighthouse_client.training.state.tree import rebuild_state, split_state, tensors_by_path
 from lighthouse_client.training.sync.buckets import RUNNING_STATISTICS
@@ -85,7 +85,7 @@ class Attributes:
             value = capture_value(rest[name]) if _is_object(rest[name]) else rest[name]
             tensors = [each for _, each in tensors_by_path(value)]
             # What a pass leaves behind is seldom needed again, and a large value would slow every heal and snapshot.
-            is_large = name in self.of_passes and sum(local(each).nbytes for each in tensors) > LARGE_BYTES
+            is_large = name in self.of_passes and bytes_in(value) > LARGE_BYTES
             if any(each.grad_fn is not None for each in tensors):
                 continue
             if is_large or not can_be_sent(value):

@@ -5,15 +5,16 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lighthouse_client.launch.preload.record import is_library
 from lighthouse_client.training.state.fingerprints import fingerprints
 from lighthouse_client.training.state.tensors import local
+from lighthouse_client.training.state.tree import tensors_by_path
 
 _DEPTH, _ITEMS = 4, 100  # How far a mark looks into what a value holds.
 _VALUES, _ARRAY_VALUES = 64, 1 << 16
@@ -24,6 +25,12 @@ Marks = dict[str, list[Any]]
 def glances(tensors: Iterable[torch.Tensor]) -> list[bytes]:
     """Of each one's first values. Its version counter would miss a change through `.data`."""
     return fingerprints([local(each).detach().flatten()[:_VALUES] for each in tensors])
+
+
+def glances_into(values: Iterable[Any]) -> list[bytes]:
+    """At all tensors in these modules and containers."""
+    tree = [list(each.parameters()) if isinstance(each, torch.nn.Module) else each for each in values]
+    return glances(each for _, each in tensors_by_path(tree))
 
 
 def marks_of(values: Mapping[str, Any], *, all_objects: bool = False, by_value: bool = False) -> Marks:
@@ -78,5 +85,6 @@ def is_from_the_script(value: object) -> bool:
 
 @functools.cache
 def is_from_a_library(kind: type) -> bool:
-    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return is_library(path) if path else kind.__module__ in sys.stdlib_module_names
+    package, path = kind.__module__.partition(".")[0], getattr(sys.modules.get(kind.__module__), "__file__", None)
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path or "").parts)
+    return is_installed or package == "lighthouse_client" or package in sys.stdlib_module_names

@@ -9,8 +9,8 @@ import torch
 
 from lighthouse_client.training import StateError
 from lighthouse_client.training.collectives.ranks import Ranks
-from lighthouse_client.training.state.tensors import CPU
-from lighthouse_client.training.state.tree import rebuild_state, split_state, tensor_specs
+from lighthouse_client.training.state.tensors import CPU, local
+from lighthouse_client.training.state.tree import rebuild_state, split_state, tensor_specs, tensors_by_path
 
 
 def can_be_sent(tree: object) -> bool:
@@ -19,6 +19,11 @@ def can_be_sent(tree: object) -> bool:
     except StateError:
         return False
     return True
+
+
+def bytes_in(tree: object) -> int:
+    """In this rank's part of its tensors."""
+    return sum(local(each).nbytes for _, each in tensors_by_path(tree))
 
 
 def packed(tree: object) -> bytes:

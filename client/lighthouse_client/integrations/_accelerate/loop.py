@@ -1,0 +1,192 @@
+"""The loop that a script goes through. Its body is the pass, so it runs for this member's batches alone."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+
+from lighthouse_client import ConfigurationError
+from lighthouse_client.integrations._shared import (
+    Job,
+    MeanLoss,
+    Moved,
+    Pass,
+    seeds_drawn,
+)
+from lighthouse_client.integrations._shared.teachers import Teachers
+from lighthouse_client.training import ReplicaError
+
+
+class Loop:
+    """The job's epochs and this replica's batches. Use `step` and `epoch` in place of the script's own counters."""
+
+    def __init__(
+        self,
+        accelerator: Any,
+        job: Job,
+        per_step: int,
+        steps: int | None,
+        weight: Callable[[Any], Any] | None,
+        update: Callable[[], None] | None,
+    ) -> None:
+        self.replica = job.replica
+        self.loss = float("nan")
+        """The job's mean loss in the last committed step."""
+        self.epoch = job.epoch
+        self._accelerator, self._job, self._per_step, self._steps = accelerator, job, per_step, steps
+        self._weight, self._update = weight, update
+        watched = torch.nn.ModuleDict(accelerator._modules_by_name())
+        self._teachers, self._has_teacher = Teachers(watched, "only under `if accelerator.sync_gradients:`"), False
+        self._in_epoch: bool | None = None  # None until epochs() has begun.
+        self._slots = 0
+        self._passes: Iterator[Pass] = iter(())
+        self._pass: Pass | None = None  # Whose batch the script has, or gets next.
+        self._owes_backward = self._has_stepped = self._is_apart = False
+        self._losses = MeanLoss(job)
+        self._clipping: list[float] | None = None
+        self._watch = contextlib.ExitStack()
+
+    @property
+    def step(self) -> int:
+        """How many steps the job has committed."""
+        return self.replica.step
+
+    def epochs(self) -> Iterator[int]:
+        """A replica that joins late begins in the job's epoch, and perhaps in its middle."""
+        job, self._in_epoch = self._job, False
+        job.join()
+        if job.released and job.released["in_epoch"] and job.released["epoch"] < job.epoch:
+            self.epoch = job.released["epoch"]  # Format 1 was saved before the script had seen the end of a stream.
+            yield self.epoch
+        while not self._in_epoch and self._begin_step():  # It is still in the epoch after a `break`.
+            self._in_epoch = True
+            yield self.epoch
+
+    def batches(self) -> Iterator[Any]:
+        """This replica's batches, up to the epoch's end. Call `accelerator.backward()` once for each."""
+        if self._in_epoch is None:
+            raise ConfigurationError("iterate over loop.batches() inside `for epoch in loop.epochs():`")
+        while self._in_epoch and self._begin_step():
+            yield from self._batches_of_step()
+            if self._accelerator.sync_gradients and (self._job.epoch > self.epoch or self.step == self._steps):
+                break
+        self._in_epoch, self._accelerator.sync_gradients = False, True
+
+    def evaluate(self, function: Callable[[Any], Any], loader: Any) -> list[Any]:
+        """`function(batch)` for each of the loader's batches, in order. All replicas call this, and divide the work.
+
+        Results are tensors and plain values, in any lists, tuples and dicts.
+        """
+        accelerator = self._accelerator
+        whole = accelerator._lighthouse_loaders.get(loader, (loader, None))[0]
+        self._count_draws(whole, lambda: None)
+
+        def run(number: int, batch: Any) -> Any:
+            return function(send_to_device(batch, accelerator.device) if accelerator.device_placement else batch)
+
+        return self._job.sharing.each_batch(run, whole, "evaluate")
+
+    def _begin_step(self) -> bool:
+        while not self._job.is_over:
+            with contextlib.suppress(Moved):
+                self._slots, self.epoch = self._job.begin_step(self._job.epoch), self._job.epoch
+                return True
+        return False
+
+    def _batches_of_step(self) -> Iterator[Any]:
+        accelerator, self._has_stepped = self._accelerator, False
+        for optimizer in accelerator._optimizers:
+            optimizer.optimizer.zero_grad()
+        accelerator.sync_gradients, self._passes = False, self._all_passes()
+        self._losses.start_again()
+        self._teachers.begin_step()
+        self._advance()
+        while (one := self._pass) is not None:
+            self._owes_backward = True
+            looks = self._teachers.looks_at_next_pass and one.number >= 0
+            self._watch.enter_context(self._job.traces.in_pass(looks=looks))
+            with self._watch, contextlib.nullcontext() if one.is_last else self._teachers.in_pass():
+                yield send_to_device(one.batch, accelerator.device) if accelerator.device_placement else one.batch
+            if self._owes_backward:
+                raise ConfigurationError("call accelerator.backward() for every batch. To skip one, give it weight 0")
+            if not one.is_last:
+                self._advance()
+        if accelerator.sync_gradients and not (self._has_stepped or accelerator.optimizer_step_was_skipped):
+            raise ConfigurationError(
+                "a step was committed, and no optimizer has used its gradients. Call optimizer.step() for every "
+                "batch, and accumulate through Accelerator(gradient_accumulation_steps=)"
+            )
+        if accelerator.sync_gradients and self._teachers.is_looking and not self._has_teacher:
+            (self._has_teacher,) = self.replica._context.ranks.any(self._teachers.any_has_moved())
+
+    def _all_passes(self) -> Iterator[Pass]:
+        job = self._job
+        yield from job.checks(self._losses)
+        if self._has_teacher and self._teachers.is_looking and self._slots > 1:
+            # The last pass holds the update, so only an earlier one shows whether a teacher moves with each batch.
+            yield from job.idle_passes()
+        if not job.has_pass(self._slots - 1):  # The script must still reach its optimizer's step.
+            yield from job.idle_passes(is_last=True)
+        yield from job.passes(self._slots - 1, self._losses)
+        self._teachers.end_step()
+        self.loss = self._losses.of_step()
+        self._accelerator.sync_gradients, self._is_apart = True, False
+        if self._update is not None:
+            self._update()
+
+    def _advance(self) -> None:
+        """After a step's last pass, this commits."""
+        try:
+            self._pass = next(self._passes, None)
+        except Moved:  # To the script, the batches so far were accumulation.
+            self._pass = None
+
+    def _backward(self, backward: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
+        if (one := self._pass) is None or not self._owes_backward:
+            raise ConfigurationError("call accelerator.backward() once for each batch of loop.batches()")
+        self._owes_backward = False
+        factor, weight = one.share * self._job.size / self._per_step, 1.0  # A short step counts less, as in stock.
+        if self._weight is not None and one.number >= 0:
+            self.replica.set_weight(weight := float(self._weight(one.batch)))
+            factor = 1.0
+        backward(loss * (factor * self._accelerator.gradient_accumulation_steps))
+        self._losses.add(one, loss, weight)
+        if self._job.has_followers:
+            self._job.report(one, self._clipping)
+        if one.is_last:
+            self._watch.close()  # The rest of the loop's body runs on every member.
+            self._advance()
+
+    def _follow(self) -> None:
+        """Without `update`, what most loops do. If this one does more, the heal notices, and blocks in the end."""
+        accelerator = self._accelerator
+        accelerator.sync_gradients = True
+        if self._update is not None:
+            self._update()
+            return
+        if clipping := next(filter(None, self._job.reports()), None):
+            accelerator.clip_grad_norm_([each for one in accelerator._models for each in one.parameters()], *clipping)
+        for optimizer in accelerator._optimizers:
+            optimizer.step()
+
+    def _note_optimizer_step(self, *arguments: object) -> None:
+        self._has_stepped = True
+
+    def _count_draws(self, loader: Any, begin: Callable[[], None]) -> None:
+        """An evaluation moves the next epoch's order. One that only some members do must not."""
+        if not self._is_apart:
+            draws = self._accelerator._lighthouse_draws
+            draws[self.epoch] += seeds_drawn(loader, is_first=not draws)
+        begin()
+
+    def _finish(self) -> None:
+        step = self.step
+        while not self._job.is_over:
+            with contextlib.suppress(Moved):
+                self._job.finish()
+            if self.step < step:
+                raise ReplicaError(
+                    f"the job has gone back to step {self.step}, and this loop has ended. Start it again"
+                )
