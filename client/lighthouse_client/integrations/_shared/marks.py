@@ -18,6 +18,11 @@ from lighthouse_client.training.state.tree import tensors_by_path
 
 _DEPTH, _ITEMS = 4, 100  # How far a mark looks into what a value holds.
 _VALUES, _ARRAY_VALUES = 64, 1 << 16
+# They are libraries also where they are installed from a checkout.
+_FRAMEWORKS = {
+    *("accelerate", "datasets", "lighthouse_client", "lightning", "peft", "sentence_transformers"),
+    *("torch", "torchmetrics", "transformers", "trl"),
+}
 
 Marks = dict[str, list[Any]]
 
@@ -87,4 +92,4 @@ def is_from_the_script(value: object) -> bool:
 def is_from_a_library(kind: type) -> bool:
     package, path = kind.__module__.partition(".")[0], getattr(sys.modules.get(kind.__module__), "__file__", None)
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path or "").parts)
-    return is_installed or package == "lighthouse_client" or package in sys.stdlib_module_names
+    return is_installed or package in _FRAMEWORKS or package in sys.stdlib_module_names
