@@ -74,11 +74,8 @@ class Attributes:
         self._start_anew(())
 
     def state_dict(self) -> dict[str, Any]:
-        (scalars, rest), first, buffers = self._values(), self._first_scalars, self._unsaved_buffers()
-        # Asking for a library's caches' values would wait for the GPU in every step.
-        moved = {name for name, each in buffers.items() if self._first_buffers.get(name) != _version_of(each)}
-        moved |= {*changed(self._first_marks, marks_of(rest)), *(self._loaded & {*rest, *buffers})}
-        moved |= {name for name, each in rest.items() if isinstance(each, _GENERATORS)}
+        (scalars, rest), buffers = self._values(), self._unsaved_buffers()
+        moved = self._moved(rest, buffers)
         rest |= buffers
         values, lost = {}, []
         for name in sorted(moved.difference(self.healed_elsewhere())):
@@ -92,13 +89,8 @@ class Attributes:
                 lost.append(name)
             else:
                 values[name] = value
-        # A flag or a length may say that a cache is filled, or a file open, and must not come without that.
         opened = {name for name, each in rest.items() if each is not None}.difference(values, buffers, self._first_set)
-        partial = {name.rpartition(".")[0] for name in (*lost, *opened)}
-        for name, value in scalars.items():
-            describes = name.rpartition(".")[0] in partial and (name in self.of_passes or type(value) not in _NUMBERS)
-            if (name not in first or first[name] != value) and not describes:
-                values[name] = value
+        values |= self._scalars_to_send(scalars, {name.rpartition(".")[0] for name in (*lost, *opened)})
         on_gpu = [name for name, value in values.items() if any(each.is_cuda for _, each in tensors_by_path(value))]
         objects = [name for name in values if _is_object(rest.get(name))]
         return {"values": values, "on_gpu": on_gpu, "objects": objects, "lost": lost[:1]}
@@ -142,6 +134,27 @@ class Attributes:
         }
         return marks_of(values, all_objects=True)
 
+    def _moved(self, rest: Mapping[str, Any], buffers: Mapping[str, Any]) -> set[str]:
+        # Reading the values of a library's buffers would wait for the GPU in every step.
+        moved = {name for name, each in buffers.items() if self._first_buffers.get(name) != _version_of(each)}
+        moved |= {name for name, each in rest.items() if isinstance(each, _GENERATORS)}
+        return moved.union(changed(self._first_marks, marks_of(rest)), self._loaded & {*rest, *buffers})
+
+    def _scalars_to_send(self, scalars: Mapping[str, Any], partial: Collection[str]) -> dict[str, Any]:
+        """`partial`: owners with a value that is not sent. A flag or a length may say that this is there.
+
+        So may a text that a pass sets, as BigBird's does when it swaps its modules.
+        """
+
+        def describes(name: str, value: Any) -> bool:
+            if name.rpartition(".")[0] in partial:
+                return name in self.of_passes or type(value) not in _NUMBERS
+            return name in self.of_passes and type(value) is str
+
+        first = self._first_scalars
+        moved = ((name, each) for name, each in scalars.items() if name not in first or first[name] != each)
+        return {name: each for name, each in moved if not describes(name, each)}
+
     def _start_anew(self, loaded: Collection[str]) -> None:
         self._loaded, self._first_marks = set(loaded), marks_of(self._values()[1])
         self._first_buffers = {name: _version_of(each) for name, each in self._unsaved_buffers().items()}
@@ -153,7 +166,7 @@ class Attributes:
 
     def _unsaved_buffers(self) -> dict[str, Any]:
         modules = ((path, owner.thing) for path, owner in self._modules.items())
-        return {f"{path}.{key}": one._buffers[key] for path, one in modules for key in one._non_persistent_buffers_set}
+        return {f"{at}.{key}": one._buffers.get(key) for at, one in modules for key in one._non_persistent_buffers_set}
 
     def _values(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The scalars of all owners, and the other values of the script's own."""
@@ -177,7 +190,8 @@ def _version_of(tensor: torch.Tensor | None) -> object:
 
 def _fields(owner: _Owner) -> list[tuple[str, Any]]:
     """The names with two underscores are FSDP2's."""
-    return [each for each in vars(owner.thing).items() if each[0] not in owner.passed_over and each[0][:2] != "__"]
+    fields = vars(owner.thing)
+    return [(name, fields[name]) for name in sorted(fields.keys() - owner.passed_over) if not name.startswith("__")]
 
 
 @functools.cache

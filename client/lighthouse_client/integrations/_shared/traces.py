@@ -34,14 +34,15 @@ class Traces:
 
     @contextlib.contextmanager
     def in_pass(self, *, looks: bool) -> Iterator[None]:
-        before = self._values() if looks else {}
-        marks = marks_of(before) if looks else {}
+        if not looks:
+            yield
+            return
+        marks = marks_of(before := self._values(), by_value=True)  # DDP writes every buffer in every pass.
         yield
-        for name in changed(marks, marks_of(self._values())) if looks else ():
-            if name not in self._attributes.of_passes:
-                self._attributes.of_passes.add(name)
-                self.untried[name] = before.get(name, _ABSENT)
-        self.has_looked |= looks
+        for name in set(changed(marks, marks_of(self._values(), by_value=True))) - self._attributes.of_passes:
+            self._attributes.of_passes.add(name)
+            self.untried[name] = before.get(name, _ABSENT)
+        self.has_looked = True
 
     @contextlib.contextmanager
     def taken_back_by(self, stack: contextlib.ExitStack) -> Iterator[None]:
