@@ -121,7 +121,7 @@ class Healing:
         received = transport.receive(transfer, {}, in_place=False)
         if received.get("digest") != digest:
             self._on_overwrite()
-            why = "the weights that had arrived fell out of step, as when update() reads all or the loop changes them"
+            why = "what had arrived fell out of step, as when update() reads all weights or the loop changes them"
             self._rolling.give_up(why)
             raise PeerError(f"a rolling heal ended with other weights than its source's: {why}")
         return outline.filled_in(received, own, state.device)
