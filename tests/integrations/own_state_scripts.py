@@ -57,6 +57,7 @@ class Hoarding(Module):
 
     def training_step(self, batch, batch_idx):
         self.began, self.hidden = time.time(), self.network[0](batch[0])
+        self.first_began = getattr(self, "first_began", self.began)
         gap = (self.network[1].weight - self.average.shadow).square().sum()
         factor = 1 + self.centre.sum() + sum(self.norms.values()) / 100
         factor *= self.boost * self.heat * float(self.array[0])

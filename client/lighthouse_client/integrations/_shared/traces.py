@@ -81,16 +81,18 @@ class Traces:
         settled = {name: each for name, each in own.items() if at_first[name] == once[name] == twice[name]}
         if any(unset[name] is each for name, each in settled.items()):  # It has been set in place.
             settled = {}
-        self._put({name: unset[name] for name in settled})
-        looks = glances(weights.values())
-        yield
+        looks, anew = glances(weights.values()), []
+        for _ in range(2):  # Twice, since the time of the first pass would differ too.
+            self._put({name: unset[name] for name in settled})
+            yield
+            anew.append(now())
         for name, before, after in zip(weights, looks, glances(weights.values()), strict=True):
             if before != after:
                 raise _refusal(f"the first training pass sets {name}")
-        again, anew = now()
+        (again, third), (_, fourth) = anew
         self._put(settled)
         for name, value in settled.items():
-            if _are_floats_alike(value, again.get(name)) and at_first[name] != anew[name]:
+            if _are_floats_alike(value, again.get(name)) and at_first[name] != third[name] == fourth[name]:
                 raise _refusal(f"the first training pass sets {name} from its batch")
         if unset and not self._has_warned:
             self._has_warned = True
