@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from lighthouse_client.integrations._shared.attributes import Attributes
+from lighthouse_client.training.state.tree import rebuild_state, split_state
 from lighthouse_client.training.sync.buckets import ModuleBuffers
 from tests.gpu import problem, scripts
 from tests.gpu.jobs import ON_GPU
@@ -57,3 +59,19 @@ def test_buffers_of_mixed_dtypes_come_through_the_wire_whole(monkeypatch):
     ModuleBuffers([giver]).write(views)
     ModuleBuffers([taker]).read(views)
     assert (taker.num_batches_tracked.item(), taker.running_mean.tolist()) == (20, [0.5] * 3)
+
+
+def test_attributes_come_back_from_a_save_to_the_device_that_they_were_on():
+    class Network(torch.nn.Linear):
+        pass
+
+    device = "cuda" if ON_GPU else "cpu"
+    giver, taker = (Network(2, 2, device=device) for _ in range(2))
+    giver.centre, taker.centre = (torch.zeros(3, device=device) for _ in range(2))
+    given, taken = (Attributes({"model": each}, {}) for each in (giver, taker))
+    giver.centre.data.add_(1)
+    giver.norms, giver.on_host = [torch.ones(2, device=device)], torch.ones(2)
+    skeleton, tensors = split_state(given.state_dict())
+    taken.load_state_dict(rebuild_state(skeleton, [each.to("cpu", copy=True) for each in tensors]))
+    for name in ("centre", "norms", "on_host"):
+        torch.testing.assert_close(getattr(taker, name), getattr(giver, name))
