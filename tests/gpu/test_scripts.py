@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from lighthouse_client.integrations._shared.attributes import Attributes
+from lighthouse_client.integrations._shared.script.attributes import Attributes
+from lighthouse_client.integrations._shared.script.keeper import Keeper
+from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.training.state.tree import rebuild_state, split_state
 from lighthouse_client.training.sync.buckets import ModuleBuffers
 from tests.gpu import problem, scripts
@@ -68,7 +70,9 @@ def test_attributes_come_back_from_a_save_to_the_device_that_they_were_on():
     device = "cuda" if ON_GPU else "cpu"
     giver, taker = (Network(2, 2, device=device) for _ in range(2))
     giver.centre, taker.centre = (torch.zeros(3, device=device) for _ in range(2))
-    given, taken = (Attributes({"model": each}, {}) for each in (giver, taker))
+    given, taken = (
+        Attributes(Keeper(Places({"model": each}, {}), "", is_per_replica=False)) for each in (giver, taker)
+    )
     giver.centre.data.add_(1)
     giver.norms, giver.on_host = [torch.ones(2, device=device)], torch.ones(2)
     skeleton, tensors = split_state(given.state_dict())

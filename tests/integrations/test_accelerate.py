@@ -5,6 +5,7 @@ import safetensors.torch
 import torch
 
 from lighthouse_client.training import Options
+from tests.integrations import scenarios
 from tests.integrations.scenarios import assert_close, result, scripts_of, steps
 
 script = scripts_of("accelerate_scripts")
@@ -78,15 +79,14 @@ def test_a_teacher_that_moves_with_each_batch_is_named_though_each_member_has_on
 
 
 @pytest.mark.parametrize("swaps", [False, True])
-def test_the_next_writer_saves_a_missed_model_or_says_that_it_cannot(scenario, swaps):
+def test_the_next_writer_saves_a_missed_model_as_it_was(scenario, swaps):
     _, survivor = scenario.pair(script("exporting", swaps=swaps), {}, [("a", "step", "kill", 2)])
     assert survivor.exit_code() == 1 and "NotADirectoryError" in survivor.log()
-    assert ("lost around its save_model() after step 2" in survivor.log()) == swaps
-    saved = scenario.output / "step-2/model.safetensors"
-    if swaps:
-        assert not saved.exists()
-    else:
-        assert_close(safetensors.torch.load_file(saved), torch.load(scenario.output / "at-2.pt"))
+    for step in (2, 3):
+        expected = torch.load(scenario.output / f"at-{step}.pt")
+        expected["0.weight"] *= 1 + swaps
+        assert_close(safetensors.torch.load_file(scenario.output / f"step-{step}/model.safetensors"), expected)
+    assert (expected["0.weight"] / (1 + swaps) - scenarios.tiny_network()[0].weight).abs().max() < 0.1
 
 
 def test_an_attribute_is_healed_unless_passes_count_in_it(scenario):

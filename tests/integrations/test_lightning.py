@@ -178,7 +178,7 @@ def test_a_teacher_is_named_where_it_cannot_be_as_stock(scenario):
     assert survivor.exit_code() == 0 and "teacher.0.weight changes between the batches" in survivor.log()
     scenario.env["LIGHTHOUSE_JOB"] += "-next"
     refused = scenario.replica("c", script("distilled", moved_in="training_step"))
-    assert refused.exit_code() == 1 and "a training pass changes teacher.0.weight" in refused.log()
+    assert refused.exit_code() == 1 and "a training pass changes self.teacher.0.weight" in refused.log()
 
 
 @pytest.mark.parametrize("sharded", [pytest.param(False, marks=pytest.mark.long), True])

@@ -15,7 +15,6 @@ def test_tensors_and_objects_in_attributes_are_healed_and_saved(scenario, fault)
     train = script("hoarding")
     replicas = scenario.kill_and_restart(train, 3, 5) if fault == "kill" else [scenario.preempt_and_resume(train, at=5)]
     scenario.assert_as_stock(train, *replicas)
-    assert "a training pass sets self.began" in scenario.processes[1].log()
 
 
 def test_a_caches_length_is_not_restored_without_the_cache(scenario):

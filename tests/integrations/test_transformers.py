@@ -51,18 +51,26 @@ def test_a_finished_run_is_loaded_and_exported_but_not_under_other_arguments(sce
     assert edited.exit_code() == 1 and "config.max_grad_norm was 0.5 and is 2" in edited.log()
 
 
-def test_a_callbacks_attributes_are_saved_and_one_that_cannot_be_is_named(scenario):
+def test_a_callbacks_attributes_are_saved(scenario):
     resumed = scenario.preempt_and_resume(script("with_own_state"), at=3)
     assert_close(result(resumed), scenario.stock(script("with_own_state")))
     assert resumed.last("speed")["steps_per_second"] == pytest.approx(6 / resumed.last("speed")["runtime"], rel=0.01)
-    assert ".tally has changed during training" in resumed.log()
     other = scenario.replica("other", script("with_own_state", base="tuned"))
     assert other.exit_code() == 1 and "config.base_model was 'small' and is 'tuned'" in other.log()
 
 
+def test_a_batch_that_is_run_for_a_dead_replica_sees_the_attributes_of_its_turn(scenario):
+    _, survivor = scenario.pair(script("with_own_state"), {}, [("a", "substep", "kill", 3)])
+    scenario.assert_as_stock(script("with_own_state"), survivor)
+
+
+def test_an_evaluation_that_gathers_values_in_the_trainer_is_run_whole(scenario):
+    scenario.assert_as_stock(script("predicting"), *scenario.pair(script("predicting"), {}, []))
+
+
 def test_a_trainer_that_counts_its_passes_is_refused(scenario):
     for replica in scenario.pair(script("with_own_state", counts=True), {}, []):
-        assert replica.exit_code() == 1 and "each training pass changes trainer criterion.passes " in replica.log()
+        assert replica.exit_code() == 1 and "each training pass changes trainer.criterion.passes " in replica.log()
 
 
 def test_each_fold_is_stocks_through_a_preemption_in_the_second(scenario):

@@ -255,19 +255,23 @@ def short_epochs(directory, options, **changes):
 
 
 def with_own_state(directory, options, base="small", counts=False):
-    """A callback's count and history weigh the loss. No heal can bring its tally."""
+    """A callback's count and history weigh the loss, and its logs have what the last pass has left."""
 
     class Tally:
-        pass
+        def __init__(self, count):
+            self.count = count
 
     class Ramp(transformers.TrainerCallback):
-        count, history = 0, torch.ones(0)
+        tally, history, heat = Tally(0), torch.ones(0), 1.0
 
         def on_step_begin(self, args, state, control, **kwargs):
             model.heat.mul_(0.9)
 
+        def on_substep_end(self, args, state, control, **kwargs):
+            self.heat *= 0.9
+
         def on_step_end(self, args, state, control, **kwargs):
-            self.count, self.tally = self.count + 1, Tally()
+            self.tally = Tally(self.tally.count + 1)
             self.history = torch.cat([self.history, torch.ones(1)])
 
     class Criterion(torch.nn.Module):
@@ -284,7 +288,10 @@ def with_own_state(directory, options, base="small", counts=False):
 
         def compute_loss(self, *arguments, **keywords):
             loss = self.criterion(super().compute_loss(*arguments, **keywords))
-            return loss * model.heat / (1 + ramp.count + ramp.history.sum())
+            return loss * model.heat * ramp.heat / (1 + ramp.tally.count + ramp.history.sum())
+
+        def log(self, logs, *arguments):
+            super().log({**logs, "last": float(self.criterion.last)}, *arguments)
 
     ramp, model = Ramp(), tiny_model()
     model.register_buffer("heat", torch.ones(()))
@@ -292,6 +299,24 @@ def with_own_state(directory, options, base="small", counts=False):
     kinds = [type("Own", (Ramped, each), {}) for each in (transformers.Trainer, LighthouseTrainer)]
     args = arguments(directory, max_steps=6, max_grad_norm=100)
     train(options, model, args, kinds, callbacks=[ramp], train_dataset=samples(43), data_collator=collate)
+
+
+def predicting(directory, options):
+    """Its evaluations gather values in the trainer."""
+
+    class Gathers:
+        def prediction_step(self, *arguments, **keywords):
+            outputs = super().prediction_step(*arguments, **keywords)
+            self.gathered = [*getattr(self, "gathered", ()), outputs[0].item()]
+            return outputs
+
+        def log(self, logs, *arguments):
+            super().log({**logs, "gathered": sum(getattr(self, "gathered", ()))}, *arguments)
+
+    kinds = [type("Own", (Gathers, each), {}) for each in (transformers.Trainer, LighthouseTrainer)]
+    args = arguments(directory, max_steps=4, eval_strategy="steps", eval_steps=1)
+    data = {"train_dataset": samples(43), "eval_dataset": samples(27, 1), "data_collator": collate}
+    train(options, tiny_model(), args, kinds, **data)
 
 
 def folds(directory, options):
@@ -385,7 +410,7 @@ def refusals(directory):
             self.teacher.bias.data.mul_(0.9)
             return super().compute_loss(*arguments, **keywords)
 
-    attempt("a training pass changes trainer teacher.bias", kind=MovesTeacher)
+    attempt("a training pass changes trainer.teacher.bias", kind=MovesTeacher)
     attempt("multiple of the batch size, which is 4", lighthouse={"global_batch_size": 6})
     attempt("takes no sync", lighthouse={"sync": DiLoCo(10)})
     attempt("no argument min_replica", lighthouse={"min_replica": 2})

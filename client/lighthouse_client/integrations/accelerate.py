@@ -31,8 +31,8 @@ from lighthouse_client.integrations._shared import (
     logger,
     refuse_if_any,
 )
-from lighthouse_client.integrations._shared.attributes import Attributes
-from lighthouse_client.integrations._shared.marks import glances_into
+from lighthouse_client.integrations._shared.kept import Kept
+from lighthouse_client.integrations._shared.script.places import Places
 
 __all__ = ["LighthouseAccelerator", "Loop"]
 
@@ -92,7 +92,7 @@ class LighthouseAccelerator(Accelerator):
             {**state, "_draws": draws},
             whole,
             self._lighthouse_arguments,
-            attributes=Attributes(self._modules_by_name(), {}),
+            places=Places(self._modules_by_name(), {}),
             directory=self.project_dir or ".",
             batches_per_step=per_step,
             config={"mixed_precision": self.mixed_precision},
@@ -103,7 +103,7 @@ class LighthouseAccelerator(Accelerator):
             epochs=epochs,
             added={"_draws"},
             draws=lambda epoch, batches: draws[epoch],
-            reports=True,
+            passes_hold_hooks=True,
         )
         self._lighthouse_loop = loop = Loop(self, job, per_step, steps, weight, update)
         try:
@@ -111,7 +111,7 @@ class LighthouseAccelerator(Accelerator):
                 for each in self._optimizers:
                     hooks.enter_context(each.optimizer.register_step_post_hook(loop._note_optimizer_step))
                 for other in self._lighthouse_loaders.keys() - {loader}:
-                    count = functools.partial(loop._count_draws, other, other.begin)
+                    count = functools.partial(loop._begin_reading, other, other.begin)
                     hooks.enter_context(patch.object(other, "begin", count))
                 yield loop
                 loop._finish()
@@ -193,19 +193,17 @@ class LighthouseAccelerator(Accelerator):
         return {f"{kind} {number}": each for kind, found in kinds.items() for number, each in enumerate(found)}
 
     def _if_writer(self, action: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """The next writer makes up for it, unless what the arguments refer to has changed by then."""
+        """The next writer makes up for it, with the arguments as they were."""
         job, results = self._lighthouse_job, list[Any]([None])
         if job is None or job.is_over:  # No training is left to go on with, so a disk's error is the script's.
             return self._unnoticed(action, *arguments, **keywords) if job is None or job.is_writer else None
-        given = () if job.is_writer else (*arguments, *keywords.values())
-        step, then = job.replica.step, glances_into(given)
+        step, kept = job.replica.step, Kept((arguments, keywords), copies=job.is_next_writer)
 
         def write() -> None:
-            if glances_into(given) != then:
-                text = "the writer was lost around its %s() after step %d, whose file may be missing or cut short"
-                logger.error(text, action.__name__, step)
-            else:
-                results.append(self._unnoticed(action, *arguments, **keywords))
+            with kept.as_then() as then:
+                if then is None:
+                    raise OSError(f"two writers were lost around {action.__name__}() after step {step}")
+                results.append(self._unnoticed(action, *then[0], **then[1]))
 
         job.write(write)
         return results[-1]

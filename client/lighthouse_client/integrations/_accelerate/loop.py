@@ -15,7 +15,6 @@ from lighthouse_client.integrations._shared import (
     Pass,
     seeds_drawn,
 )
-from lighthouse_client.integrations._shared.teachers import Teachers
 from lighthouse_client.training import ReplicaError
 
 
@@ -37,8 +36,6 @@ class Loop:
         self.epoch = job.epoch
         self._accelerator, self._job, self._per_step, self._steps = accelerator, job, per_step, steps
         self._weight, self._update = weight, update
-        watched = torch.nn.ModuleDict(accelerator._modules_by_name())
-        self._teachers, self._has_teacher = Teachers(watched, "only under `if accelerator.sync_gradients:`"), False
         self._in_epoch: bool | None = None  # None until epochs() has begun.
         self._slots = 0
         self._passes: Iterator[Pass] = iter(())
@@ -81,7 +78,7 @@ class Loop:
         """
         accelerator = self._accelerator
         whole = accelerator._lighthouse_loaders.get(loader, (loader, None))[0]
-        self._count_draws(whole, lambda: None)
+        self._count_draws(whole)
 
         def run(number: int, batch: Any) -> Any:
             return function(send_to_device(batch, accelerator.device) if accelerator.device_placement else batch)
@@ -101,13 +98,11 @@ class Loop:
             optimizer.optimizer.zero_grad()
         accelerator.sync_gradients, self._passes = False, self._all_passes()
         self._losses.start_again()
-        self._teachers.begin_step()
         self._advance()
         while (one := self._pass) is not None:
             self._owes_backward = True
-            looks = self._teachers.looks_at_next_pass and one.number >= 0
-            self._watch.enter_context(self._job.traces.in_pass(looks=looks))
-            with self._watch, contextlib.nullcontext() if one.is_last else self._teachers.in_pass():
+            self._watch.enter_context(self._job.in_pass(one))
+            with self._watch:
                 yield send_to_device(one.batch, accelerator.device) if accelerator.device_placement else one.batch
             if self._owes_backward:
                 raise ConfigurationError("call accelerator.backward() for every batch. To skip one, give it weight 0")
@@ -118,19 +113,14 @@ class Loop:
                 "a step was committed, and no optimizer has used its gradients. Call optimizer.step() for every "
                 "batch, and accumulate through Accelerator(gradient_accumulation_steps=)"
             )
-        if accelerator.sync_gradients and self._teachers.is_looking and not self._has_teacher:
-            (self._has_teacher,) = self.replica._context.ranks.any(self._teachers.any_has_moved())
 
     def _all_passes(self) -> Iterator[Pass]:
         job = self._job
         yield from job.checks(self._losses)
-        if self._has_teacher and self._teachers.is_looking and self._slots > 1:
-            # The last pass holds the update, so only an earlier one shows whether a teacher moves with each batch.
-            yield from job.idle_passes()
         if not job.has_pass(self._slots - 1):  # The script must still reach its optimizer's step.
             yield from job.idle_passes(is_last=True)
         yield from job.passes(self._slots - 1, self._losses)
-        self._teachers.end_step()
+        job.end_step()
         self.loss = self._losses.of_step()
         self._accelerator.sync_gradients, self._is_apart = True, False
         if self._update is not None:
@@ -174,12 +164,15 @@ class Loop:
     def _note_optimizer_step(self, *arguments: object) -> None:
         self._has_stepped = True
 
-    def _count_draws(self, loader: Any, begin: Callable[[], None]) -> None:
+    def _begin_reading(self, loader: Any, begin: Callable[[], None]) -> None:
+        self._count_draws(loader)
+        begin()
+
+    def _count_draws(self, loader: Any) -> None:
         """An evaluation moves the next epoch's order. One that only some members do must not."""
         if not self._is_apart:
             draws = self._accelerator._lighthouse_draws
             draws[self.epoch] += seeds_drawn(loader, is_first=not draws)
-        begin()
 
     def _finish(self) -> None:
         step = self.step

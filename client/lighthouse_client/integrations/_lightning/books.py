@@ -14,7 +14,7 @@ from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.effects import Effects
 from lighthouse_client.integrations._lightning.files import Files
 from lighthouse_client.integrations._shared import Start
-from lighthouse_client.integrations._shared.attributes import Attributes
+from lighthouse_client.integrations._shared.script.places import Places
 
 _LIGHTNINGS_OWN = {*vars(LightningModule()), "_hparams", "_hparams_initial"} - {"training"}
 
@@ -74,11 +74,11 @@ class Logs:
         self._loops.connector.callback_metrics.update({n: torch.tensor(v) for n, v in state.get("latest", {}).items()})
 
 
-def attributes_of(trainer: Trainer, effects: Effects) -> Attributes:
+def places_of(trainer: Trainer, effects: Effects) -> Places:
     """`on_train_epoch_start` may set one by the epoch, and a newcomer misses that call."""
     others = {f"{type(each).__name__} {at}": each for at, each in enumerate(trainer.callbacks)}
-    found = Attributes({"self": trainer.lightning_module}, others, _LIGHTNINGS_OWN, lambda one: isinstance(one, Metric))
-    found.healed_elsewhere = lambda: [f"self.{name}" for name in effects.lists]
+    found = Places({"self": trainer.lightning_module}, others, _LIGHTNINGS_OWN, lambda one: isinstance(one, Metric))
+    found.kept_elsewhere = lambda: [("self", name) for name in effects.lists]
     return found
 
 

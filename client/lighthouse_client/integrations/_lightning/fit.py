@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import WeightAveraging
 from torch.utils.data import DataLoader
 
 from lighthouse_client.integrations._lightning import private
-from lighthouse_client.integrations._lightning.books import Books, Logs, attributes_of, start_of_checkpoint
+from lighthouse_client.integrations._lightning.books import Books, Logs, places_of, start_of_checkpoint
 from lighthouse_client.integrations._lightning.effects import Effects
 from lighthouse_client.integrations._lightning.files import Files
 from lighthouse_client.integrations._lightning.steps import Steps
@@ -77,8 +77,7 @@ class Fit:
     def _join(self) -> NoReturn:
         trainer, loops = self._trainer, self._loops
         self._books = Books(trainer, loops)
-        attributes = attributes_of(trainer, effects := Effects(trainer))
-        validation = Validation(trainer, effects, attributes)
+        validation = Validation(trainer, effects := Effects(trainer))
         state = {
             "_trainer": self._books,
             "_logs": Logs(loops, effects, self._files),
@@ -95,7 +94,7 @@ class Fit:
             state,
             self._loader,
             self._arguments,
-            attributes=attributes,
+            places=places_of(trainer, effects),
             directory=trainer.default_root_dir,
             batches_per_step=trainer.accumulate_grad_batches,
             config=_config(trainer),
@@ -107,7 +106,6 @@ class Fit:
             epochs=None if trainer.max_epochs == -1 else trainer.max_epochs,
             batches_per_epoch=None if trainer.num_training_batches == math.inf else trainer.num_training_batches,
             added={"_validation"},
-            reports=True,
             released_place=self._released_place,
             draws=functools.partial(_draws_of_validation, trainer),
         )

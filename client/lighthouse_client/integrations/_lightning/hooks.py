@@ -1,24 +1,27 @@
 """The script's hooks around each batch, which run on every member, and so also for batches that others run.
 
-If one reads `batch`, every member loads all batches. If one reads `outputs`, its calls wait for the step's reports.
+If one reads `batch`, every member loads all batches. If one reads `outputs`, or an attribute that passes
+set, its calls wait for the step's reports.
 """
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator
-from types import CodeType
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 from lightning.pytorch import Trainer
+from torchmetrics import Metric, MetricCollection
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.books import Books
-from lighthouse_client.integrations._shared.reports import bytes_in, can_be_sent
+from lighthouse_client.integrations._shared.reports import copy_to_send
+from lighthouse_client.integrations._shared.script.keeper import Keeper
+from lighthouse_client.integrations._shared.script.places import name_of
+from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
+from lighthouse_client.integrations._shared.script.withheld import Withheld
 
 START, END = "on_train_batch_start", "on_train_batch_end"
-MAX_OUTPUT_BYTES = 4 << 20
-_UNNAMED_OUTPUT_BYTES = 4 << 10  # A larger entry is sent only if a hook's class has its name in its code or its fields.
 
 
 def hooks_of_script(trainer: Trainer, *names: str) -> list[Any]:
@@ -33,33 +36,54 @@ def hooks_of_script(trainer: Trainer, *names: str) -> list[Any]:
 
 
 class BatchHooks:
-    def __init__(self, trainer: Trainer, books: Books) -> None:
+    def __init__(self, trainer: Trainer, books: Books, script: Keeper) -> None:
         def reading(name: str, place: int) -> list[Any]:
             """A callback's hooks take the trainer and the module first."""
             owners, module = hooks_of_script(trainer, name), trainer.lightning_module
             return [each for each in owners if _reads(getattr(each, name), place if each is module else place + 2)]
 
         self._books, self._loops = books, private.Loops(trainer)
-        self._late = reading(END, 0)
-        self._keeps_batches = any(each in self._late for each in reading(END, 1))
+        self._script, self._late, self._with_batches = script, reading(END, 0), reading(END, 1)
+        modules = trainer.lightning_module.named_modules()
+        metrics = (name.rpartition(".")[2] for name, each in modules if isinstance(each, Metric | MetricCollection))
+        owners = hooks_of_script(trainer, END)
+        self._code = [(each, script.places.code_of([each], END.__eq__)) for each in owners]
         self.starting, self.may_change_batches = hooks_of_script(trainer, START), reading(START, 0)
         self.read_batches, self.read_outputs = bool(self.may_change_batches or reading(END, 1)), bool(self._late)
         self.exist = bool(hooks_of_script(trainer, START, END))
-        self._named = {name for owner in self._late for name in _texts_of(owner)}
+        self._named = {name for owner, code in self._code if owner in self._late for name in code.reads}
+        self._named |= {each for owner in self._late for each in vars(owner).values() if isinstance(each, str)}
+        self.of_passes = {"callback_metrics", "logged_metrics", "progress_bar_metrics", *metrics}
+        """The attributes whose changes are among a batch's effects."""
         self._batches: dict[int, Any] = {}
 
     def report(self, extra: dict[str, Any]) -> dict[str, Any]:
         """Of what `training_step` has returned besides its loss."""
-
-        def fits(name: str, value: Any) -> bool:
-            limit = MAX_OUTPUT_BYTES if name in self._named else _UNNAMED_OUTPUT_BYTES
-            return bytes_in(value) <= limit and can_be_sent(value)
-
-        sent = {name: each for name, each in extra.items() if fits(name, each)}
+        limits = {name: MAX_BYTES if name in self._named else UNNAMED_BYTES for name in extra}
+        copies = {name: copy_to_send([each], limits[name]) for name, each in extra.items()}
+        sent = {name: each[0] for name, each in copies.items() if each}
         return {"sent": sent, "withheld": [name for name in extra if name not in sent]}
+
+    def find_late(self) -> None:
+        """Before a step's first hooks: also those that read anything else that passes set."""
+        places = self._script.places
+        of_passes = places.of_passes.sets | self.of_passes | {key for _, key in self._script.traces.attributes}
+        self._late += [owner for owner, code in self._code if owner not in self._late and code.reads & of_passes]
+
+    def check_none_has_missed(self, *, has_waited: bool) -> None:
+        """What the passes of a batch before the step's last have left has just been set."""
+        for owner, code in self._code:
+            for path in self._script.traces.last_set if not (has_waited and owner in self._late) else ():
+                if self._script.places.is_named_by(code, path):
+                    raise ConfigurationError(
+                        f"{END} of {type(owner).__name__} reads {name_of(path)}, which passes have begun to change, "
+                        "and it has run before that change reached this process. Return the value from training_step"
+                    )
 
     def after(self, slot: int, batch: Any, *, is_shared: bool) -> None:
         """Of a slot before the step's last."""
+        if not slot:  # A pass has run by now.
+            self.find_late()
         if self._late and (is_shared or self._books.waiting):
             self._books.waiting += 1
             self.keep(slot, batch)
@@ -67,7 +91,7 @@ class BatchHooks:
                 private.replace_next_call(owner, END, lambda hook, *arguments: None)
 
     def keep(self, slot: int, batch: Any) -> None:
-        self._batches[slot] = batch if self._keeps_batches else None
+        self._batches[slot] = batch if any(each in self._late for each in self._with_batches) else None
 
     def catch_up(self, slot: int, index: int, report: dict[str, Any]) -> None:
         batch = self._batches.pop(slot)
@@ -80,36 +104,17 @@ class BatchHooks:
             private.replace_next_call(owner, END, lambda hook, *given: hook(*given[:-3], _outputs(report), *given[-2:]))
 
 
-class _Withheld:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise ConfigurationError(
-            f"{END} uses outputs[{self._name!r}], which is not sent to the other processes. It must consist of tensors "
-            f"and plain values, have at most {MAX_OUTPUT_BYTES >> 20} MiB, and be named in the hook's own class"
-        )
-
-    __getattr__ = __getitem__ = __len__ = __iter__ = __float__ = __bool__ = _refuse
+def _withheld(name: str) -> Withheld:
+    return Withheld(
+        f"{END} uses outputs[{name!r}], which is not sent to the other processes. It must consist of tensors and plain "
+        f"values, have at most {MAX_BYTES >> 20} MiB, and be named in the hook's own code"
+    )
 
 
 def _outputs(report: dict[str, Any]) -> dict[str, Any]:
     outputs = report["outputs"] or {"sent": {}, "withheld": ()}
     loss = {} if report["loss"] is None else {"loss": report["loss"]}
-    return {**outputs["sent"], **{name: _Withheld(name) for name in outputs["withheld"]}, **loss}
-
-
-def _texts_of(owner: Any) -> Iterator[str]:
-    """Those in its fields, and in its hook and the methods that this may call. `training_step` names all outputs."""
-    codes, seen = [getattr(inspect.unwrap(getattr(owner, END)), "__code__", None)], set()
-    yield from (each for each in vars(owner).values() if isinstance(each, str))
-    while codes:
-        if isinstance(code := codes.pop(), CodeType) and code not in seen:
-            seen.add(code)
-            constants = [each for one in code.co_consts for each in (one if isinstance(one, tuple) else [one])]
-            yield from (each for each in constants if isinstance(each, str))
-            methods = (vars(base).get(name) for base in type(owner).__mro__ for name in code.co_names)
-            codes += [*constants, *(getattr(each, "__code__", None) for each in methods if inspect.isfunction(each))]
+    return {**outputs["sent"], **{name: _withheld(name) for name in outputs["withheld"]}, **loss}
 
 
 def _reads(hook: Callable[..., Any], place: int) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +19,6 @@ from lighthouse_client.integrations._lightning.effects import Effects, Report
 from lighthouse_client.integrations._lightning.hooks import START, BatchHooks
 from lighthouse_client.integrations._lightning.private import ClosureResult
 from lighthouse_client.integrations._shared import Job, MeanLoss, Pass, logger
-from lighthouse_client.integrations._shared.teachers import Teachers
 
 
 class Steps:
@@ -28,12 +28,11 @@ class Steps:
         self._is_open = False
         self._trainer, self._job, self._books, self._effects, self._weight = trainer, job, books, effects, weight
         self._module, self._loops = trainer.lightning_module, private.Loops(trainer)
-        self._teachers = Teachers(self._module)
         self._passes: Iterator[Pass] | None = None  # Of the present slot, until it has been run.
         self._own: Pass | None = None  # The one whose batch Lightning has fetched.
         self._latest: tuple[Any, Any] | None = None  # A batch on its device, and its result.
         self._losses = MeanLoss(job)
-        self._hooks = BatchHooks(trainer, books)
+        self._hooks = BatchHooks(trainer, books, job.script)
         self._first = 0  # The step's first batch, counted in its epoch.
         if self._hooks.read_batches:
             logger.info("a hook reads `batch`, so every replica loads all batches")
@@ -46,6 +45,8 @@ class Steps:
         if not self._is_open:
             self._begin()
         job, slot = self._job, self._books.slot
+        if self._hooks.exist:
+            job.script.turns.come_to(slot)
         # The ranks run a row of batches together, when Lightning has come to its last.
         row = slot // job.ranks if (slot + 1) % job.ranks == 0 or slot + 1 >= job.size else None
         batch = job.batch_at(slot) if self._hooks.read_batches else None
@@ -67,7 +68,9 @@ class Steps:
         if passes is None:
             raise ConfigurationError("the optimizer has called its closure twice, and the job has one gradient a step")
         if self._own is not None:
-            self._run_pass(self._own, batch, zero_grad)
+            is_late = 0 <= self._own.number < self._books.slot
+            with self._job.script.turns.as_before(self._own.number) if is_late else contextlib.nullcontext():
+                self._run_pass(self._own, batch, zero_grad)
         else:
             self._rehearse(batch)
             if zero_grad is not None:
@@ -102,26 +105,29 @@ class Steps:
             self._module.zero_grad()
             self._run_further_pass(one)
         self._is_open, self._first = True, job.batch
+        self._hooks.find_late()
         for slot in range(self._books.slot - self._books.waiting, self._books.slot):  # It takes over within a step.
             self._hooks.keep(slot, self._loops.transfer(job.batch_at(slot)) if self._hooks.read_batches else None)
         self._losses.start_again()
-        self._teachers.begin_step()
 
     def _end(self, last: int, extra: dict[str, Any]) -> Any:
-        job, progress, reports = self._job, self._loops.batches.batch_progress, self._job.reports()
-        self._is_open, self._books.slot = False, 0
-        # Where a stream ends, a member that did not read it may have taken the step for longer.
-        progress.increment_by(len(reports) - job.size, is_last_batch=job.epoch > self._trainer.current_epoch)
-        waiting, self._books.waiting = range(last - self._books.waiting, min(last, len(reports) - 1)), 0
-        for slot, report in enumerate(reports):
-            if report["effects"]:
-                self._effects.apply(report["effects"])
-            if slot in waiting:
-                with self._loops.earlier_by(len(reports) - 1 - slot):
-                    self._hooks.catch_up(slot, self._first + slot, report)
+        job, progress, waiting = self._job, self._loops.batches.batch_progress, self._books.waiting
+        self._is_open, self._books.slot, self._books.waiting = False, 0, 0
+
+        def after_batch(slot: int, reports: list[Any]) -> None:
+            if not slot:  # Where a stream ends, a member that did not read it may have taken the step for longer.
+                progress.increment_by(len(reports) - job.size, is_last_batch=job.epoch > self._trainer.current_epoch)
+            if reports[slot]["effects"]:
+                self._effects.apply(reports[slot]["effects"])
+            if last - waiting <= slot < min(last, len(reports) - 1):
+                with self._loops.earlier_by(len(reports) - 1 - slot), job.script.in_late_hooks(slot):
+                    self._hooks.catch_up(slot, self._first + slot, reports[slot])
+            if slot < len(reports) - 1:
+                self._hooks.check_none_has_missed(has_waited=slot >= last - waiting)
+
+        reports = job.end_step(after_batch)
         if reports[-1]["outputs"] is not None:
             self._hooks.give_last(reports[-1])
-        self._teachers.end_step(late=bool(waiting))
         if progress.is_last_batch:
             self._effects.take_released_totals()
         return ClosureResult(reports[-1]["loss"], extra=extra)
@@ -136,9 +142,10 @@ class Steps:
         """The hooks of its batch have run. The script's may have changed the batch, so they run again if they can."""
         batch = self._loops.transfer(one.batch)
         owners = self._hooks.may_change_batches if one.is_audit or one.number < 0 else self._hooks.starting
-        with contextlib.ExitStack() as stack:
-            if owners and not self._teachers.moving:
-                with self._job.traces.taken_back_by(stack), self._effects.taken():  # They have counted this batch.
+        script, is_own = self._job.script, one.number >= 0 and not one.is_audit
+        with script.turns.as_before(one.number if is_own else math.inf), contextlib.ExitStack() as stack:
+            if owners and not script.teachers.has_one_moving:
+                with script.watch.taken_back_by(stack), self._effects.taken():  # They have counted this batch.
                     for owner in owners:
                         self._loops.call_hook(owner, START, batch, self._job.batch + max(one.number, 0))
             self._run_pass(one, batch)
@@ -150,15 +157,15 @@ class Steps:
             job.replica.set_weight(self._weight(batch))
             factor = self._trainer.accumulate_grad_batches
         self._loops.results.batch = batch
-        with job.traces.in_pass(looks=self._teachers.looks_at_next_pass), self._effects.taken() as report:
-            with self._teachers.in_pass(late=0 <= one.number < self._books.slot and not one.is_audit):
-                result = self._loops.training_step(batch, job.batch + max(one.number, 0))
+        with job.in_pass(one, is_late=one.number < self._books.slot), self._effects.taken() as report:
+            result = self._loops.training_step(batch, job.batch + max(one.number, 0))
             if zero_grad is not None:
-                zero_grad()
+                job.script.within_pass(zero_grad)
             if result.closure_loss is not None:
                 private.call_strategy(
                     self._trainer, "backward", result.closure_loss * factor, self._trainer.optimizers[0]
                 )
+        self._hooks.of_passes.update(report["lists"])
         self._latest = self._keep(kept, result, report)
         self._report(one, report, result.loss, self._latest[1].extra)
 

@@ -11,19 +11,18 @@ from unittest.mock import patch
 
 from lightning.pytorch import Trainer
 
+from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.effects import Effects, Report
 from lighthouse_client.integrations._lightning.hooks import hooks_of_script
 from lighthouse_client.integrations._shared import Job, logger
-from lighthouse_client.integrations._shared.attributes import Attributes
-from lighthouse_client.integrations._shared.marks import changed
+from lighthouse_client.integrations._shared.script.marks import changed
 
 _TRIES = 2  # The first may fill a cache.
 
 
 class Validation:
-    def __init__(self, trainer: Trainer, effects: Effects, attributes: Attributes) -> None:
-        self._attributes = attributes
+    def __init__(self, trainer: Trainer, effects: Effects) -> None:
         self.is_shared = False
         self.job: Job | None = None
         self._trainer, self._effects, self._loops = trainer, effects, private.Loops(trainer)
@@ -85,19 +84,31 @@ class Validation:
 
     @contextlib.contextmanager
     def _noting_traces(self) -> Iterator[None]:
-        before = self._attributes.marks()
+        assert self.job is not None
+        before = self.job.script.places.marks()
         yield
-        self._obstacles += changed(before, self._attributes.marks())
+        self._obstacles += changed(before, self.job.script.places.marks())
 
     def _replayed(self, job: Job) -> Generator[private.Fetched, None, None]:
         """For Lightning's loop, which runs as ever. Each of its batches applies a report."""
-        self._obstacles = []
-        with self._noting_traces():
-            loaders = enumerate(self._loops.validation_loaders())
-            batches = [(index, *each) for index, loader in loaders for each in self._gather(job, index, loader)]
-        if self._obstacles:
-            logger.error("validation_step has changed %s, but only for this replica's batches", self._obstacles[0])
-            self.is_shared, self._tries = False, _TRIES
+        loaders, before = list(enumerate(self._loops.validation_loaders())), job.script.places.marks()
+        with contextlib.ExitStack() as undo:
+            with job.script.watch.taken_back_by(undo):
+                batches = [(index, *each) for index, loader in loaders for each in self._gather(job, index, loader)]
+            if job.sharing.all_agree(not changed(before, job.script.places.marks())):
+                undo.pop_all()
+            else:  # It leaves more behind than it did at first.
+                self.is_shared, self._tries = False, _TRIES
+        if not self.is_shared:
+            for name in changed(before, job.script.places.marks())[:1]:
+                raise ConfigurationError(
+                    f"validation_step has begun to change {name}, and each replica has run only some of the batches. "
+                    "Override on_validation_batch_end, so that each runs them all"
+                )
+            sources = [iter(loader) for _, loader in loaders]
+            for place, (index, number, _) in enumerate(batches, start=1):
+                yield (next(sources[index]), number, index), place == len(batches)
+            return
         for place, (index, number, report) in enumerate(batches, start=1):
             self._loops.skip_next_transfer()
             with patch.object(self._trainer.strategy, "validation_step", lambda *_: self._effects.apply(report)):  # noqa: B023

@@ -80,10 +80,9 @@ class Batches(ElasticLoader):
         count: Callable[[Any], Any] | None,
         start: Ledger,
         draws: Draws | None,
-        reports: bool,
     ) -> None:
         self.reports = Reports(replica._context.ranks, replica._context.state.device)
-        self._has_reports, self._draws = reports, draws
+        self._draws = draws
         self.total: float | None = None
         """Of `count` over all batches of the step, during a pass."""
         self._limit, self._count_of, self._least_epoch = limit, count, 0
@@ -153,7 +152,7 @@ class Batches(ElasticLoader):
 
     def batch_at(self, place: int) -> Any:
         """A copy of that batch of the step, whoever runs it. None if the data has ended."""
-        epoch, numbers = self.epoch, list(self._places)
+        epoch, numbers = self.epoch, self._numbers_by_place
         with self._replica.loading():
             if place >= len(numbers) or not self._has(epoch, numbers[place]):
                 return None
@@ -237,8 +236,7 @@ class Batches(ElasticLoader):
                     known = [[*step, self._count_all(self._own_batches)]]
             self._own_total, self.total = known[0], known[0][-1]
         yield from super()._passes(first)
-        if self._has_reports:
-            self.reports.seal()
+        self.reports.seal()
 
     def _count_all(self, own: list[int]) -> float | None:
         assert self._count_of is not None
@@ -301,7 +299,8 @@ class Batches(ElasticLoader):
         """Also by the ends of the data that this member has found and the others have yet to hear of."""
         known = self._lengths.known
         self._lengths.known = known | self._found
-        self._places = {number: place for place, number in enumerate(self._numbers(self._ledger))}
+        self._numbers_by_place = self._numbers(self._ledger)
+        self._places = {number: place for place, number in enumerate(self._numbers_by_place)}
         self._lengths.known = known
         return self._places
 

@@ -12,12 +12,16 @@ slots of their batches. The last slot also deals with every failure, and commits
                     while slots := job.begin_step(epoch):
                         for slot in range(slots):
                             for one in job.passes(slot, work):
-                                (loss_of(one.batch) * one.share).backward()
+                                with job.in_pass(one):
+                                    (loss_of(one.batch) * one.share).backward()
+                        job.end_step()
                         update()
                 job.finish()
 """
 
+import contextlib
 import copy
+import functools
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from pathlib import Path
@@ -31,10 +35,11 @@ from torch.utils.data import DataLoader
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.arguments import folder_of_job, for_replica
-from lighthouse_client.integrations._shared.attributes import Attributes
 from lighthouse_client.integrations._shared.batches import Batches, Draws, Pass
+from lighthouse_client.integrations._shared.script.attributes import Attributes
+from lighthouse_client.integrations._shared.script.keeper import Keeper
+from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.sharing import Sharing
-from lighthouse_client.integrations._shared.traces import Traces
 from lighthouse_client.integrations._shared.writer import Writer
 from lighthouse_client.training import Replica, StateError
 from lighthouse_client.training.data.chance import RandomState, seed_all
@@ -100,7 +105,8 @@ class Job:
     `state` may be captured within a step, and must then describe the step's beginning. Its entries whose names begin
     with "_" are not compared among members, and those in `added` may be missing from a save.
     `follow` does the framework's update for a newcomer that is catching up. Without it, the others wait for each heal.
-    `advice` names the settings that give a step more batches. `reports` turns `report()` on.
+    `advice` names the settings that give a step more batches. `passes_hold_hooks`: a step's last pass goes on
+    into what the script does after the step, so only an earlier pass shows whether it does that for every batch.
     `released_place()` gives the epoch and the batch of a save of release 0.1.0, if its epochs were not the data's.
     """
 
@@ -112,7 +118,7 @@ class Job:
         loader: DataLoader[Any],
         arguments: Mapping[str, Any],
         *,
-        attributes: Attributes,
+        places: Places,
         directory: str,
         batches_per_step: int,
         config: Mapping[str, Any] | None = None,
@@ -126,7 +132,7 @@ class Job:
         count: Callable[[Any], Any] | None = None,
         added: Collection[str] = (),
         draws: Draws | None = None,
-        reports: bool = False,
+        passes_hold_hooks: bool = False,
         released_place: Callable[[], tuple[int, int] | None] = lambda: None,
     ) -> None:
         step, self.epoch, self.batch, goes_back = start or Start(goes_back=False)
@@ -144,10 +150,13 @@ class Job:
         self._is_whole = True  # False from a commit until the framework is through with that step.
         self._sharded = [each for each in model.modules() if isinstance(each, FSDPModule)]
         self._reshard()
-        self.traces, self._accepts_traces = Traces(attributes), bool(arguments.get("per_replica_state"))
+        self._passes_hold_hooks, is_per_replica = passes_hold_hooks, bool(arguments.get("per_replica_state"))
+        where = "only under `if accelerator.sync_gradients:`" if passes_hold_hooks else "in a hook after the step"
+        self.script = Keeper(places, where, is_per_replica=is_per_replica)
+        self._attributes = Attributes(self.script)
         self._is_fresh = False  # The step has had no pass.
         self._any_batch: Any = None
-        state, added = {**state, "_attributes": attributes}, {*added, "_attributes"}
+        state, added = {**state, "_script": self._attributes}, {*added, "_script"}
         folder = folder_of_job(arguments, directory)
         arguments = for_replica(arguments, folder, config or {})
         if goes_back and arguments.get("resume") is None:
@@ -159,9 +168,7 @@ class Job:
         self.replica = Replica(model, optimizer, **arguments)
         self.replica._context.state.optional = {f"{name}@framework" for name in added}
         first = Ledger(self.epoch, self.batch)
-        self._batches = Batches(
-            self.replica, loader, batches_per_step, epochs, batches_per_epoch, count, first, draws, reports
-        )
+        self._batches = Batches(self.replica, loader, batches_per_step, epochs, batches_per_epoch, count, first, draws)
         self.ranks, self.has_pass = self._batches.ranks, self._batches.has_pass_by
         self.load_all_batches, self.batch_at = self._batches.load_all, self._batches.batch_at
         self._optimizers = list(self.replica._context.state.optimizers().values())
@@ -195,6 +202,11 @@ class Job:
         return self._writer.is_this
 
     @property
+    def is_next_writer(self) -> bool:
+        deal = self.replica._driver.stepping.deal
+        return deal is not None and deal.rank == 1 and not self.is_writer
+
+    @property
     def count(self) -> float | None:
         """During a pass: the total of `count` over all batches of the step."""
         return self._batches.total
@@ -222,8 +234,8 @@ class Job:
             self._next_step()
             if self._has_moved or self.is_over or self.epoch != epoch:
                 raise Moved
+        self._is_fresh, self.script.is_shared = True, False
         self._begin()
-        self._is_fresh = True
         self._slots = max(math.ceil(self.size / self._batches.ranks), 1)
         return self._slots
 
@@ -242,14 +254,32 @@ class Job:
         is_fresh, self._is_fresh, context = self._is_fresh, False, self.replica._context
         if is_fresh:  # What the hooks at the step's beginning have done must outlast passes that are thrown away.
             context.sync.buffers.remember()
+            self.script.begin_step()
         while self._batches.is_audit:
             yield from self._attempt(work)
-        if is_fresh and self.traces.has_looked and not self._accepts_traces and self.devices > 1:
-            self.traces.has_looked = False
-            if context.ranks.any(bool(self.traces.untried))[0]:
-                yield from self.idle_passes(
-                    self.traces.trial(dict(zip(context.state.names, context.state.parameters, strict=True)))
-                )
+        if is_fresh and self.devices > 1:
+            has_moved = self._passes_hold_hooks and self._slots > 1 and self.script.has_more_moved()
+            wants_trial, has_moved = context.ranks.any(self.script.is_shared and self.script.wants_trial, has_moved)
+            if wants_trial:
+                yield from self.idle_passes(self.script.trial())
+            if has_moved:
+                yield from self.idle_passes()
+
+    def in_pass(self, one: Pass, *, is_late: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Around the script's code. `is_late`: the hooks of later batches have run already."""
+        is_kept = one.counts and not one.is_audit
+        report = functools.partial(self._report, one, "left") if is_kept else None
+        return self.script.in_pass(report, is_late=is_late and is_kept)
+
+    def end_step(self, after_batch: Callable[[int, list[Any]], None] = lambda place, reports: None) -> list[Any]:
+        """After the commit, it sets what each batch has left in the script's state, in turn. Returns `reports()`."""
+        self.script.end_step()
+        reports = self._batches.reports.read()
+        trees = [each.get("tree") for each in reports]
+        for place, report in enumerate(reports):
+            self.script.traces.set(report.get("left", []))
+            after_batch(place, trees)
+        return trees
 
     def idle_passes(self, turns: Iterable[object] = (None,), *, is_last: bool = False) -> Generator[Pass, None, None]:
         """Passes of one batch and one seed, which count for nothing. They come before the step's own."""
@@ -277,10 +307,10 @@ class Job:
             rates = [
                 {name: each for name, each in group.items() if isinstance(each, float | tuple)} for group in groups
             ]
-            self._batches.reports.own[one.number] = [tree, rates]
+            self._batches.reports.own.setdefault(one.number, {}).update(tree=tree, rates=rates)
 
     def reports(self) -> list[Any]:
-        return [tree for tree, _ in self._batches.reports.read()]
+        return [each.get("tree") for each in self._batches.reports.read()]
 
     def finish(self) -> None:
         """The framework has no more steps to do."""
@@ -325,6 +355,8 @@ class Job:
         self._writer.follow_members()
 
     def _begin(self) -> None:
+        self._attributes.check()
+        self.script.is_shared |= self.devices > 1 and not self.script.is_per_replica
         self.size, self._passes = self._batches.begin(), self._batches.passes()
         if self._per_step < (wanted := self.devices) and self.is_writer and not self._has_advised:
             self._has_advised = True
@@ -373,10 +405,13 @@ class Job:
     def _update(self) -> None:
         """With reports, a newcomer needs to run no scheduler."""
         if self._follow is not None and not self._is_committing:
-            for _, rates in self._batches.reports.read()[:1]:
-                for group, settings in zip(self._groups(), rates, strict=False):
+            for report in self._batches.reports.read()[:1]:
+                for group, settings in zip(self._groups(), report.get("rates", ()), strict=False):
                     group.update(settings)
             self._follow()
+
+    def _report(self, one: Pass, name: str, value: object) -> None:
+        self._batches.reports.own.setdefault(one.number, {})[name] = value
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]

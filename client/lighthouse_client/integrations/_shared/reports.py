@@ -9,8 +9,8 @@ import torch
 
 from lighthouse_client.training import StateError
 from lighthouse_client.training.collectives.ranks import Ranks
-from lighthouse_client.training.state.tensors import CPU, local
-from lighthouse_client.training.state.tree import rebuild_state, split_state, tensor_specs, tensors_by_path
+from lighthouse_client.training.state.tensors import CPU
+from lighthouse_client.training.state.tree import rebuild_state, split_state, tensor_specs
 
 
 def can_be_sent(tree: object) -> bool:
@@ -21,9 +21,15 @@ def can_be_sent(tree: object) -> bool:
     return True
 
 
-def bytes_in(tree: object) -> int:
-    """In this rank's part of its tensors."""
-    return sum(local(each).nbytes for _, each in tensors_by_path(tree))
+def copy_to_send(tree: object, limit: int) -> Any:
+    """None if it cannot be sent, is sharded, or has more than so many bytes in tensors."""
+    try:
+        skeleton, tensors = split_state(tree)
+    except StateError:
+        return None
+    if skeleton["meshes"] or sum(each.nbytes for each in tensors) > limit:
+        return None
+    return rebuild_state(skeleton, [each.clone() for each in tensors])
 
 
 def packed(tree: object) -> bytes:
@@ -48,7 +54,7 @@ class Reports:
     """They travel in the notes on the data, and so with the gradients of the same batches."""
 
     def __init__(self, ranks: Ranks, device: torch.device) -> None:
-        self.own: dict[int, object] = {}
+        self.own: dict[int, dict[str, Any]] = {}
         """This rank's since it last sealed them, by the batch's number."""
         self.sealed: list[str] = []
         """This replica's."""

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import TrainerControl
+from transformers import TrainerCallback, TrainerControl
 from transformers.trainer_callback import ExportableState
 
-from lighthouse_client.integrations._shared.attributes import Attributes
+from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._trainer import stock
 
 _STATE_FIELDS = (
@@ -26,6 +26,8 @@ class Books:
     def __init__(self, trainer: Any) -> None:
         self.has_begun = False
         """The job is past the evaluation at its start."""
+        self.whole_evaluations = 0
+        """How many could not be divided among the members."""
         self.start_time = time.time()
         """As if the job had trained without a break, so that its speed is right after a heal."""
         self._trainer = trainer
@@ -41,6 +43,7 @@ class Books:
             "callbacks": {name: each.state().get("attributes", {}) for name, each in self._stateful_callbacks()},
             "metrics": (trl_metrics(trainer) or {}).get("train", {}),
             "has_begun": self.has_begun,
+            "whole_evaluations": self.whole_evaluations,
             "stopped_early": trainer.control.should_training_stop and state.global_step < state.max_steps,
             "seconds": time.time() - self.start_time,
         }
@@ -58,6 +61,7 @@ class Books:
         if (metrics := trl_metrics(trainer)) is not None:
             metrics["train"] = defaultdict(list, books.get("metrics", {}))
         trainer.control = TrainerControl(should_training_stop=books.get("stopped_early", False))
+        self.whole_evaluations = books.get("whole_evaluations", 0)
         self.has_begun, self.start_time = books.get("has_begun", True), time.time() - books.get("seconds", 0)
 
     def _stateful_callbacks(self) -> list[tuple[str, Any]]:
@@ -70,9 +74,13 @@ def trl_metrics(trainer: Any) -> dict[str, Any] | None:
     return metrics if isinstance(metrics, dict) and isinstance(metrics.get("train"), defaultdict) else None
 
 
-def attributes_of(trainer: Any) -> Attributes:
-    models = {name.replace(".", " "): each for name, each in _modules_of(trainer)}
-    return Attributes({"model": trainer.model, **models}, {"trainer": trainer, **_callbacks(trainer)})
+def places_of(trainer: Any) -> Places:
+    return Places({"model": trainer.model, **dict(_modules_of(trainer))}, {"trainer": trainer, **_callbacks(trainer)})
+
+
+def has_hooks_between_batches(trainer: Any) -> bool:
+    hooks = (getattr(type(each), "on_substep_end", None) for each in trainer.callback_handler.callbacks)
+    return any(each is not TrainerCallback.on_substep_end for each in hooks)
 
 
 def held_modules(trainer: Any) -> dict[str, torch.nn.Module]:

@@ -15,6 +15,10 @@ from lighthouse_client.integrations._trainer.books import trl_metrics
 from lighthouse_client.integrations._trainer.passes import apart, as_one_process
 
 
+class CannotShare(Exception):
+    """`prediction_step` has built up state of the script's own, which has been taken back."""
+
+
 class SharedEvaluation:
     """One call of `evaluation_loop`. Trainer's own loop gets this in place of its loader, and goes over the results.
 
@@ -51,8 +55,15 @@ class SharedEvaluation:
         return len(self._whole)
 
     def __iter__(self) -> Iterator[Any]:
-        results, loader = self._job.sharing.each_batch(self._result, self._whole, self._name), self._prepared
+        job, loader = self._job, self._prepared
+        with contextlib.ExitStack() as undo:
+            with job.script.watch.taken_back_by(undo) as self._changes:
+                results = job.sharing.each_batch(self._result, self._whole, self._name)
+            if any(each["left"] is None for each in results):
+                raise CannotShare
+            undo.pop_all()
         while results:
+            job.script.traces.set(results[0].pop("left"))
             self._current = send_to_device(results.pop(0), self._trainer.args.device)
             size, loader.end_of_dataloader = self._current["size"], not results
             if isinstance(loader, DataLoaderDispatcher):
@@ -96,4 +107,5 @@ class SharedEvaluation:
             "metrics": dict(metrics),
             "size": size,
         }
-        return result if args.eval_accumulation_steps is None else dict(send_to_device(result, "cpu"))
+        result = result if args.eval_accumulation_steps is None else dict(send_to_device(result, "cpu"))
+        return result | {"left": self._job.script.left_by_evaluation(self._changes)}

@@ -22,11 +22,10 @@ from transformers import Trainer
 from transformers.optimization import GreedyLR
 
 from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, logger
-from lighthouse_client.integrations._shared.teachers import Teachers
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.arguments import config_of
-from lighthouse_client.integrations._trainer.books import Books, attributes_of, held_modules
-from lighthouse_client.integrations._trainer.evaluation import SharedEvaluation
+from lighthouse_client.integrations._trainer.books import Books, has_hooks_between_batches, held_modules, places_of
+from lighthouse_client.integrations._trainer.evaluation import CannotShare, SharedEvaluation
 from lighthouse_client.integrations._trainer.passes import Passes
 from lighthouse_client.integrations._trainer.writing import Reporters, save_checkpoint
 from lighthouse_client.training import StateError
@@ -110,7 +109,7 @@ class Run:
         self._wrap(
             trainer,
             {
-                stock.RUN_EPOCH: self._run_epochs,
+                stock.RUN_EPOCH: self._run_epoch,
                 stock.SAVE_CHECKPOINT: self._save_checkpoint,
                 stock.FINALIZE: self._finalize,
                 "prediction_step": self._predict,
@@ -132,8 +131,7 @@ class Run:
         epoch, steps = divmod(state.global_step, self._steps_per_epoch)
         start = Start(state.global_step, epoch, 0 if args.ignore_data_skip else steps * batches, self._goes_back)
         self._modules, self._books.start_time = held_modules(trainer), time.time()
-        watched = {name.replace(".", " "): each for name, each in self._modules.items()}
-        self._teachers = Teachers(torch.nn.ModuleDict({"model": trainer.model, **watched}))
+        self._has_batch_hooks = has_hooks_between_batches(trainer)
         own = {"_trainer": self._books, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
         return Job(
             trainer.model_wrapped,
@@ -141,7 +139,7 @@ class Run:
             own | self._modules,
             self._whole,
             self._arguments,
-            attributes=attributes_of(trainer),
+            places=places_of(trainer),
             directory=args.output_dir,
             batches_per_step=batches,
             config=config_of(args, trainer.model),
@@ -158,18 +156,21 @@ class Run:
 
     # The loop.
 
-    def _run_epochs(self, run_epoch: Callable[..., None], **given: Any) -> None:
-        """All that are left, since a heal may lead to any of them. Trainer has announced the first."""
+    def _run_epoch(self, run_epoch: Callable[..., None], **given: Any) -> None:
+        """The job's epoch, which Trainer's loop has announced. After a heal, that loop may count differently."""
         trainer, job, accumulation = self._trainer, self._job, self._args.gradient_accumulation_steps
         self._before_epochs.close()
-        self._books.has_begun, announced, self._epoch = True, job.epoch, job.epoch
+        self._books.has_begun, self._epoch = True, max(self._epoch, job.epoch)
+        announced = self._epoch
         while not job.is_over:
             try:
                 if trainer.control.should_training_stop or self._epoch >= self._epochs:
                     job.finish()
                     break
                 if announced != self._epoch:
-                    announced = self._epoch
+                    if given["epoch"] + 1 < self._epochs:
+                        return
+                    announced = self._epoch  # The job has gone back, and Trainer's loop has no turns left.
                     self._call("on_epoch_begin")
                 done = job.batch // self._ranks // accumulation * accumulation if job.epoch == self._epoch else 0
                 # Trainer skips to a place in an epoch only on a resume. That needs no file, and no batch.
@@ -191,7 +192,6 @@ class Run:
         if not self._slots:
             return [], None
         self._passes.start_again()
-        self._teachers.begin_step()
         self._no_loss = torch.zeros((), device=device)
         self._padding = 0 if stock.UPDATES_AFTER_SHORT_STEPS else max(num_batches - self._slots, 0)
         return list(range(-self._padding, self._slots)), None
@@ -205,14 +205,14 @@ class Run:
     def _slot(self, model: torch.nn.Module, slot: int, count: None) -> torch.Tensor:
         job = self._job
         for one in job.passes(slot, self._passes):
-            with (
-                job.traces.in_pass(looks=self._teachers.looks_at_next_pass),
-                self._teachers.in_pass(late=0 <= one.number // self._ranks < slot),
-            ):
+            is_late = 0 <= (own_slot := one.number // self._ranks) < slot and not one.is_audit
+            with job.script.turns.as_before(own_slot) if is_late else _NOTHING, job.in_pass(one, is_late=is_late):
                 self._passes.run(job, model, one)
         if slot < self._slots - 1:
+            if self._has_batch_hooks:
+                job.script.turns.come_to(slot)
             return self._no_loss
-        self._teachers.end_step()
+        job.end_step()
         if not model.training:  # This member has had no pass since an evaluation.
             self._set_training()
         self._passes.add_up(job.reduced)
@@ -256,8 +256,13 @@ class Run:
         def evaluate(trainer: Any, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
             if not (trainer is self._trainer and isinstance(dataloader, DataLoader) and dataloader in self._unsplit):
                 return loop(trainer, dataloader, *arguments, **keywords)
-            shared = SharedEvaluation(trainer, self._job, dataloader, self._unsplit[dataloader])
-            return shared.run(functools.partial(loop, trainer), *arguments, **keywords)
+            if self._books.whole_evaluations < _TRIES_TO_SHARE:
+                with contextlib.suppress(CannotShare):
+                    shared = SharedEvaluation(trainer, self._job, dataloader, self._unsplit[dataloader])
+                    return shared.run(functools.partial(loop, trainer), *arguments, **keywords)
+                self._books.whole_evaluations += 1
+            self._job.sharing.seed_alike()
+            return loop(trainer, dataloader, *arguments, **keywords)
 
         return evaluate
 
@@ -285,6 +290,7 @@ class Run:
 
 
 _NOTHING = contextlib.nullcontext()
+_TRIES_TO_SHARE = 3  # The first may come before any trial of what passes set, and the next may fill a cache.
 
 
 def _no_batches() -> DataLoader[Any]:

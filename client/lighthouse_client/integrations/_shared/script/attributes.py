@@ -1,0 +1,114 @@
+"""The script's attributes and variables as an entry of the job's state. It holds those that have changed."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from lighthouse_client import ConfigurationError
+from lighthouse_client.connection import logger
+from lighthouse_client.integrations._shared.script.keeper import Keeper
+from lighthouse_client.integrations._shared.script.marks import GENERATORS, SCALARS, changed
+from lighthouse_client.integrations._shared.script.places import BUFFERS, name_of
+from lighthouse_client.integrations._shared.script.plain import Missing, is_left_out, plain, restored
+from lighthouse_client.integrations._shared.script.trial import ACCEPTING
+from lighthouse_client.integrations._shared.script.withheld import Withheld
+from lighthouse_client.training.state.tensors import CPU
+from lighthouse_client.training.state.tree import Path, rebuild_state, split_state
+
+
+class Attributes:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper, self._places = keeper, keeper.places
+        parameters = (each for model in self._places.models.values() for each in model.parameters())
+        self._device = next((each.device for each in parameters if each.is_cuda), CPU)
+        self._first_scalars, self._first = self._values()
+        self._lost: list[Path] = []
+        self._start_anew(self._first, ())
+
+    def state_dict(self) -> dict[str, Any]:
+        places, (scalars, rest), buffers = self._places, self._values(), self._unsaved_buffers()
+        # Reading the values of a library's buffers would wait for the GPU.
+        moved = {path for path, each in buffers.items() if self._first_buffers.get(path) != _version_of(each)}
+        moved |= {
+            path for path, each in rest.items() if isinstance(each, GENERATORS) or each is not self._first.get(path)
+        }
+        moved = moved.union(changed(self._first_marks, places.reader.marks(rest)), self._loaded & {*rest, *buffers})
+        rest |= buffers
+        values = {path: plain(places, rest[path]) for path in sorted(moved.difference(places.kept_elsewhere()))}
+        values = {path: each for path, each in values.items() if not isinstance(rest[path], Withheld)}
+        opened = [path for path, each in values.items() if is_left_out(each)]
+        lost = [path for path in opened if self._is_input(path)]
+        values = {path: each for path, each in values.items() if path not in opened}
+        values |= self._scalars_to_send(scalars, {path[0] for path in opened})
+        on_gpu = [each.is_cuda for each in split_state(values)[1]]
+        return {"changed": values, "on_gpu": on_gpu, "lost": lost, "of_passes": sorted(self._keeper.traces.attributes)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        places, self._lost = self._places, list(state["lost"])
+        skeleton, tensors = split_state(state["changed"])  # A save is read to the host.
+        moved = [each.to(self._device) if is_on else each for each, is_on in zip(tensors, state["on_gpu"], strict=True)]
+        values = rebuild_state(skeleton, moved, state["changed"])
+        for path, value in (self._first_scalars | values).items():
+            try:
+                places.put(path, restored(places, places.get(path), value))
+            except Missing:
+                self._lost.append(path)
+        self._keeper.traces.attributes.update(state["of_passes"])
+        self._start_anew(self._values()[1], values)
+
+    def check(self) -> None:
+        """Before this replica trains on with what it has loaded."""
+        while self._lost:
+            text = (
+                f"{name_of(self._lost.pop())} has changed during training, and cannot be sent, so this replica would "
+                "go on without that change. Keep tensors and plain values in it, or make it before training and give "
+                "it a state_dict()"
+            )
+            if not self._keeper.is_per_replica:
+                raise ConfigurationError(f"{text}. {ACCEPTING}")
+            logger.warning("%s", text)
+
+    def _is_input(self, path: Path) -> bool:
+        """Passes depend on it, and do not make it themselves. One that was not there at first is opened on demand."""
+        is_replaced = self._first.get(path) is not None and path not in self._keeper.traces.attributes
+        return is_replaced and self._places.owners[path[0]].is_module and self._places.bears_on_passes(path)
+
+    def _scalars_to_send(self, scalars: Mapping[Path, Any], partial: Collection[str]) -> dict[Path, Any]:
+        """`partial`: owners with a value that is not sent. A flag or a length may say that this is there.
+
+        So may what a pass sets in a library's module, which has caches of its own, or swaps its parts as BigBird does.
+        """
+
+        def describes(path: Path, value: Any) -> bool:
+            owner, is_of_passes = self._places.owners[path[0]], path in self._keeper.traces.attributes
+            if is_of_passes and not owner.is_the_scripts:
+                return type(value) is str or any(map(torch.is_tensor, owner.fields.values()))
+            return path[0] in partial and owner.thing is not None and (is_of_passes or type(value) is bool)
+
+        first = self._first_scalars
+        moved = ((path, each) for path, each in scalars.items() if path not in first or first[path] != each)
+        return {path: each for path, each in moved if not describes(path, each)}
+
+    def _start_anew(self, rest: Mapping[Path, Any], loaded: Collection[Path]) -> None:
+        self._loaded, self._first_marks = set(loaded), self._places.reader.marks(rest)
+        self._first_buffers = {path: _version_of(each) for path, each in self._unsaved_buffers().items()}
+
+    def _unsaved_buffers(self) -> dict[Path, Any]:
+        modules = ((name, owner.thing) for name, owner in self._places.owners.items() if owner.is_module)
+        return {
+            (at, BUFFERS, key): one._buffers.get(key) for at, one in modules for key in one._non_persistent_buffers_set
+        }
+
+    def _values(self) -> tuple[dict[Path, Any], dict[Path, Any]]:
+        """The scalars, and the other values."""
+        scalars: dict[Path, Any] = {}
+        rest: dict[Path, Any] = {}
+        for name, owner in self._places.owners.items():
+            for key, value in owner.items():
+                (scalars if type(value) in SCALARS else rest)[name, key] = value
+        return scalars, rest
+
+
+def _version_of(tensor: torch.Tensor | None) -> object:
+    return tensor is not None and (id(tensor), tensor.is_inference() or tensor._version)

@@ -1,0 +1,105 @@
+"""The script's own state in the course of a step."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from lighthouse_client import ConfigurationError
+from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
+from lighthouse_client.integrations._shared.script.teachers import Teachers
+from lighthouse_client.integrations._shared.script.traces import Left, Traces
+from lighthouse_client.integrations._shared.script.turns import Turns
+from lighthouse_client.integrations._shared.script.watch import Change, Watch
+from lighthouse_client.training.state.tree import Path
+
+_FREE_TRIALS = 8  # And one more whenever the number of steps has doubled, since each costs five passes.
+
+
+class Keeper:
+    """`is_per_replica`: the user accepts that each replica keeps what its own passes leave."""
+
+    def __init__(self, places: Places, advice: str, *, is_per_replica: bool) -> None:
+        self.places, self.watch, self.is_per_replica = places, Watch(places), is_per_replica
+        self.traces, self.turns = Traces(places, self.watch), Turns(self.watch)
+        self.teachers = Teachers(places, advice)
+        self.is_shared = False
+        """Several processes have a part in this step, and are to keep one state."""
+        self._moved: set[str] = set()
+        self._steps = self._trials = self._probed = 0
+        self._has_counted = False  # A pass of this step.
+
+    def begin_step(self) -> None:
+        self._steps, self._has_counted = self._steps + 1, False
+        self.turns.begin_step()
+        self._moved.update(name_of(each.path[:2]) for each in self.turns.note() if each.box is not None)
+        self.teachers.begin_step(self.watch.values())
+
+    @property
+    def wants_trial(self) -> bool:
+        return bool(self.traces.untried) and self._trials < _FREE_TRIALS + self._steps.bit_length()
+
+    def trial(self) -> Iterator[None]:
+        self._trials += 1
+        weight, self.teachers.set_by_pass = self.teachers.set_by_pass, None
+        return self.traces.trial(weight)
+
+    def has_more_moved(self) -> bool:
+        """From one step to the next, since this was last asked."""
+        before, self._probed = self._probed, len(self._moved) + len(self.teachers.moved)
+        return self._probed > before
+
+    @contextlib.contextmanager
+    def in_pass(self, report: Callable[[Left], None] | None, *, is_late: bool) -> Iterator[None]:
+        """Without `report`, the pass is thrown away."""
+        self.turns.note()
+        is_first, self._has_counted = not self._has_counted, self._has_counted or report is not None
+        reads_all = is_first and self._steps.bit_count() == 1
+        with self.traces.in_pass(is_shared=self.is_shared, counts=report is not None, reads_all=reads_all) as left:
+            self.teachers.begin_pass(is_first=is_first, is_late=is_late)
+            yield
+            self.teachers.pause()
+        if left and report is not None:
+            report(left)
+
+    def within_pass(self, hook: Callable[[], None]) -> None:
+        """Every member runs it."""
+        self.teachers.pause()
+        self.traces.pause()
+        hook()
+        self.turns.note()
+        self.traces.go_on()
+        self.teachers.go_on()
+
+    def end_step(self) -> None:
+        """Between the commit and the update."""
+        self.turns.come_to(None)
+        self.traces.note(self.teachers.end_step())
+
+    @contextlib.contextmanager
+    def in_late_hooks(self, batch: int) -> Iterator[None]:
+        """Those after that batch of the step, which have waited for the commit."""
+        with self.turns.as_before(batch + 1) as undone, self.teachers.noting() as moved:
+            yield
+            paths = [each.path for each in self.watch.changes()]
+        of_other_hooks = {each.path for each in undone}
+        for path in (*moved, *paths):
+            if path in of_other_hooks or (self._is_input(path) and (len(path) == 1 or not self.is_per_replica)):
+                raise ConfigurationError(
+                    f"a hook changes {name_of(path)} after each batch, and later batches depend on that. But it also "
+                    "reads what its batch has given, which other processes learn only at the step's end. Make the "
+                    "change in a callback of its own, or only when the optimizer has stepped"
+                )
+
+    def left_by_evaluation(self, changes: list[Change]) -> Left | None:
+        """By one batch, whose changes it adds to those. None if later batches may build on them."""
+        changes += (own := [each for each in self.watch.changes() if self.places.owners[each.path[0]].is_the_scripts])
+        if self.is_per_replica:
+            return []
+        return self.traces.left_by(own) if all(self.traces.is_harmless(each, own) for each in own) else None
+
+    def _is_input(self, path: Path) -> bool:
+        """Of passes. A callback's attribute may only share its name with one."""
+        if len(path) == 1:
+            return True
+        is_in_reach = self.places.owners[path[0]].is_module or path[0] == VARIABLES
+        is_output = path in self.traces.outputs or path[:2] in (*self.places.kept_elsewhere(), *self.traces.attributes)
+        return is_in_reach and self.places.bears_on_passes(path) and not is_output

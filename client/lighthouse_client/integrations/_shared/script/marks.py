@@ -1,0 +1,125 @@
+"""What a script's value consists of, and marks of it, which differ once it has changed."""
+
+import itertools
+import random
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from enum import Enum
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lighthouse_client.integrations._shared.script.code import is_from_the_script, methods_of
+from lighthouse_client.training.state.fingerprints import fingerprints
+from lighthouse_client.training.state.tensors import local
+from lighthouse_client.training.state.tree import Path
+
+CONTAINERS = (dict, list, tuple, set, deque)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator)
+SCALARS = {int, float, bool, str}
+GLANCED_VALUES = 64
+_DEPTH, _ITEMS, _ARRAY_VALUES = 5, 100, 1 << 16  # How far a mark looks into what a value holds.
+_LEAVES = (int, float, str, type(None), np.generic, np.ndarray, Enum, PurePath)
+
+K = TypeVar("K")
+
+
+class Reader:
+    """`known` are the ids of the objects that are looked after elsewhere, such as the model's modules."""
+
+    def __init__(self, known: Collection[int]) -> None:
+        self._known = known
+
+    def parts(self, value: Any, path: Path = (), *, all_objects: bool = False) -> Iterator[tuple[Path, Any]]:
+        """Plain values, tensors, containers, and objects' classes and dicts. Libraries keep caches in their objects."""
+        seen: set[int] = set()
+
+        def walk(value: Any, path: Path, depth: int) -> Iterator[tuple[Path, Any]]:
+            if isinstance(value, torch.Tensor):
+                if is_plain(value) and not isinstance(value, torch.nn.Parameter):
+                    yield path, value
+            elif isinstance(value, _LEAVES):
+                yield path, value
+            elif not depth or id(value) in seen or id(value) in self._known:
+                return
+            elif isinstance(value, torch.nn.Module):
+                tensors = [*value.named_parameters(), *value.named_buffers()] if self.has_own_state(value) else ()
+                yield from (((*path, name), each) for name, each in tensors if is_plain(each))
+            elif isinstance(value, CONTAINERS) or all_objects or self.is_open(value) or self.has_own_state(value):
+                seen.add(id(value))
+                box = box_of(value)
+                yield from [(path, box)] if box is value else [(path, type(value)), (path, box)]
+                for key, item in list(itertools.islice(items_of(value), _ITEMS)):
+                    yield from walk(item, (*path, key), depth - 1)
+
+        return walk(value, path, _DEPTH)
+
+    def marks(
+        self, values: Mapping[K, Any], *, all_objects: bool = False, by_value: bool = False
+    ) -> dict[K, list[Any]]:
+        """A tensor has changed once it has been written or replaced. With `by_value`, only if it then holds others."""
+        found = {
+            name: [_mark(each) for _, each in self.parts(value, all_objects=all_objects)]
+            for name, value in values.items()
+        }
+        spots = [(one, at) for one in found.values() for at, each in enumerate(one) if isinstance(each, torch.Tensor)]
+        tensors = [local(mark[at]).detach() for mark, at in spots]
+        for (mark, at), read in zip(spots, fingerprints(tensors) if by_value else glances(tensors), strict=True):
+            mark[at] = read if by_value else (id(mark[at]), mark[at].is_inference() or mark[at]._version, read)
+        return found
+
+    def has_own_state(self, value: Any) -> bool:
+        """As a library's moving average has. The job has optimizers, schedulers and the place in the data already."""
+        kind: type = type(value)
+        if isinstance(value, torch.nn.Module):
+            return not any(id(each) in self._known for each in value.modules())
+        has_methods = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
+        is_inherited = is_from_the_script(value) and "state_dict" not in dict(methods_of(kind))
+        return has_methods and not (is_inherited or isinstance(value, Dataset) or self._is_elsewhere(value))
+
+    def is_open(self, value: Any) -> bool:
+        """An object of the script's, whose state is in its attributes."""
+        has_fields = is_from_the_script(value) and hasattr(value, "__dict__")
+        return has_fields and not (isinstance(value, torch.nn.Module | Enum) or self._is_elsewhere(value))
+
+    def _is_elsewhere(self, value: Any) -> bool:
+        is_scheduler = hasattr(type(value), "get_last_lr")
+        return id(value) in self._known or isinstance(value, torch.optim.Optimizer | DataLoader) or is_scheduler
+
+
+def box_of(value: Any) -> Any:
+    """The container that holds what it holds."""
+    return value if isinstance(value, CONTAINERS) else getattr(value, "__dict__", {})
+
+
+def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Of a dataset only the settings, since the rest is data or caches."""
+    box = box_of(value)
+    items = box.items() if isinstance(box, Mapping) else enumerate(box)
+    return (each for each in items if type(each[1]) in SCALARS) if isinstance(value, Dataset) else items
+
+
+def changed(before: Mapping[K, list[Any]], after: Mapping[K, list[Any]]) -> list[K]:
+    return [name for name, mark in after.items() if mark and before.get(name) != mark]
+
+
+def glances(tensors: Iterable[torch.Tensor]) -> list[bytes]:
+    """Of each one's first values. Its version counter would miss a change through `.data`."""
+    return fingerprints([local(each).detach().flatten()[:GLANCED_VALUES] for each in tensors])
+
+
+def _mark(part: Any) -> Any:
+    if isinstance(part, torch.Tensor):
+        return part
+    if isinstance(part, np.ndarray):
+        return part.shape, part.flat[:_ARRAY_VALUES].tobytes()
+    return len(part) if isinstance(part, (*CONTAINERS, Mapping)) else repr(part)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    has_memory = type(local(tensor)).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    is_strange = tensor.is_meta or tensor.is_nested or tensor.is_quantized or torch.nn.parameter.is_lazy(tensor)
+    return has_memory and tensor.layout == torch.strided and not is_strange

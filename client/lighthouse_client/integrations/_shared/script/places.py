@@ -1,0 +1,191 @@
+"""Where a script keeps state: in attributes of its modules, trainer and callbacks, and in the variables they name.
+
+A place is a path: the name of such an owner, an attribute, and then the keys that lead into its value.
+"""
+
+import contextlib
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Dataset
+
+from lighthouse_client.integrations._shared.script import code
+from lighthouse_client.integrations._shared.script.code import Code
+from lighthouse_client.integrations._shared.script.marks import SCALARS, Reader, box_of
+from lighthouse_client.training.state.tree import Path
+
+ABSENT: Any = object()
+BUFFERS, VARIABLES = "_buffers", "variable"
+
+_OF_EVERY_MODULE = set(vars(torch.nn.Module())) - {"training"}
+_IN_A_PASS = {
+    *("forward", "training_step", "compute_loss", "compute_loss_func"),
+    *("backward", "on_before_backward", "on_after_backward"),
+}
+_LOADS_DATA = ("collator", "dataloader", "sampler")  # Each member does that for its own batches.
+
+
+class Owner(NamedTuple):
+    thing: Any
+    fields: MutableMapping[str, Any]
+    passed_over: Collection[str]
+    is_the_scripts: bool
+
+    def keeps(self, key: str, value: Any) -> bool:
+        """Libraries keep caches in their other attributes. FSDP2's have two underscores, and methods are replaced."""
+        if key in self.passed_over or not (self.is_the_scripts or type(value) in SCALARS):
+            return False
+        return self.thing is None or not (key.startswith("__") or callable(getattr(type(self.thing), key, None)))
+
+    def items(self) -> list[tuple[str, Any]]:
+        keys = sorted(self.fields.keys() - self.passed_over)
+        return [(key, value) for key in keys if self.keeps(key, value := self.fields[key])]
+
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.thing, torch.nn.Module)
+
+
+class Places:
+    """`models` and `others` go by name. `passed_over` are the framework's attributes of a module."""
+
+    def __init__(
+        self,
+        models: Mapping[str, torch.nn.Module],
+        others: Mapping[str, Any],
+        passed_over: Collection[str] = (),
+        has_own_books: Callable[[object], bool] = lambda module: False,
+    ) -> None:
+        self.kept_elsewhere: Callable[[], Collection[Path]] = tuple
+        self.models, passed_over = models, {*_OF_EVERY_MODULE, *passed_over}
+        modules = [each for name, model in models.items() for each in model.named_modules(prefix=name)]
+        self.reader = Reader({id(each) for _, each in (*modules, *others.items())})
+        self.owners = {
+            name: Owner(each, vars(each), passed_over, code.is_from_the_script(each))
+            for name, each in {id(each): (name, each) for name, each in reversed(modules)}.values()
+            if not has_own_books(each)
+        }
+        own_modules = [each.thing for each in self.owners.values() if each.is_the_scripts]
+        for name, each in others.items():
+            if code.is_from_the_script(each) and hasattr(each, "__dict__"):
+                self.owners[name] = Owner(each, vars(each), code.set_by_libraries(each.__class__), True)
+        things = [*own_modules, *others.values()]
+        self.classes: dict[str, type] = {}
+        """The script's own that its owners hold or name, apart from modules and data."""
+        held = [type(each) for thing in things for each in box_of(thing).values() if self.reader.is_open(each)]
+        not_values = (torch.nn.Module, Dataset, *map(type, others.values()))
+        for kind in (*held, *self.code_of(things, bool).kinds):
+            if code.bases_in_script(kind) and not issubclass(kind, not_values):
+                self.classes[kind.__qualname__] = kind
+        self.of_passes = self.code_of(things, _IN_A_PASS.__contains__)
+        self.of_hooks = self.code_of([*models.values(), *others.values()], _is_hook)
+        whole = self.code_of(things, lambda name: not name.endswith(("__init__", *_LOADS_DATA)))
+        self.owners[VARIABLES] = Owner(None, _Variables(whole), (), True)
+
+    def code_of(self, things: Collection[Any], is_wanted: Callable[[str], bool]) -> Code:
+        """Their methods and the functions in their attributes, by name, with what those may call."""
+        kinds = dict.fromkeys(map(type, things))
+        functions = [each for kind in kinds for each in code.methods_of(kind)]
+        functions += [each for thing in things for each in code.functions_in(thing)]
+        return Code((each for name, each in functions if is_wanted(name)), [*kinds, *self.classes.values()])
+
+    def get(self, path: Path) -> Any:
+        return get(self.box_at(path), path[-1])
+
+    def put(self, path: Path, value: Any) -> None:
+        put(self.box_at(path), path[-1], value)
+
+    def box_at(self, path: Path) -> Any:
+        """The container that holds the place, or an empty one if that is gone."""
+        fields = self.owners[path[0]].fields if path[0] in self.owners else {}
+        return functools.reduce(lambda box, key: box_of(get(box, key)), path[1:-1], fields)
+
+    def is_the_scripts(self, path: Path) -> bool:
+        """The script's code alone looks at it. torch goes through buffers."""
+        return self.owners[path[0]].is_the_scripts and path[1] != BUFFERS
+
+    def is_named_by(self, reader: Code, path: Path) -> bool:
+        return all(key.partition(" ")[0] in reader.reads for key in path[1:] if type(key) is str and key != BUFFERS)
+
+    def bears_on_passes(self, path: Path) -> bool:
+        return not self.owners[path[0]].is_the_scripts or self.is_named_by(self.of_passes, path)
+
+    def marks(self) -> dict[str, list[Any]]:
+        """Of the variables, and of all the modules' attributes and buffers, whoever has written those."""
+        values = {
+            f"{name}.{key}": value
+            for name, owner in self.owners.items()
+            if owner.is_module
+            for key, value in (*owner._replace(is_the_scripts=True).items(), *owner.fields[BUFFERS].items())
+        }
+        variables = {name_of((VARIABLES, key)): value for key, value in self.owners[VARIABLES].items()}
+        return self.reader.marks(values, all_objects=True, by_value=True) | self.reader.marks(variables, by_value=True)
+
+
+def name_of(path: Path) -> str:
+    """For messages. All the entries of a table have one name."""
+    if path[0] == VARIABLES:
+        path = (f"the variable {path[1].partition(' ')[0]}", *path[2:])
+    keys = (key for key in path[1:] if key not in (BUFFERS, None))
+    return str(path[0]) + "".join(f".{key}" if type(key) is str and key.isidentifier() else "[...]" for key in keys)
+
+
+def get(box: Any, key: Any) -> Any:
+    """In a list, a deque or a set, the key None stands for all items."""
+    if isinstance(box, Mapping):
+        return box.get(key, ABSENT)
+    if key is None:
+        return copy.copy(box)
+    return box[key] if isinstance(box, list | tuple | deque) and isinstance(key, int) and key < len(box) else ABSENT
+
+
+def put(box: Any, key: Any, value: Any) -> None:
+    if isinstance(box, Mapping) or key is not None:
+        with contextlib.suppress(LookupError, TypeError):
+            box.__delitem__(key) if value is ABSENT else box.__setitem__(key, value)
+    elif isinstance(box, list | deque | set):
+        box.clear()
+        box.update(value) if isinstance(box, set) else box.extend(value)
+
+
+def _is_hook(name: str) -> bool:
+    return name not in _IN_A_PASS and (name.startswith(("on_", "log", "_maybe_log")) or name.endswith("_step"))
+
+
+class _Variables(MutableMapping[str, Any]):
+    """Global variables, those of enclosing functions, and the attributes of classes. Namesakes are numbered."""
+
+    def __init__(self, whole: Code) -> None:
+        bases = (base for kind in whole.kinds for base in code.bases_in_script(kind))
+        of_classes = [
+            (name, base)
+            for base in bases
+            for name, value in vars(base).items()
+            if name in whole.reads and not (name.startswith("__") or callable(value) or hasattr(type(value), "__get__"))
+        ]
+        self._holders: dict[str, tuple[str, Any]] = {}
+        for (name, _), holder in {(name, id(each)): each for name, each in (*whole.variables, *of_classes)}.items():
+            self._holders[f"{name} {len(self._holders)}" if name in self._holders else name] = name, holder
+
+    def __getitem__(self, key: str) -> Any:
+        return code.value_of(*self._holders[key], None)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        name, holder = self._holders[key]
+        if isinstance(holder, dict):
+            holder[name] = value
+        elif value is not self[key]:
+            setattr(holder, name if isinstance(holder, type) else "cell_contents", value)
+
+    def __delitem__(self, key: str) -> None:
+        self[key] = None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holders)
+
+    def __len__(self) -> int:
+        return len(self._holders)

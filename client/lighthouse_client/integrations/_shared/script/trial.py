@@ -1,0 +1,133 @@
+"""Tells what a pass only sets from what it builds on earlier passes, by running one batch five times.
+
+A count, a moving average, a queue or something kept from the first batch is not that of one process, so it is refused.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Mapping
+from typing import Any
+
+import torch
+
+from lighthouse_client import ConfigurationError
+from lighthouse_client.integrations._shared.script.marks import SCALARS
+from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, name_of
+from lighthouse_client.integrations._shared.script.watch import Change, Watch
+from lighthouse_client.training.state.tree import Path
+
+ACCEPTING = "To accept the difference, as under DDP, give Lighthouse the argument per_replica_state=True"
+
+Outputs = dict[Path, bool]
+"""The places that every pass assigns, and whether each depends on the batch, so that nothing may read an older one."""
+Run = Callable[[Outputs], Generator[None, None, list[Change]]]
+"""It yields for the caller to run the batch, sees every assignment to those places, and returns the pass's changes."""
+
+
+def trial(
+    places: Places, watch: Watch, suspects: list[Change], run: Run, weight: str | None
+) -> Generator[None, None, Outputs]:
+    """`suspects` are the first changes that passes have made to some places. `weight` is one that they have set."""
+
+    def marks(values: Mapping[Path, Any]) -> dict[Path, list[Any]]:
+        return places.reader.marks({path: [each] for path, each in values.items()}, by_value=True)
+
+    def now(changes: Collection[Change]) -> dict[Path, Any]:
+        return {each.path: places.get(each.path) if each.box is not None else each.before for each in changes}
+
+    own = now(suspects)
+    at_first = marks(own)
+    first = yield from run({})
+    seen = {each.path: each for each in (*first, *suspects)}
+    once = marks(values := now(seen.values()))
+    assignable = (path for path, each in seen.items() if each.box is not None and places.is_the_scripts(path))
+    second = yield from run(dict.fromkeys(assignable, False))
+    once |= marks({each.path: each.before for each in second if each.box is not None})
+    seen = {each.path: each for each in second} | seen
+    twice = marks(later := now(seen.values()))
+    # A clock's reading, or a sum that a GPU rounds at random, differs between two runs from the same start too.
+    watch.undo(second)
+    third = yield from run({})
+    unsteady = {path for path, mark in marks(now(seen.values())).items() if mark != twice[path]}
+    for path, each in seen.items():
+        grows = each.box is None or path[-1] is None or values.get(path, ABSENT) is ABSENT
+        if once.get(path, twice[path]) != twice[path] and (grows or path not in unsteady):
+            raise refusal(f"each training pass changes {name_of(path)} further")
+        if each.box is None and at_first.get(path, twice[path]) != twice[path]:
+            raise refusal(f"each training pass writes into {name_of(path)}")
+    outputs = {
+        each.path: at_first.get(each.path) != twice[each.path]
+        and _is_hidden(later[each.path], each.path in unsteady, is_beside_a_tensor(each, first))
+        for each in second
+        if each.box is not None and each.path[-1] is not None and places.is_the_scripts(each.path)
+    }
+    # The rest was set once, or now and then. A cache comes out the same for any batch, or has another size.
+    settled = [each for each in suspects if not outputs.get(each.path) and each.path not in unsteady]
+    if weight and any(each.path not in outputs for each in settled):
+        raise refusal(f"the first training pass sets {weight}")
+
+    def undo(changes: list[Change]) -> list[Change]:
+        """Not in a library's module, where a number may belong with a cache that is not watched."""
+        return watch.undo(each for each in changes if places.owners[each.path[0]].is_the_scripts)
+
+    undo([*first, *third])
+    anew = []
+    for _ in range(2):  # Twice, since the time of the first pass would differ too.
+        reset = undo(settled)
+        made = yield from run(outputs)
+        anew.append((again := now(settled), marks(again)))
+        undo([*reset, *made])
+    for each in settled:
+        path, (again, fourth), (_, fifth) = each.path, *anew
+        is_alike = each.box is not None and _is_comparable(own[path], again[path], is_beside_a_tensor(each, suspects))
+        is_new = path in outputs and at_first[path] != twice[path]
+        if is_alike and not is_new and at_first[path] != fourth[path] == fifth[path] and is_read(places, each):
+            raise refusal(f"a training pass sets {name_of(path)} from its batch, and later ones build on that")
+    return outputs
+
+
+def may_be_state(places: Places, change: Change, others: Collection[Change]) -> bool:
+    """Of a further change to a place that not every pass assigns. Otherwise it is a cache's, or nothing reads it."""
+    is_alike = _is_comparable(change.before, change.now, is_beside_a_tensor(change, others))
+    return change.box is not None and is_alike and is_read(places, change)
+
+
+def is_read(places: Places, change: Change) -> bool:
+    """By the script's passes. They name a table also to write an entry."""
+    path, owner = change.path, places.owners[change.path[0]]
+    is_entry = path[-1] is not None and len(path) > 2 and isinstance(places.get(path[:-1]), dict | list)
+    return owner.is_the_scripts and (path[1] == BUFFERS or not is_entry) and places.bears_on_passes(path)
+
+
+def is_beside_a_tensor(change: Change, others: Collection[Change]) -> bool:
+    """Then a number may be the length of a cache."""
+    return any(each.path[0] == change.path[0] and _is_cache(each) for each in others)
+
+
+def refusal(what: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{what}, and each process runs only some of the passes, so the result would not be that of one process. "
+        f"Change it in a hook that runs after the step, or use the framework's step count and metrics. {ACCEPTING}"
+    )
+
+
+def _is_cache(change: Change) -> bool:
+    now = change.now
+    return change.box is not None and type(now) not in SCALARS and now is not None and getattr(now, "ndim", 1) > 0
+
+
+def _is_hidden(value: Any, is_unsteady: bool, is_beside_a_tensor: bool) -> bool:
+    """A pass may well read the last one's time, a flag, or the length of its cache."""
+    if type(value) in SCALARS:
+        return not is_unsteady and (type(value) is float or (type(value) is int and not is_beside_a_tensor))
+    return value is not None and value is not ABSENT and (not is_unsteady or isinstance(value, torch.Tensor))
+
+
+def _is_comparable(one: Any, other: Any, is_beside_a_tensor: bool) -> bool:
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        return one.shape == other.shape and one.dtype == other.dtype and (one.is_floating_point() or not one.ndim)
+    if type(one) is int and type(other) is int:
+        return not is_beside_a_tensor
+    return all(isinstance(each, list | set | deque) for each in (one, other)) or {type(one), type(other)} <= {
+        float,
+        int,
+    }

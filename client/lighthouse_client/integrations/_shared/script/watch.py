@@ -1,0 +1,180 @@
+"""Notices which places have changed, by comparing pointers and tensors' version counters. It never waits for a GPU."""
+
+import contextlib
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lighthouse_client.integrations._shared.script.marks import SCALARS
+from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, get, put
+from lighthouse_client.training.state.outline import LARGE_BYTES
+from lighthouse_client.training.state.tree import Path
+from lighthouse_client.training.sync.buckets import RUNNING_STATISTICS
+
+_OWNERS_IN_A_GROUP = 16
+_COMPARED_ITEMS = 1000  # Of a longer container only the length is watched.
+_VERSION = operator.attrgetter("_version")
+
+
+class Change(NamedTuple):
+    path: Path
+    box: Any
+    """What holds the place. None if a tensor or an array has been written, which is then `before`."""
+    before: Any
+
+    @property
+    def now(self) -> Any:
+        return self.before if self.box is None else get(self.box, self.path[-1])
+
+    @property
+    def stands(self) -> bool:
+        """It has not been taken back since."""
+        if self.box is None or self.path[-1] is not None or isinstance(self.box, Mapping):
+            return self.box is None or not _is_same(self.before, self.now)
+        return len(self.box) != len(self.before) or not all(map(operator.is_, self.box, self.before))
+
+
+class Watch:
+    def __init__(self, places: Places) -> None:
+        names = list(places.owners)
+        starts = range(0, len(names), _OWNERS_IN_A_GROUP)
+        self._groups = [_Group(places, names[start : start + _OWNERS_IN_A_GROUP]) for start in starts]
+
+    def changes(self) -> list[Change]:
+        """Since the last call."""
+        return [change for group in self._groups if not group.is_same() for change in group.changes()]
+
+    def values(self) -> dict[Path, Any]:
+        """The tensors and arrays, as at the last call of `changes`."""
+        return {path: each for group in self._groups for path, each in group.values}
+
+    def undo(self, changes: Iterable[Change]) -> list[Change]:
+        """But for writes into tensors. Returns the changes that this has made."""
+        made = []
+        for change in reversed([each for each in changes if each.box is not None]):
+            made.append(change._replace(before=change.now))
+            put(change.box, change.path[-1], change.before)
+        if made:
+            self.changes()
+        return made
+
+    @contextlib.contextmanager
+    def taken_back_by(self, stack: contextlib.ExitStack) -> Iterator[list[Change]]:
+        """What this block changes is undone when `stack` ends, but for writes into large tensors.
+
+        If the block asks for changes, it must add them to the list.
+        """
+        self.changes()
+        small = (each for each in self.values().values() if isinstance(each, torch.Tensor))
+        copies = {id(each): each.detach().clone() for each in small if each.nbytes <= LARGE_BYTES}
+        yield (changes := list[Change]())
+        changes += self.changes()
+        stack.callback(self.undo, changes)
+        for each in changes:
+            if each.box is None and id(each.before) in copies:
+                stack.callback(each.before.detach().copy_, copies[id(each.before)])
+
+
+class _Box:
+    def __init__(self, path: Path, box: Any) -> None:
+        self.path, self.box = path, box
+        self.copy: Any = dict(box) if isinstance(box, Mapping) else list(box)
+        self.view, self.items = _items(box), list(_items(self.copy))
+
+    def is_same(self) -> bool:
+        return len(self.box) == len(self.copy) and all(map(operator.is_, self.view, self.items))
+
+    def changes(self) -> list[Change]:
+        box, then = self.box, self.copy
+        if isinstance(box, Mapping):
+            pairs = [(key, then.get(key, ABSENT), box.get(key, ABSENT)) for key in {**then, **box}]
+        elif len(box) == len(then) and not isinstance(box, set):
+            pairs = list(zip(range(len(box)), then, box, strict=True))
+        else:
+            return [Change((*self.path, None), box, then)]
+        return [Change((*self.path, key), box, old) for key, old, new in pairs if not _is_same(old, new)]
+
+
+class _Group:
+    """Some owners. One comparison covers them all, and only what differs is read anew."""
+
+    def __init__(self, places: Places, names: list[str]) -> None:
+        self._places = places
+        self._roots = [_Box((name,), places.owners[name].fields) for name in names]
+        self._boxes: dict[Path, list[_Box]] = {}  # By the attribute in which they are.
+        self._values: dict[Path, list[tuple[Path, Any]]] = {}
+        for name in names:
+            owner = places.owners[name]
+            may_have_buffers = owner.is_module and (owner.is_the_scripts or bool(owner.fields[BUFFERS]))
+            for key in (*(key for key, _ in owner.items()), *[BUFFERS] * may_have_buffers):
+                self._read((name, key))
+        self._gather()
+
+    def is_same(self) -> bool:
+        return (
+            all(map(operator.is_, chain.from_iterable(self._views), self._items))
+            and list(map(len, self._containers)) == self._lengths
+            and list(map(_VERSION, self._tensors)) == self._versions
+            and all(_first_bytes(each) == then for _, each, then in self._arrays)
+        )
+
+    def changes(self) -> list[Change]:
+        found = []
+        for number, root in enumerate(self._roots):
+            if not root.is_same():
+                owner, self._roots[number] = self._places.owners[root.path[0]], _Box(root.path, root.box)
+                found += [each for each in root.changes() if owner.keeps(each.path[1], each.now)]
+        found += [each for box in chain(*self._boxes.values()) if not box.is_same() for each in box.changes()]
+        written = {id(each) for each, then in zip(self._tensors, self._versions, strict=True) if each._version != then}
+        written |= {id(each) for _, each, then in self._arrays if _first_bytes(each) != then}
+        found += [Change(path, None, each) for path, each in self.values if id(each) in written]
+        stale = {box.path[:2] for box in chain(*self._boxes.values()) if not box.is_same()}
+        for attribute in stale | {each.path[:2] for each in found if each.box is not None}:
+            self._read(attribute)
+        self._gather()
+        # What was in a value that has been replaced is no longer at its place.
+        replaced = {each.path for each in found if each.box is not None}
+        return [each for each in found if replaced.isdisjoint(_holders(each)) and not _is_ignored(each.path)]
+
+    def _read(self, attribute: Path) -> None:
+        parts = list(self._places.reader.parts(self._places.get(attribute), attribute))
+        self._boxes[attribute] = [_Box(*each) for each in parts if isinstance(each[1], dict | list | set | deque)]
+        values = (each for each in parts if isinstance(each[1], torch.Tensor | np.ndarray))
+        self._values[attribute] = [each for each in values if not _is_ignored(each[0])]
+        if not (self._boxes[attribute] or self._values[attribute]):
+            del self._boxes[attribute], self._values[attribute]
+
+    def _gather(self) -> None:
+        boxes = [*self._roots, *chain(*self._boxes.values())]
+        self._views, self._items = [each.view for each in boxes], [item for each in boxes for item in each.items]
+        self._containers, self._lengths = [each.box for each in boxes], [len(each.copy) for each in boxes]
+        self.values = list(chain(*self._values.values()))
+        self._tensors = [each for _, each in self.values if isinstance(each, torch.Tensor) and not each.is_inference()]
+        self._versions = list(map(_VERSION, self._tensors))
+        self._arrays = [(path, each, _first_bytes(each)) for path, each in self.values if isinstance(each, np.ndarray)]
+
+
+def _holders(change: Change) -> list[Path]:
+    return [change.path[:end] for end in range(2, len(change.path) + (change.box is None))]
+
+
+def _items(box: Any) -> Iterable[Any]:
+    return () if len(box) > _COMPARED_ITEMS else box.values() if isinstance(box, Mapping) else box
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and type(old) in SCALARS and old == new)
+
+
+def _is_ignored(path: Path) -> bool:
+    """BatchNorm's statistics bear on no gradient, and the framework sets the mode."""
+    return path[-1] in RUNNING_STATISTICS or path[1:] == ("training",)
+
+
+def _first_bytes(array: np.ndarray) -> bytes:
+    return array.flat[:_COMPARED_ITEMS].tobytes()

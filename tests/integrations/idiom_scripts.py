@@ -1,0 +1,234 @@
+"""Common ways in which a script for Lightning keeps state. Each works as in one process, or is refused by name."""
+
+import copy
+import dataclasses
+import enum
+import os
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import lightning
+import numpy as np
+import pytest
+import torch
+
+from lighthouse_client import ConfigurationError
+from tests.integrations import scenarios
+from tests.integrations.lightning_scripts import Module, fit, loader
+from tests.integrations.scenarios import sequences
+
+UPDATES, SEEN = 0, []
+
+
+class Phase(enum.Enum):
+    EARLY, LATE = 1, 2
+
+
+@dataclasses.dataclass
+class Meter:
+    total: float = 0.0
+
+    def add(self, value):
+        self.total += float(value)
+
+
+class Shadow(lightning.Callback):
+    """Its moving average has no state_dict(), refers to the model, and holds an open file."""
+
+    class Average:
+        def __init__(self, module):
+            self.weights, self.copy = list(module.network.parameters()), copy.deepcopy(module.network)
+            self.file, self.updates = open(os.devnull, "w"), 0  # noqa: SIM115
+
+    def on_fit_start(self, trainer, module):
+        self.average = self.Average(module)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.average.updates += 1
+        for own, weight in zip(self.average.copy.parameters(), self.average.weights, strict=True):
+            own.data.lerp_(weight.data, 0.2)
+
+
+def kept_by_hooks(directory, options):
+    """In variables of every kind, and in the script's own objects, some of which are made during training."""
+    rates = []
+
+    class Keeping(Module):
+        decay, phase, best = 1.0, Phase.EARLY, None
+
+        def __init__(self):
+            super().__init__()
+            self.meters, self.heat = defaultdict(Meter), 1.0
+
+        def training_step(self, batch, batch_idx):
+            factor = self.decay * self.phase.value * self.heat / (1 + UPDATES + len(rates))
+            return factor * super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, *_):
+            self.heat *= 0.98
+
+        def on_before_optimizer_step(self, optimizer):
+            global UPDATES
+            UPDATES += 1
+            Keeping.decay *= 0.9
+            rates.append(optimizer.param_groups[0]["lr"])
+            self.meters[self.global_step % 2].add(self.network[1].weight.detach().norm() / 100)
+            if self.global_step == 1:
+                self.phase, self.best = Phase.LATE, Path("step-1")
+
+    module, shadow = Keeping(), Shadow()
+    fit(directory, options, module, loader(sequences(96), 2), [shadow], max_epochs=1, accumulate_grad_batches=4)
+    meters = {name: each.total for name, each in module.meters.items()}
+    kept = [UPDATES, Keeping.decay, rates, meters, module.best, shadow.average.updates]
+    scenarios.report(torch.nn.ModuleList([module, shadow.average.copy]), kept=kept)
+
+
+def left_by_passes(directory, options):
+    """Hooks read, after each batch and after each step, what passes have set."""
+
+    class Leaving(Module):
+        def __init__(self):
+            super().__init__()
+            self.stats, self.table, self.masks, self.losses, self.read = {}, {}, {}, [], []
+            self.mask, self.has_printed = None, False
+
+        def training_step(self, batch, batch_idx):
+            self.began, self.took = time.time(), time.time() - getattr(self, "began", 0.0)
+            length = batch[0].shape[1]
+            if self.mask is None or len(self.mask) != length:
+                self.mask = torch.ones(length, 2048)
+            if length not in self.masks:
+                self.masks[length] = torch.ones(length, 2048)
+            loss = super().training_step(batch, batch_idx) * self.mask.mean() * self.masks[length].mean()
+            self.last_batch, self.length, self.is_long, self.has_printed = batch, length, length > 9, True
+            self.unread = torch.rand(100_000) * loss
+            self.stats["loss"] = self.table[batch_idx] = loss.item()
+            self.losses.append(loss.detach())
+            if batch_idx % 5 == 2:
+                self.sample = loss.detach()
+            return loss
+
+        def on_before_optimizer_step(self, optimizer):
+            self.read.append([self.last_batch[0], self.length, self.is_long, self.stats["loss"], self.sample])
+
+    class Reader(lightning.Callback):
+        def __init__(self):
+            self.read = []
+
+        def on_train_batch_end(self, trainer, module, *_):
+            self.read.append([module.last_batch[1], module.stats["loss"], module.losses[-1]])
+            self.read.append(float(trainer.callback_metrics["loss"]))
+
+    module, reader = Leaving(), Reader()
+    fit(directory, options, module, loader(sequences(48), 2), [reader], max_epochs=1, accumulate_grad_batches=4)
+    scenarios.report(module, read=[module.read, reader.read], table=module.table)
+
+
+def validating(directory, options, from_epoch):
+    """Its validation adds to a global list."""
+
+    class Collecting(Module):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            if self.current_epoch >= from_epoch:
+                SEEN.append(batch_idx)
+
+    fit(directory, options, module := Collecting(), loader(sequences(8), 2), max_epochs=4, accumulate_grad_batches=2)
+    scenarios.report(module, seen=SEEN)
+
+
+def unsendable(directory, options):
+    class Swapping(Module):
+        def __init__(self):
+            super().__init__()
+            self.squash = torch.tanh
+
+        def training_step(self, batch, batch_idx):
+            return self.squash(super().training_step(batch, batch_idx))
+
+        def on_before_optimizer_step(self, optimizer):
+            self.squash = torch.sqrt if self.global_step == 1 else self.squash
+
+    fit(directory, options, Swapping(), loader(sequences(24), 2), max_epochs=1, accumulate_grad_batches=2)
+
+
+class Building(Module):
+    """From its sixth step on, it builds up state in the way that `kind` names."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.teacher = kind, copy.deepcopy(self.network).requires_grad_(False)
+        self.count, self.longest, self.previous, self.heat = 0, 0, torch.zeros(()), 1.0
+        self.meter, self.stats, self.bank, self.queue = Meter(), {"mean": 0.0}, np.zeros(100), torch.zeros(3)
+
+    def move_teacher(self):
+        self.teacher[1].bias.data = 0.9 * self.teacher[1].bias.data + 0.1 * self.network[1].bias.data
+
+    def training_step(self, batch, batch_idx):
+        global UPDATES
+        loss = super().training_step(batch, batch_idx)
+        match self.kind if self.global_step >= 5 else None:
+            case "count":
+                self.count += 1
+            case "rare count" if batch_idx == 23:
+                self.count += 1
+            case "maximum":
+                self.longest = max(self.longest, 100 - batch_idx)
+            case "previous":
+                loss, self.previous = loss + self.previous, loss.detach()
+            case "meter":
+                self.meter.add(loss.detach())
+            case "entry":
+                self.stats["mean"] = 0.9 * self.stats["mean"] + 0.1 * loss.item()
+            case "bank":
+                self.bank[batch_idx] = loss.item()
+            case "queue":
+                self.queue.data.add_(1)
+            case "global":
+                UPDATES += 1
+            case "teacher":
+                self.move_teacher()
+            case "teacher in the last batch" if batch_idx % 4 == 3:
+                self.move_teacher()
+            case "large":
+                self.logits = torch.rand(2_000_000) * loss
+        return loss * self.heat
+
+
+class Late(lightning.Callback):
+    """It reads `outputs`, so its calls wait."""
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        if trainer.global_step > 5 and outputs["loss"] > 0:
+            match module.kind:
+                case "late teacher":
+                    module.move_teacher()
+                case "late heat":
+                    module.heat *= 0.9
+                case "large":
+                    module.logits.sum()
+
+
+REFUSED = {
+    "count": "changes self.count further",
+    "rare count": "sets self.count from its batch",
+    "maximum": "sets self.longest from its batch",
+    "previous": "reads self.previous, which an earlier training pass has set",
+    "meter": "changes self.meter.total further",
+    "entry": "changes self.stats.mean further",
+    "bank": "writes into self.bank",
+    "queue": "changes self.queue further",
+    "global": "changes the variable UPDATES further",
+    "teacher": "a training pass changes self.teacher.1.bias",
+    "teacher in the last batch": "a training pass changes self.teacher.1.bias",
+    "large": "reads self.logits",
+    "late teacher": "a hook changes self.teacher.1.bias after each batch",
+    "late heat": "a hook changes self.heat after each batch",
+}
+
+
+def refused(directory, options, kind):
+    with pytest.raises(ConfigurationError, match=REFUSED[kind]):
+        data = loader(sequences(80), 2)
+        fit(directory, options, Building(kind), data, [Late()], max_epochs=1, accumulate_grad_batches=4)

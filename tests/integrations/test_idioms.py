@@ -1,0 +1,57 @@
+import pytest
+
+from tests.integrations.scenarios import assert_close, result, scripts_of, steps
+
+script = scripts_of("idiom_scripts")
+long = pytest.mark.long
+
+
+@pytest.mark.parametrize("fault", ["kill", "death in a pass", pytest.param("preemption", marks=long)])
+def test_what_hooks_keep_in_variables_and_objects_is_as_stock(scenario, fault):
+    train = script("kept_by_hooks")
+    if fault == "kill":
+        replicas = scenario.kill_and_restart(train, 3, 5)
+    elif fault == "preemption":
+        replicas = [scenario.preempt_and_resume(train, at=5)]
+    else:
+        _, *replicas = scenario.pair(train, {}, [("a", "pass", "kill", 4)])
+    scenario.assert_as_stock(train, *replicas)
+
+
+@pytest.mark.parametrize("traps", [[], pytest.param([("a", "pass", "kill", 3)], marks=long)])
+def test_hooks_read_what_other_replicas_passes_have_set(scenario, traps):
+    train = script("left_by_passes")
+    scenario.assert_as_stock(train, *list(scenario.pair(train, {}, traps))[len(traps) :])
+
+
+@long
+@pytest.mark.parametrize("name", ["kept_by_hooks", "left_by_passes"])
+def test_both_hold_in_replicas_of_two_ranks(scenario, name):
+    outcomes = list(map(result, scenario.kill_and_restart_ranks(script(name))))
+    assert_close(outcomes, [scenario.stock(script(name))] * 4)
+
+
+@pytest.mark.parametrize("from_epoch", [pytest.param(0, marks=long), 2])
+def test_a_validation_that_fills_a_variable_is_run_whole(scenario, from_epoch):
+    train = script("validating", from_epoch=from_epoch)
+    scenario.assert_as_stock(train, *scenario.pair(train, {}, []))
+
+
+def test_a_replica_does_not_train_on_without_a_change_that_cannot_be_sent(scenario):
+    (first := scenario.replica("a", script("unsendable"))).set_trap("step", "terminate", 3)
+    assert first.exit_code() == 75
+    refused = scenario.replica("b", script("unsendable"))
+    assert refused.exit_code() == 1 and "self.squash has changed during training" in refused.log()
+    assert not steps(refused)
+    accepted = scenario.replica("c", script("unsendable"), {"per_replica_state": True})
+    assert accepted.exit_code() == 0 and steps(accepted)[-1] == 6
+
+
+QUICK = ["rare count", "previous", "global", "teacher", "late teacher"]
+OTHERS = ["count", "maximum", "meter", "entry", "bank", "queue", "teacher in the last batch", "large", "late heat"]
+
+
+@pytest.mark.parametrize("kind", [*QUICK, *(pytest.param(each, marks=long) for each in OTHERS)])
+def test_state_that_begins_to_build_up_late_is_refused_within_two_steps(scenario, kind):
+    replicas = list(scenario.pair(script("refused", kind=kind), {}, []))
+    assert any(each.exit_code() == 0 and steps(each)[-1] in (5, 6, 7) for each in replicas), scenario.logs()
