@@ -64,6 +64,12 @@ class BatchHooks:
         sent = {name: each[0] for name, each in copies.items() if each}
         return {"sent": sent, "withheld": [name for name in extra if name not in sent]}
 
+    @property
+    def must_wait(self) -> bool:
+        """A batch's effects show only after the commit, also in a process that is alone."""
+        reads_effects = any(code.reads & self.of_passes for _, code in self._code)
+        return bool(self._late and (self._script.is_divided or self._books.waiting or reads_effects))
+
     def find_late(self) -> None:
         """Before a step's first hooks: also those that read anything else that passes set."""
         places = self._script.places
@@ -80,11 +86,11 @@ class BatchHooks:
                         "and it has run before that change reached this process. Return the value from training_step"
                     )
 
-    def after(self, slot: int, batch: Any, *, is_shared: bool) -> None:
+    def after(self, slot: int, batch: Any) -> None:
         """Of a slot before the step's last."""
         if not slot:  # A pass has run by now.
             self.find_late()
-        if self._late and (is_shared or self._books.waiting):
+        if self.must_wait:
             self._books.waiting += 1
             self.keep(slot, batch)
             for owner in self._late:

@@ -81,7 +81,7 @@ class Steps:
         slot, self._books.slot = self._books.slot, self._books.slot + 1
         if self._books.slot >= self._job.size:
             return self._end(slot, self._latest[1].extra)
-        self._hooks.after(slot, batch, is_shared=self._job.devices > 1)
+        self._hooks.after(slot, batch)
         return self._latest[1]
 
     def leave(self) -> None:
@@ -174,8 +174,7 @@ class Steps:
             raise ConfigurationError("a batch or its loss is None, and the replica's other ranks wait for its pass")
         if loss is not None:
             self._losses.add(one, loss * self._trainer.accumulate_grad_batches)
-        is_needed = self._hooks.read_outputs and (self._job.devices > 1 or self._books.waiting)
-        outputs = self._hooks.report(extra) if is_needed else None
+        outputs = self._hooks.report(extra) if self._hooks.read_outputs and self._hooks.must_wait else None
         self._job.report(one, {"effects": effects, "loss": loss, "outputs": outputs})
 
     def _rehearse(self, batch: Any) -> None:

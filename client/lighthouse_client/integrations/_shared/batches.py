@@ -122,8 +122,9 @@ class Batches(ElasticLoader):
         return len(self._find_places())
 
     def has_pass_by(self, slot: int) -> bool:
-        own = self._own_batches or ()
-        return self._handed < len(own) and self._places[own[self._handed]] // self.ranks <= slot
+        """The ranks run a row of batches together, and none before its turn."""
+        row = (self._own_batches or ())[self._handed : self._handed + self.ranks]
+        return bool(row) and self._places[row[-1]] // self.ranks <= slot
 
     def passes(self) -> Generator[Pass, None, None]:
         handed, place = 0, self._split[0]

@@ -234,7 +234,7 @@ class Job:
             self._next_step()
             if self._has_moved or self.is_over or self.epoch != epoch:
                 raise Moved
-        self._is_fresh, self.script.is_shared = True, False
+        self._is_fresh, self.script.is_divided = True, False
         self._begin()
         self._slots = max(math.ceil(self.size / self._batches.ranks), 1)
         return self._slots
@@ -259,7 +259,7 @@ class Job:
             yield from self._attempt(work)
         if is_fresh and self.devices > 1:
             has_moved = self._passes_hold_hooks and self._slots > 1 and self.script.has_more_moved()
-            wants_trial, has_moved = context.ranks.any(self.script.is_shared and self.script.wants_trial, has_moved)
+            wants_trial, has_moved = context.ranks.any(self.script.wants_trial, has_moved)
             if wants_trial:
                 yield from self.idle_passes(self.script.trial())
             if has_moved:
@@ -356,7 +356,7 @@ class Job:
 
     def _begin(self) -> None:
         self._attributes.check()
-        self.script.is_shared |= self.devices > 1 and not self.script.is_per_replica
+        self.script.is_divided |= self.devices > 1
         self.size, self._passes = self._batches.begin(), self._batches.passes()
         if self._per_step < (wanted := self.devices) and self.is_writer and not self._has_advised:
             self._has_advised = True

@@ -21,8 +21,8 @@ class Keeper:
         self.places, self.watch, self.is_per_replica = places, Watch(places), is_per_replica
         self.traces, self.turns = Traces(places, self.watch), Turns(self.watch)
         self.teachers = Teachers(places, advice)
-        self.is_shared = False
-        """Several processes have a part in this step, and are to keep one state."""
+        self.is_divided = False
+        """Several processes have had a part in this step."""
         self._moved: set[str] = set()
         self._steps = self._trials = self._probed = 0
         self._has_counted = False  # A pass of this step.
@@ -35,7 +35,8 @@ class Keeper:
 
     @property
     def wants_trial(self) -> bool:
-        return bool(self.traces.untried) and self._trials < _FREE_TRIALS + self._steps.bit_length()
+        has_cause = bool(self.traces.untried) and not self.is_per_replica
+        return has_cause and self._trials < _FREE_TRIALS + self._steps.bit_length()
 
     def trial(self) -> Iterator[None]:
         self._trials += 1
@@ -53,7 +54,8 @@ class Keeper:
         self.turns.note()
         is_first, self._has_counted = not self._has_counted, self._has_counted or report is not None
         reads_all = is_first and self._steps.bit_count() == 1
-        with self.traces.in_pass(is_shared=self.is_shared, counts=report is not None, reads_all=reads_all) as left:
+        is_shared = self.is_divided and not self.is_per_replica
+        with self.traces.in_pass(is_shared=is_shared, counts=report is not None, reads_all=reads_all) as left:
             self.teachers.begin_pass(is_first=is_first, is_late=is_late)
             yield
             self.teachers.pause()

@@ -62,7 +62,7 @@ class Traces:
             left += self.left_by(changes)
             self._put({each.path: _withheld(each.path) for each in changes if outputs.get(each.path)})
         elif is_shared:
-            self._watch.undo(each for each in changes if each.path in outputs)
+            self._watch.undo(each for each in changes if places.owners[each.path[0]].is_the_scripts)
 
     def pause(self) -> None:
         """Within a pass, for a hook."""

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lighthouse_client.integrations._shared.script.marks import SCALARS
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, get, put
 from lighthouse_client.training.state.outline import LARGE_BYTES
 from lighthouse_client.training.state.tree import Path
@@ -168,7 +167,7 @@ def _items(box: Any) -> Iterable[Any]:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and type(old) in SCALARS and old == new)
+    return old is new or (type(old) is type(new) and type(old) in (int, str) and old == new)
 
 
 def _is_ignored(path: Path) -> bool:
