@@ -22,6 +22,7 @@ from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNA
 from lighthouse_client.integrations._shared.script.withheld import Withheld
 
 START, END = "on_train_batch_start", "on_train_batch_end"
+_LOGGED = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
 
 def hooks_of_script(trainer: Trainer, *names: str) -> list[Any]:
@@ -53,8 +54,10 @@ class BatchHooks:
         self.exist = bool(hooks_of_script(trainer, START, END))
         self._named = {name for owner, code in self._code if owner in self._late for name in code.reads}
         self._named |= {each for owner in self._late for each in vars(owner).values() if isinstance(each, str)}
-        self.of_passes = {"callback_metrics", "logged_metrics", "progress_bar_metrics", *metrics}
-        """The attributes whose changes are among a batch's effects."""
+        lists = {name for name, each in vars(trainer.lightning_module).items() if type(each) is list}
+        self._effects = {*_LOGGED, *metrics, *lists & script.places.of_passes.reads}
+        self.read_effects = any(code.reads & self._effects for _, code in self._code)
+        """Those show only after the commit, also in a process that is alone."""
         self._batches: dict[int, Any] = {}
 
     def report(self, extra: dict[str, Any]) -> dict[str, Any]:
@@ -66,14 +69,12 @@ class BatchHooks:
 
     @property
     def must_wait(self) -> bool:
-        """A batch's effects show only after the commit, also in a process that is alone."""
-        reads_effects = any(code.reads & self.of_passes for _, code in self._code)
-        return bool(self._late and (self._script.is_divided or self._books.waiting or reads_effects))
+        return bool(self._late and (self._script.is_divided or self._books.waiting))
 
     def find_late(self) -> None:
         """Before a step's first hooks: also those that read anything else that passes set."""
         places = self._script.places
-        of_passes = places.of_passes.sets | self.of_passes | {key for _, key in self._script.traces.attributes}
+        of_passes = places.of_passes.sets | self._effects | {key for _, key in self._script.traces.attributes}
         self._late += [owner for owner, code in self._code if owner not in self._late and code.reads & of_passes]
 
     def check_none_has_missed(self, *, has_waited: bool) -> None:

@@ -99,6 +99,7 @@ class Steps:
         if not job.begin_step(self._trainer.current_epoch):
             self._loops.end_stream(self._effects.take_released_totals())
             raise StopIteration
+        job.script.is_divided |= self._hooks.read_effects
         progress.reset_on_run()
         progress.current.increment_by(job.batch + self._books.slot)
         for one in filter(self._has_batch, job.checks(self._losses)):
@@ -165,7 +166,6 @@ class Steps:
                 private.call_strategy(
                     self._trainer, "backward", result.closure_loss * factor, self._trainer.optimizers[0]
                 )
-        self._hooks.of_passes.update(report["lists"])
         self._latest = self._keep(kept, result, report)
         self._report(one, report, result.loss, self._latest[1].extra)
 

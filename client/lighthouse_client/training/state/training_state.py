@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Collection, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Container, Iterator, MutableMapping
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
@@ -235,7 +235,7 @@ def capture_value(value: Any) -> Any:
     return value
 
 
-def restore_value(own: Any, value: Any, in_use: Collection[object] = ()) -> Any:
+def restore_value(own: Any, value: Any, in_use: Container[object] = ()) -> Any:
     """Put `value` into `own` where that can be done in place, so that the script's references stay good.
 
     `in_use` is the memory that holds loaded values. A tensor may share it here, and have been given its own in the job.

@@ -10,7 +10,7 @@ from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.marks import GENERATORS, SCALARS, changed
 from lighthouse_client.integrations._shared.script.places import BUFFERS, name_of
-from lighthouse_client.integrations._shared.script.plain import Missing, is_left_out, plain, restored
+from lighthouse_client.integrations._shared.script.plain import Missing, Restorer, is_left_out, plain
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
 from lighthouse_client.integrations._shared.script.withheld import Withheld
 from lighthouse_client.training.state.tensors import CPU
@@ -23,6 +23,7 @@ class Attributes:
         parameters = (each for model in self._places.models.values() for each in model.parameters())
         self._device = next((each.device for each in parameters if each.is_cuda), CPU)
         self._first_scalars, self._first = self._values()
+        self._first_tensors = [each for each in keeper.watch.values().values() if isinstance(each, torch.Tensor)]
         self._lost: list[Path] = []
         self._start_anew(self._first, ())
 
@@ -49,9 +50,10 @@ class Attributes:
         skeleton, tensors = split_state(state["changed"])  # A save is read to the host.
         moved = [each.to(self._device) if is_on else each for each, is_on in zip(tensors, state["on_gpu"], strict=True)]
         values = rebuild_state(skeleton, moved, state["changed"])
+        restorer = Restorer(places, self._first_tensors, moved)
         for path, value in (self._first_scalars | values).items():
             try:
-                places.put(path, restored(places, places.get(path), value))
+                places.put(path, restorer.restored(places.get(path), value))
             except Missing:
                 self._lost.append(path)
         self._keeper.traces.attributes.update(state["of_passes"])

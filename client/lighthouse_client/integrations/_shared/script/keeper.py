@@ -22,7 +22,7 @@ class Keeper:
         self.traces, self.turns = Traces(places, self.watch), Turns(self.watch)
         self.teachers = Teachers(places, advice)
         self.is_divided = False
-        """Several processes have had a part in this step."""
+        """Several processes have had a part in this step, or hooks wait for its reports as if they had."""
         self._moved: set[str] = set()
         self._steps = self._trials = self._probed = 0
         self._has_counted = False  # A pass of this step.

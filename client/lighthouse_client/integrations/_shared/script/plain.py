@@ -1,7 +1,7 @@
 """A script's value as a tree that can be sent, and back. The script's own objects go by their attributes."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,8 +12,9 @@ from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.marks import CONTAINERS, GENERATORS, box_of, items_of
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.script.withheld import Withheld
+from lighthouse_client.training.state.tensors import local
 from lighthouse_client.training.state.training_state import capture_value, restore_value
-from lighthouse_client.training.state.tree import tensors_by_path
+from lighthouse_client.training.state.tree import memory_identity, tensors_by_path
 
 _KIND, _DEPTH = "a value of the kind", 8
 _BLANKS: dict[str, type] = {"dict": dict, "list": list, "tuple": tuple}
@@ -42,37 +43,51 @@ def is_left_out(tree: Any) -> bool:
     return isinstance(tree, dict) and tree.keys() == {_KIND}
 
 
-def restored(places: Places, own: Any, tree: Any) -> Any:
-    """Into `own`, where that can be done."""
-    if not (isinstance(tree, dict) and _KIND in tree):
-        return restore_value(None if isinstance(own, Withheld) else own, tree)
-    kind, known = tree[_KIND], _BLANKS | places.classes
-    is_alike = type(own).__qualname__ == kind
-    if "path" in tree:
-        return Path(tree["path"])
-    if "member" in tree and (is_alike or kind in known):
-        return getattr(type(own) if is_alike else known[kind], tree["member"])
-    if "items" in tree and (is_alike or kind in known):
-        return _filled(places, own if is_alike else None, type(own) if is_alike else known[kind], tree["items"])
-    if "state" in tree and is_alike:
-        return restore_value(own, tree["state"])
-    if is_left_out(tree) and (is_alike or kind == Withheld.__qualname__):
+class Restorer:
+    """It writes only into the tensors of `first`, to which the script may have other references, and into each once."""
+
+    def __init__(self, places: Places, first: Iterable[torch.Tensor], loaded: Iterable[torch.Tensor]) -> None:
+        self._classes = places.classes
+        self._free = {memory_identity(local(each)) for each in first} - set(map(memory_identity, loaded))
+
+    def __contains__(self, memory: Any) -> bool:
+        """Whether that memory is in use. It is from now on."""
+        is_free = memory in self._free
+        self._free.discard(memory)
+        return not is_free
+
+    def restored(self, own: Any, tree: Any) -> Any:
+        """Into `own`, where that can be done."""
+        if not (isinstance(tree, dict) and _KIND in tree):
+            return restore_value(None if isinstance(own, Withheld) else own, tree, self)
+        kind, known = tree[_KIND], _BLANKS | self._classes
+        is_alike = type(own).__qualname__ == kind
+        if "path" in tree:
+            return Path(tree["path"])
+        if "member" in tree and (is_alike or kind in known):
+            return getattr(type(own) if is_alike else known[kind], tree["member"])
+        if "items" in tree and (is_alike or kind in known):
+            return self._filled(own if is_alike else None, type(own) if is_alike else known[kind], tree["items"])
+        if "state" in tree and is_alike:
+            return restore_value(own, tree["state"])
+        if is_left_out(tree) and (is_alike or kind == Withheld.__qualname__):
+            return own
+        raise Missing
+
+    def _filled(self, own: Any, kind: Any, items: Mapping[Any, Any]) -> Any:
+        is_object = not issubclass(kind, CONTAINERS)
+        before = dict(items_of(own)) if own is not None else {}
+        if (
+            is_object and own is not None
+        ):  # It opens its files and connections by itself, and a flag may say that it has.
+            unopened = {key for key, each in items.items() if is_left_out(each) and before.get(key) is None}
+            flags = {key for key, each in items.items() if type(each) is bool} if unopened else set()
+            items = {key: each for key, each in items.items() if key not in unopened | flags}
+        values = {key: self.restored(before.get(key), each) for key, each in items.items()}
+        if issubclass(kind, tuple):
+            return getattr(kind, "_make", kind)(values.values())
+        box = box_of(own := kind.__new__(kind) if own is None else own)
+        if not is_object:
+            box.clear()
+        box.extend(values.values()) if isinstance(box, list | deque) else box.update(values)
         return own
-    raise Missing
-
-
-def _filled(places: Places, own: Any, kind: Any, items: Mapping[Any, Any]) -> Any:
-    is_object = not issubclass(kind, CONTAINERS)
-    before = dict(items_of(own)) if own is not None else {}
-    if is_object and own is not None:  # It opens its files and connections by itself, and a flag may say that it has.
-        unopened = {key for key, each in items.items() if is_left_out(each) and before.get(key) is None}
-        flags = {key for key, each in items.items() if type(each) is bool} if unopened else set()
-        items = {key: each for key, each in items.items() if key not in unopened | flags}
-    values = {key: restored(places, before.get(key), each) for key, each in items.items()}
-    if issubclass(kind, tuple):
-        return getattr(kind, "_make", kind)(values.values())
-    box = box_of(own := kind.__new__(kind) if own is None else own)
-    if not is_object:
-        box.clear()
-    box.extend(values.values()) if isinstance(box, list | deque) else box.update(values)
-    return own
