@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from lighthouse_client.integrations._shared import Job
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.books import trl_metrics
-from lighthouse_client.integrations._trainer.passes import apart, as_one_process
+from lighthouse_client.integrations._trainer.passes import Apart, as_one_process
 
 
 class CannotShare(Exception):
@@ -97,7 +97,7 @@ class SharedEvaluation:
         if not isinstance(self._whole.dataset, IterableDataset):
             self._prepared.end_of_dataloader = number == len(self._whole) - 1
         size = find_batch_size(inputs := send_to_device(inputs, args.device))
-        with apart(trainer, "eval") as metrics:
+        with Apart(trainer, "eval") as metrics:
             loss, logits, labels = self._predict(trainer.model, inputs, loss_only, ignore_keys=ignore_keys)
         if logits is not None and self._preprocess is not None:  # It exists to keep the logits from piling up.
             logits = self._preprocess(logits, labels)

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.books import trl_metrics
 
 _TRL_TOKENS_LOGGED = "num_tokens"
+_NOTHING = contextlib.nullcontext()
 
 
 class Passes:
@@ -28,38 +30,50 @@ class Passes:
         self._may_change_batches = type(trainer).get_batch_samples is not Trainer.get_batch_samples
         self.start_again()
 
+    def begin(self) -> None:
+        """Trainer has made its state. What each pass needs is made once, since a step may have thousands."""
+        trainer, self._device = self._trainer, self._trainer.args.device
+        self._has_trl_tokens = hasattr(trainer, stock.TRL_TOKENS)
+        self._alone, self._in_pass = as_one_process(trainer), as_one_process(trainer)
+        self._in_pass.also(trainer.accelerator, {"backward": self._scaled_backward})
+        self._in_pass.also(trainer.state, {"num_input_tokens_seen": 0})
+        self._in_pass.also(trainer, {stock.TRL_TOKENS: 0} if self._has_trl_tokens else {})
+
     def start_again(self) -> None:
         self._sums = defaultdict[str, Any](int, loss=0.0, flos=0.0, tokens=0)
+        self._constant = functools.lru_cache(4, typed=True)(self._new_constant)
 
     def sums(self) -> Mapping[str, Any]:
         return dict(self._sums)
 
     def count(self, batch: Any) -> Any:
         """Trainer's `num_items_in_batch`."""
-        with as_one_process(self._trainer):
+        with self._alone:
             # A copy, since a subclass may change the batch there, and gets it again before its pass.
-            return self._stock["get_batch_samples"](iter([copy.copy(batch)]), 1, self._trainer.args.device)[1]
+            return self._stock["get_batch_samples"](iter([copy.copy(batch)]), 1, self._device)[1]
 
     def run(self, job: Job, model: torch.nn.Module, one: Pass) -> None:
-        """With the arguments that one process would give, so that any loss comes out as it would there."""
-        trainer, device = self._trainer, self._trainer.args.device
-        count = None if job.count is None else torch.tensor(_whole_if_it_is(job.count), device=device)
-        trainer.current_gradient_accumulation_steps, factor = job.size, job.size * one.share
+        """With the arguments that one process would give, so that any loss comes out as it would there.
 
-        def backward(loss: torch.Tensor, **keywords: Any) -> None:
-            self._backward(loss * factor, **keywords)
-
-        with (
-            as_one_process(trainer, backward=backward),
-            contextlib.nullcontext() if one.is_last else self._no_sync(model),
-            self._counting(one.counts) as sums,
-        ):
+        What the pass adds to the trainer's counters goes to the step's sums instead.
+        """
+        trainer, device = self._trainer, self._device
+        count = None if job.count is None else self._constant(_whole_if_it_is(job.count), None, ())
+        trainer.current_gradient_accumulation_steps, self._factor = job.size, job.size * one.share
+        with self._in_pass, _NOTHING if one.is_last else self._no_sync(model), Apart(trainer, "train") as metrics:
             batch = one.batch if device.type == "cpu" else send_to_device(one.batch, device)
             if self._may_change_batches:
                 (batch,), _ = self._stock["get_batch_samples"](iter([batch]), 1, device)
-            sums["loss"] = self._stock["training_step"](model, batch, count)
+            sums = {"loss": self._stock["training_step"](model, batch, count)}
             sums["flos"] = float(self._stock["floating_point_ops"](batch))
             self._stock[stock.TRACK_TOKENS](batch)
+            sums["tokens"] = trainer.state.num_input_tokens_seen
+            if self._has_trl_tokens:
+                sums["TRL's tokens"] = getattr(trainer, stock.TRL_TOKENS)
+        for name, values in metrics.items():
+            sums |= {f"total {name}": float(sum(values)), f"times {name}": len(values)} if values else {}
+        for name, value in sums.items() if one.counts else ():
+            self._sums[name] += value
 
     def add_up(self, reduced: Mapping[str, Any]) -> None:
         """The step is committed."""
@@ -76,45 +90,37 @@ class Passes:
             if _TRL_TOKENS_LOGGED in metrics["train"]:
                 metrics["train"][_TRL_TOKENS_LOGGED] = [getattr(trainer, stock.TRL_TOKENS)]
 
-    @contextlib.contextmanager
-    def _counting(self, counts: bool) -> Iterator[dict[str, Any]]:
-        """What the block adds to the trainer's counters goes to the step's sums instead."""
-        trainer, sums = self._trainer, dict[str, Any]()
-        with (
-            stock.replaced(trainer.state, {"num_input_tokens_seen": 0}),
-            stock.replaced(trainer, {stock.TRL_TOKENS: 0} if hasattr(trainer, stock.TRL_TOKENS) else {}),
-            apart(trainer, "train") as metrics,
-        ):
-            yield sums
-            sums["tokens"] = trainer.state.num_input_tokens_seen
-            if hasattr(trainer, stock.TRL_TOKENS):
-                sums["TRL's tokens"] = getattr(trainer, stock.TRL_TOKENS)
-        for name, values in metrics.items():
-            sums |= {f"total {name}": float(sum(values)), f"times {name}": len(values)} if values else {}
-        for name, value in sums.items() if counts else ():
-            self._sums[name] += value
+    def _scaled_backward(self, loss: torch.Tensor, **keywords: Any) -> None:
+        if "gradient" in keywords:
+            self._backward(loss * self._factor, **keywords)
+        else:
+            self._backward(
+                loss, gradient=self._constant(self._factor, loss.dtype, loss.shape).to(loss.device), **keywords
+            )
+
+    def _new_constant(self, value: float, dtype: torch.dtype | None, shape: tuple[int, ...]) -> torch.Tensor:
+        return torch.full(shape, value, dtype=dtype, device=self._device)
 
 
-@contextlib.contextmanager
-def as_one_process(trainer: Any, **methods: Any) -> Iterator[None]:
-    """The job sums over ranks as it does over replicas, so Trainer must not. `methods` are the accelerator's."""
+def as_one_process(trainer: Any) -> stock.replaced:
+    """The job sums over ranks as it does over replicas, so Trainer must not."""
     alone = dict.fromkeys(("gather", "pad_across_processes") if trainer.args.world_size > 1 else (), _unchanged)
-    with (
-        stock.replaced(trainer.accelerator, alone | methods),
-        stock.replaced(trainer.args, {"average_tokens_across_devices": False}),
-    ):
-        yield
+    return stock.replaced(trainer.accelerator, alone).also(trainer.args, {"average_tokens_across_devices": False})
 
 
-@contextlib.contextmanager
-def apart(trainer: Any, mode: str) -> Iterator[dict[str, list[Any]]]:
+class Apart:
     """The metrics that TRL gathers in the block, which its own lists do not get."""
-    metrics, own = trl_metrics(trainer) or {}, defaultdict[str, list[Any]](list)
-    before, metrics[mode] = metrics.get(mode), own
-    try:
-        yield own
-    finally:
-        metrics[mode] = before
+
+    def __init__(self, trainer: Any, mode: str) -> None:
+        self._metrics, self._mode = trl_metrics(trainer) or {}, mode
+
+    def __enter__(self) -> dict[str, list[Any]]:
+        self._before, self._metrics[self._mode] = self._metrics.get(self._mode), defaultdict(list)
+        own: dict[str, list[Any]] = self._metrics[self._mode]
+        return own
+
+    def __exit__(self, *error: object) -> None:
+        self._metrics[self._mode] = self._before
 
 
 def _unchanged(tensor: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -100,6 +100,9 @@ class Run:
         """The callbacks come first, so that the others need not wait for them."""
         trainer, args = self._trainer, self._args
         trainer.control = on_train_begin(*arguments, **keywords)
+        self._passes.begin()
+        self._filters_losses = args.logging_nan_inf_filter
+        self._stack.callback(setattr, args, "logging_nan_inf_filter", self._filters_losses)
         self.job = self._stack.enter_context(self._make_job())
         self._reporters.follow(False)
         self._wrap(trainer.callback_handler, {"on_log": functools.partial(self._reporters.on_log, self.job)})
@@ -208,6 +211,8 @@ class Run:
             is_late = 0 <= (own_slot := one.number // self._ranks) < slot and not one.is_audit
             with job.script.turns.as_before(own_slot) if is_late else _NOTHING, job.in_pass(one, is_late=is_late):
                 self._passes.run(job, model, one)
+        # Only the last slot has a loss, and Trainer would wait for the device to look at each.
+        self._args.logging_nan_inf_filter = self._filters_losses and slot == self._slots - 1
         if slot < self._slots - 1:
             if self._has_batch_hooks:
                 job.script.turns.come_to(slot)

@@ -51,13 +51,20 @@ class replaced:
     """A method that is set on the object comes before those of all its classes, however the script has ordered them."""
 
     def __init__(self, owner: Any, values: dict[str, Any]) -> None:
-        self._fields, self._values = vars(owner), values
+        self._places: list[tuple[dict[str, Any], str, Any]] = []
+        self.also(owner, values)
+
+    def also(self, owner: Any, values: dict[str, Any]) -> "replaced":
+        self._places += [(vars(owner), *each) for each in values.items()]
+        return self
 
     def __enter__(self) -> None:
-        self._before = {name: self._fields[name] for name in self._values if name in self._fields}
-        self._fields.update(self._values)
+        self._before = [fields.get(name, self) for fields, name, _ in self._places]
+        for fields, name, value in self._places:
+            fields[name] = value
 
     def __exit__(self, *error: object) -> None:
-        for name in self._values.keys() - self._before.keys():
-            self._fields.pop(name, None)
-        self._fields.update(self._before)
+        for (fields, name, _), before in zip(self._places, self._before, strict=True):
+            fields[name] = before
+            if before is self:
+                del fields[name]
