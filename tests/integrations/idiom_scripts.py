@@ -1,8 +1,11 @@
 """Common ways in which a script for Lightning keeps state. Each works as in one process, or is refused by name."""
 
+import argparse
 import copy
 import dataclasses
+import datetime
 import enum
+import itertools
 import os
 import time
 from collections import defaultdict
@@ -31,6 +34,11 @@ class Meter:
 
     def add(self, value):
         self.total += float(value)
+
+
+@dataclasses.dataclass(slots=True)
+class Counts:
+    steps: int = 0
 
 
 class Shadow(lightning.Callback):
@@ -125,6 +133,69 @@ def left_by_passes(directory, options):
     scenarios.report(module, read=[module.read, reader.read], table=module.table)
 
 
+class Positions(torch.nn.Module):
+    """Its cache's length is assigned in every pass."""
+
+    length = table = None
+
+    def forward(self, values):
+        if values.shape[1] != self.length:
+            self.table = torch.arange(values.shape[1])[:, None].repeat(1, 2048).sin()
+        self.length = values.shape[1]
+        return values + self.table[:, :32]
+
+
+def harmless(directory, options):
+    """None of this depends on which process runs a batch, so none may be refused."""
+    settings, stages = argparse.Namespace(weight=1.0), [{"weight": 1.0}, {"weight": 0.5}]
+
+    class Harmless(Module):
+        def __init__(self):
+            super().__init__()
+            self.network.insert(1, Positions())
+            self.average = copy.deepcopy(self.network).requires_grad_(False)
+            self.features, self.warmth, self.is_causal, self.loss = [], 0.0, None, 0.0
+            self.stage, self.stages, self.weights, self.counts = stages[0], stages, [1.0] * 200, Counts()
+            self.network[2].register_forward_hook(lambda *given: self.features.append(given[-1]))
+
+        def training_step(self, batch, batch_idx):
+            self.features.clear()
+            if self.global_step < 3:
+                self.warmth = (self.global_step + 1) / 3
+            if self.is_causal is None:
+                self.is_causal = batch[0].ndim == 2
+            loss = super().training_step(batch, batch_idx)
+            if batch_idx % 10 == 0:
+                self.perplexity = loss.detach().exp()
+                self.log("perplexity", self.perplexity.log())
+            attended = torch.nn.functional.scaled_dot_product_attention(*self.features * 3, is_causal=self.is_causal)
+            weight = settings.weight * self.stage["weight"] * self.weights[150] * self.warmth / (1 + self.counts.steps)
+            return loss + weight * attended.square().mean()
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.since = time.time()
+
+        def on_train_batch_end(self, outputs, *_):
+            self.loss, self.since = self.loss + outputs["loss"].item() / 100, time.time()
+            for own, weight in zip(self.average.parameters(), self.network.parameters(), strict=True):
+                own.data.lerp_(weight.data, 0.1)
+
+        def on_before_optimizer_step(self, optimizer):
+            settings.weight *= 0.9
+            self.counts.steps += 1
+            if self.global_step == 1:
+                self.stage, self.weights[150] = self.stages[1], 0.5
+
+    class Best(lightning.Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            if trainer.global_step == 1:
+                self.model, self.found = copy.deepcopy(module.network[0]), [datetime.date(2020, 1, 2)]
+
+    module, best = Harmless(), Best()
+    fit(directory, options, module, loader(sequences(96), 2), [best], max_epochs=1, accumulate_grad_batches=4)
+    scenarios.report(torch.nn.ModuleList([module, best.model]), kept=[module.loss, stages, best.found])
+
+
 def validating(directory, options, from_epoch):
     """Its validation adds to a global list."""
 
@@ -191,6 +262,12 @@ class Building(Module):
                 self.move_teacher()
             case "teacher in the last batch" if batch_idx % 4 == 3:
                 self.move_teacher()
+            case "iterator" if not hasattr(self, "extra"):
+                self.extra = itertools.count()
+            case "iterator":
+                next(self.extra)
+            case "first batch" if batch_idx == 20:
+                self.heat = 0.5
             case "large":
                 self.logits = torch.rand(2_000_000) * loss
         return loss * self.heat
@@ -222,6 +299,8 @@ REFUSED = {
     "global": "changes the variable UPDATES further",
     "teacher": "a training pass changes self.teacher.1.bias",
     "teacher in the last batch": "a training pass changes self.teacher.1.bias",
+    "iterator": "takes items from self.extra",
+    "first batch": "reads self.heat",
     "large": "reads self.logits",
     "late teacher": "a hook changes self.teacher.1.bias after each batch",
     "late heat": "a hook changes self.heat after each batch",

@@ -31,6 +31,13 @@ def test_both_hold_in_replicas_of_two_ranks(scenario, name):
     assert_close(outcomes, [scenario.stock(script(name))] * 4)
 
 
+@pytest.mark.parametrize("fault", ["kill", pytest.param("preemption", marks=long)])
+def test_what_does_no_harm_is_not_refused(scenario, fault):
+    train = script("harmless")
+    replicas = scenario.kill_and_restart(train, 4, 6) if fault == "kill" else [scenario.preempt_and_resume(train, at=5)]
+    scenario.assert_as_stock(train, *replicas)
+
+
 @pytest.mark.parametrize("from_epoch", [pytest.param(0, marks=long), 2])
 def test_a_validation_that_fills_a_variable_is_run_whole(scenario, from_epoch):
     train = script("validating", from_epoch=from_epoch)
@@ -49,6 +56,7 @@ def test_a_replica_does_not_train_on_without_a_change_that_cannot_be_sent(scenar
 
 QUICK = ["rare count", "previous", "global", "teacher", "late teacher"]
 OTHERS = ["count", "maximum", "meter", "entry", "bank", "queue", "teacher in the last batch", "large", "late heat"]
+OTHERS += ["iterator", "first batch"]
 
 
 @pytest.mark.parametrize("kind", [*QUICK, *(pytest.param(each, marks=long) for each in OTHERS)])

@@ -29,7 +29,7 @@ def test_a_caches_length_is_not_restored_without_the_cache(scenario):
 def test_state_that_passes_build_up_is_refused_among_several_replicas(scenario, kind):
     for replica in scenario.pair(script("accumulating", kind=kind), {}, []):
         assert replica.exit_code() == 1 and re.search(
-            rf"Error: .* training pass \w+ \S*criterion.{kind}", replica.log()
+            rf"Error: .* (training pass \w+|reads) \S*criterion.{kind}", replica.log()
         )
         assert steps(replica) == [1]
 

@@ -65,7 +65,7 @@ class Effects:
         report: Report = {"logs": [], "calls": [], "states": {}, "lists": {}}
         before = {name: _state_of(each) for name, each in self._metrics.items()}
         results = [vars(each)[METRIC_RESULT] for each in self._metrics.values()]
-        lengths = {name: len(each) for name, each in vars(self._module).items() if type(each) is list}
+        lists = {name: (each, len(each), each[-1:]) for name, each in vars(self._module).items() if type(each) is list}
         with contextlib.ExitStack() as stack:
             self._held = report["logs"]
             stack.enter_context(patch.multiple(self._results, log=self._holder, reset=_keep_all))
@@ -86,9 +86,11 @@ class Effects:
                 report["states"][name] = [added, now[METRIC_COUNT] - then[METRIC_COUNT]]
         for name, metric in self._metrics.items():  # Only now, since the metrics of a collection share their states.
             vars(metric).update(before[name], **{METRIC_RESULT: None})
-        for name, length in lengths.items():
-            items = getattr(self._module, name)
-            if type(items) is list and len(items) > length and can_be_sent(items[length:]):  # Others leave traces.
+        for name, (items, length, last) in lists.items():
+            is_kept = getattr(self._module, name, None) is items and len(items) >= length
+            if not (is_kept and all(each is items[length - 1] for each in last)):  # The batch has filled it anew.
+                self.lists.discard(name)
+            elif len(items) > length and can_be_sent(items[length:]):  # Others leave traces.
                 report["lists"][name], items[length:] = items[length:], []
 
     def apply(self, report: Report) -> None:
@@ -126,6 +128,7 @@ class Effects:
             if each.is_tensor or id(each.value) in self._names:
                 results.append([self._entry(value=each.value, batch_size=1, **settings), fields])
         metrics = {name: _state_of(each) for name, each in self._metrics.items()}
+        self.lists = {name for name in self.lists if can_be_sent(getattr(self._module, name, []))}
         lists = {name: getattr(self._module, name, []) for name in self.lists}
         # As bytes, which a heal sends whole, and which bring each tensor back to the kind of device that it was on.
         return {"effects": packed([results, metrics, lists]), "totals": self._released_totals}

@@ -22,6 +22,7 @@ from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNA
 from lighthouse_client.integrations._shared.script.withheld import Withheld
 
 START, END = "on_train_batch_start", "on_train_batch_end"
+_OF_TENSORS = {"data", "grad", "requires_grad"}
 _LOGGED = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
 
@@ -52,7 +53,7 @@ class BatchHooks:
         self.starting, self.may_change_batches = hooks_of_script(trainer, START), reading(START, 0)
         self.read_batches, self.read_outputs = bool(self.may_change_batches or reading(END, 1)), bool(self._late)
         self.exist = bool(hooks_of_script(trainer, START, END))
-        self._named = {name for owner, code in self._code if owner in self._late for name in code.reads}
+        self._named = {name for owner, code in self._code if owner in self._late for name in code.texts}
         self._named |= {each for owner in self._late for each in vars(owner).values() if isinstance(each, str)}
         lists = {name for name, each in vars(trainer.lightning_module).items() if type(each) is list}
         self._effects = {*_LOGGED, *metrics, *lists & script.places.of_passes.reads}
@@ -74,7 +75,9 @@ class BatchHooks:
     def find_late(self) -> None:
         """Before a step's first hooks: also those that read anything else that passes set."""
         places = self._script.places
-        of_passes = places.of_passes.sets | self._effects | {key for _, key in self._script.traces.attributes}
+        of_passes = (
+            places.of_passes.sets - _OF_TENSORS | self._effects | {key for _, key in self._script.traces.attributes}
+        )
         self._late += [owner for owner, code in self._code if owner not in self._late and code.reads & of_passes]
 
     def check_none_has_missed(self, *, has_waited: bool) -> None:

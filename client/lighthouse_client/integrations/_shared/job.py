@@ -279,6 +279,7 @@ class Job:
         for place, report in enumerate(reports):
             self.script.traces.set(report.get("left", []))
             after_batch(place, trees)
+        self.script.traces.conclude(min(self.size, int(self.reduced[_RANKS])))
         return trees
 
     def idle_passes(self, turns: Iterable[object] = (None,), *, is_last: bool = False) -> Generator[Pass, None, None]:

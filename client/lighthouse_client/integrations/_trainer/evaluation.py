@@ -69,6 +69,7 @@ class SharedEvaluation:
             if isinstance(loader, DataLoaderDispatcher):
                 loader.remainder = size or -1
             yield self._current["inputs"] or ({} if size is None else {"size": torch.empty(size, 0)})
+        job.script.traces.conclude(job.ranks)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The script's attributes and variables as an entry of the job's state. It holds those that have changed."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,14 +8,15 @@ import torch
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
+from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.marks import GENERATORS, SCALARS, changed
-from lighthouse_client.integrations._shared.script.places import BUFFERS, name_of
+from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, name_of
 from lighthouse_client.integrations._shared.script.plain import Missing, Restorer, is_left_out, plain
+from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
-from lighthouse_client.integrations._shared.script.withheld import Withheld
 from lighthouse_client.training.state.tensors import CPU
-from lighthouse_client.training.state.tree import Path, rebuild_state, split_state
+from lighthouse_client.training.state.tree import Path, rebuild_state, split_state, tensors_by_path
 
 
 class Attributes:
@@ -24,6 +26,8 @@ class Attributes:
         self._device = next((each.device for each in parameters if each.is_cuda), CPU)
         self._first_scalars, self._first = self._values()
         self._first_tensors = [each for each in keeper.watch.values().values() if isinstance(each, torch.Tensor)]
+        self._large = {id(each): each for each in self._first_tensors if each.nbytes > MAX_BYTES}
+        self._large_marks = self._places.reader.marks(self._large)
         self._lost: list[Path] = []
         self._start_anew(self._first, ())
 
@@ -36,14 +40,25 @@ class Attributes:
         }
         moved = moved.union(changed(self._first_marks, places.reader.marks(rest)), self._loaded & {*rest, *buffers})
         rest |= buffers
-        values = {path: plain(places, rest[path]) for path in sorted(moved.difference(places.kept_elsewhere()))}
-        values = {path: each for path, each in values.items() if not isinstance(rest[path], Withheld)}
-        opened = [path for path, each in values.items() if is_left_out(each)]
-        lost = [path for path in opened if self._is_input(path)]
-        values = {path: each for path, each in values.items() if path not in opened}
+        marks = places.reader.marks(self._large)
+        unchanged = {key for key, mark in self._large_marks.items() if marks[key] == mark}
+        paths = sorted(moved.difference(places.kept_elsewhere()))
+        values = {path: plain(places, rest[path], unchanged) for path in paths if not self._is_made_anew(path)}
+        values = {path: each for path, each in values.items() if not is_left_out(each)}
+        opened = [path for path in paths if path not in values]
+        lost = [*(path for path in opened if self._is_input(path)), *places.iterators(places.of_hooks)]
+        replaced = [path for path in values if path in self._first and rest[path] is not self._first[path]]
         values |= self._scalars_to_send(scalars, {path[0] for path in opened})
-        on_gpu = [each.is_cuda for each in split_state(values)[1]]
-        return {"changed": values, "on_gpu": on_gpu, "lost": lost, "of_passes": sorted(self._keeper.traces.attributes)}
+        return {
+            "changed": values,
+            "replaced": replaced,
+            "deleted": [
+                path for path in (*self._first_scalars, *self._first) if path not in scalars and path not in rest
+            ],
+            "on_gpu": [each.is_cuda for each in split_state(values)[1]],
+            "lost": lost,
+            "of_passes": sorted(self._keeper.traces.attributes),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         places, self._lost = self._places, list(state["lost"])
@@ -52,10 +67,15 @@ class Attributes:
         values = rebuild_state(skeleton, moved, state["changed"])
         restorer = Restorer(places, self._first_tensors, moved)
         for path, value in (self._first_scalars | values).items():
-            try:
-                places.put(path, restorer.restored(places.get(path), value))
-            except Missing:
+            # What it held at first may have another name too, such as the first of a list of stages.
+            for own in (None, places.get(path)) if path in state["replaced"] else (places.get(path),):
+                with contextlib.suppress(Missing):
+                    places.put(path, restorer.restored(own, value))
+                    break
+            else:
                 self._lost.append(path)
+        for path in state["deleted"]:
+            places.put(path, ABSENT)
         self._keeper.traces.attributes.update(state["of_passes"])
         self._start_anew(self._values()[1], values)
 
@@ -70,6 +90,15 @@ class Attributes:
             if not self._keeper.is_per_replica:
                 raise ConfigurationError(f"{text}. {ACCEPTING}")
             logger.warning("%s", text)
+
+    def _is_made_anew(self, path: Path) -> bool:
+        """By a pass, as an activation or a cache is, and too large or too strange to be worth sending."""
+        places, value = self._places, self._places.get(path)
+        if path not in self._keeper.traces.attributes or value is self._first.get(path):
+            return False
+        is_read = places.bears_on_passes(path) or places.is_named_by(places.of_hooks, path)
+        is_small = sum(each.nbytes for _, each in tensors_by_path(value)) <= (MAX_BYTES if is_read else UNNAMED_BYTES)
+        return not (places.is_built_on(path) or (is_small and can_be_sent(value)))
 
     def _is_input(self, path: Path) -> bool:
         """Passes depend on it, and do not make it themselves. One that was not there at first is opened on demand."""

@@ -7,7 +7,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
 # They are libraries also where they are installed from a checkout.
@@ -15,6 +15,7 @@ _FRAMEWORKS = {
     *("accelerate", "datasets", "lighthouse_client", "lightning", "peft", "sentence_transformers"),
     *("torch", "torchmetrics", "transformers", "trl"),
 }
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class Code:
@@ -22,9 +23,14 @@ class Code:
 
     def __init__(self, functions: Iterable[FunctionType], kinds: Iterable[type] = ()) -> None:
         self.reads: set[str] = set()
-        """The attributes and variables that it loads, and its texts."""
+        """The attributes and variables that it loads."""
+        self.texts: set[str] = set()
         self.sets: set[str] = set()
         """The attributes and global variables that it assigns."""
+        self.computes: set[str] = set()
+        """Those of them to which it assigns more than a constant."""
+        self.builds: set[str] = set()
+        """Those that a function loads before it assigns them."""
         self.variables: list[tuple[str, Any]] = []
         """The global and enclosing ones that it names, each with its module's dict or its cell."""
         self.kinds = dict.fromkeys(kinds)
@@ -39,12 +45,7 @@ class Code:
     def _read(self, function: FunctionType) -> Iterator[FunctionType]:
         steps = list(_instructions(function.__code__))
         names = [each.argval for each in steps if each.opcode in dis.hasname]
-        stores = [each.opname.startswith("STORE") for each in steps if each.opcode in dis.hasname]
-        constants = (each.argval for each in steps if each.opname == "LOAD_CONST")
-        self.sets.update(itertools.compress(names, stores))
-        self.reads.update(name for name, is_store in zip(names, stores, strict=True) if not is_store)
-        self.reads.update(each for one in constants for each in _items(one) if isinstance(each, str))
-        self.reads.update(function.__code__.co_freevars)
+        self._note_names(steps, function.__code__)
         found: list[tuple[str, Any]] = list(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         found += [(each.argval, function.__globals__) for each in steps if each.opname.endswith("_GLOBAL")]
         for name, holder in found:
@@ -59,6 +60,25 @@ class Code:
             elif value is not None or name in self.sets or not isinstance(holder, dict):
                 self.variables.append((name, holder))
                 self.kinds.setdefault(type(value))
+
+    def _note_names(self, steps: list[dis.Instruction], code: CodeType) -> None:
+        constants = (each.argval for each in steps if each.opname == "LOAD_CONST")
+        texts = {each for one in constants for each in _items(one) if isinstance(each, str)}
+        reads = set() if {"getattr", "hasattr"}.isdisjoint(code.co_names) else set(texts)
+        for at, each in enumerate(steps):
+            if each.opcode not in dis.hasname and each.argval not in (
+                code.co_freevars if "DEREF" in each.opname else ()
+            ):
+                continue
+            if not each.opname.startswith("STORE"):
+                reads.add(each.argval)
+                continue
+            self.sets.add(each.argval)
+            self.builds.update(reads & {each.argval})
+            if all(one.opname != "LOAD_CONST" for one in steps[max(at - 2, 0) : at - 1]):
+                self.computes.add(each.argval)
+        self.reads |= reads
+        self.texts |= texts
 
 
 def value_of(name: str, holder: Any, default: object) -> Any:
@@ -83,6 +103,12 @@ def functions_in(thing: object) -> list[tuple[str, FunctionType]]:
     return [(name, each) for name, value in getattr(thing, "__dict__", {}).items() for each in _own_function(value)]
 
 
+def hooks_on(module: object) -> list[FunctionType]:
+    """The script's, which torch calls in a pass."""
+    hooks = (each for name in _HOOKS for each in vars(module)[name].values())
+    return [function for each in hooks for function in _own_function(each) or _own_function(type(each).__call__)]
+
+
 def is_from_the_script(value: object) -> bool:
     return bool(bases_in_script(cast(type, type(value))))
 
@@ -105,7 +131,9 @@ def set_by_libraries(kind: type) -> set[str]:
 def _own_function(member: Any) -> list[FunctionType]:
     if isinstance(member, property):
         member = member.fget
-    elif isinstance(member, staticmethod | classmethod):
+    elif isinstance(member, functools.partial):
+        return _own_function(member.func)
+    elif isinstance(member, staticmethod | classmethod | MethodType):
         member = member.__func__
     function = inspect.unwrap(member) if inspect.isfunction(member) else None
     return [function] if inspect.isfunction(function) and not _is_library(function.__module__ or "builtins") else []

@@ -7,11 +7,13 @@ from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
 from lighthouse_client.integrations._shared.script.teachers import Teachers
 from lighthouse_client.integrations._shared.script.traces import Left, Traces
+from lighthouse_client.integrations._shared.script.trial import refusal
 from lighthouse_client.integrations._shared.script.turns import Turns
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.training.state.tree import Path
 
-_FREE_TRIALS = 8  # And one more whenever the number of steps has doubled, since each costs five passes.
+_FREE_TRIALS = 8  # And one more whenever the number of steps has doubled, since each costs six passes.
+_CLOCKS = ("time", "monotonic", "perf_counter")
 
 
 class Keeper:
@@ -31,12 +33,14 @@ class Keeper:
         self._steps, self._has_counted = self._steps + 1, False
         self.turns.begin_step()
         self._moved.update(name_of(each.path[:2]) for each in self.turns.note() if each.box is not None)
+        if self._is_shared:
+            for path in self.places.iterators(self.places.of_passes):
+                raise refusal(f"a training pass takes items from {name_of(path)}")
         self.teachers.begin_step(self.watch.values())
 
     @property
     def wants_trial(self) -> bool:
-        has_cause = bool(self.traces.untried) and not self.is_per_replica
-        return has_cause and self._trials < _FREE_TRIALS + self._steps.bit_length()
+        return bool(self.traces.untried) and self._trials < _FREE_TRIALS + self._steps.bit_length()
 
     def trial(self) -> Iterator[None]:
         self._trials += 1
@@ -54,8 +58,7 @@ class Keeper:
         self.turns.note()
         is_first, self._has_counted = not self._has_counted, self._has_counted or report is not None
         reads_all = is_first and self._steps.bit_count() == 1
-        is_shared = self.is_divided and not self.is_per_replica
-        with self.traces.in_pass(is_shared=is_shared, counts=report is not None, reads_all=reads_all) as left:
+        with self.traces.in_pass(is_shared=self._is_shared, counts=report is not None, reads_all=reads_all) as left:
             self.teachers.begin_pass(is_first=is_first, is_late=is_late)
             yield
             self.teachers.pause()
@@ -74,7 +77,8 @@ class Keeper:
     def end_step(self) -> None:
         """Between the commit and the update."""
         self.turns.come_to(None)
-        self.traces.note(self.teachers.end_step())
+        if (written := self.teachers.end_step()) and self._is_shared:
+            self.traces.note(written)
 
     @contextlib.contextmanager
     def in_late_hooks(self, batch: int) -> Iterator[None]:
@@ -82,7 +86,8 @@ class Keeper:
         with self.turns.as_before(batch + 1) as undone, self.teachers.noting() as moved:
             yield
             paths = [each.path for each in self.watch.changes()]
-        of_other_hooks = {each.path for each in undone}
+        has_clocks = not self.places.of_hooks.reads.isdisjoint(_CLOCKS)
+        of_other_hooks = {each.path for each in undone if not (has_clocks and type(each.before) is float)}
         for path in (*moved, *paths):
             if path in of_other_hooks or (self._is_input(path) and (len(path) == 1 or not self.is_per_replica)):
                 raise ConfigurationError(
@@ -98,10 +103,14 @@ class Keeper:
             return []
         return self.traces.left_by(own) if all(self.traces.is_harmless(each, own) for each in own) else None
 
+    @property
+    def _is_shared(self) -> bool:
+        return self.is_divided and not self.is_per_replica
+
     def _is_input(self, path: Path) -> bool:
         """Of passes. A callback's attribute may only share its name with one."""
-        if len(path) == 1:
-            return True
+        if len(path) == 1:  # A parameter's name.
+            return path[0].split(".")[1] in self.places.of_passes.reads
         is_in_reach = self.places.owners[path[0]].is_module or path[0] == VARIABLES
         is_output = path in self.traces.outputs or path[:2] in (*self.places.kept_elsewhere(), *self.traces.attributes)
         return is_in_reach and self.places.bears_on_passes(path) and not is_output

@@ -1,11 +1,15 @@
 """What a script's value consists of, and marks of it, which differ once it has changed."""
 
+import inspect
 import itertools
 import random
+from argparse import Namespace
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
+from datetime import date, timedelta
 from enum import Enum
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,11 +22,13 @@ from lighthouse_client.training.state.tensors import local
 from lighthouse_client.training.state.tree import Path
 
 CONTAINERS = (dict, list, tuple, set, deque)
-GENERATORS = (torch.Generator, random.Random, np.random.Generator)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+NAMESPACES = (Namespace, SimpleNamespace)
+TEXTS = (PurePath, date, timedelta)
 SCALARS = {int, float, bool, str}
 GLANCED_VALUES = 64
 _DEPTH, _ITEMS, _ARRAY_VALUES = 5, 100, 1 << 16  # How far a mark looks into what a value holds.
-_LEAVES = (int, float, str, type(None), np.generic, np.ndarray, Enum, PurePath)
+_LEAVES = (int, float, str, type(None), np.generic, np.ndarray, Enum, *TEXTS)
 
 K = TypeVar("K")
 
@@ -82,8 +88,8 @@ class Reader:
 
     def is_open(self, value: Any) -> bool:
         """An object of the script's, whose state is in its attributes."""
-        has_fields = is_from_the_script(value) and hasattr(value, "__dict__")
-        return has_fields and not (isinstance(value, torch.nn.Module | Enum) or self._is_elsewhere(value))
+        has_fields = is_from_the_script(value) or isinstance(value, NAMESPACES)
+        return has_fields and not (isinstance(value, torch.nn.Module | Enum | type) or self._is_elsewhere(value))
 
     def _is_elsewhere(self, value: Any) -> bool:
         is_scheduler = hasattr(type(value), "get_last_lr")
@@ -92,7 +98,30 @@ class Reader:
 
 def box_of(value: Any) -> Any:
     """The container that holds what it holds."""
-    return value if isinstance(value, CONTAINERS) else getattr(value, "__dict__", {})
+    if isinstance(value, CONTAINERS):
+        return value
+    return vars(value) if hasattr(value, "__dict__") else _Slots(value) if is_from_the_script(value) else {}
+
+
+class _Slots(MutableMapping[str, Any]):
+    def __init__(self, thing: object) -> None:
+        members = (each for base in type(thing).__mro__ for each in vars(base).items())
+        self._thing, self._names = thing, [name for name, each in members if inspect.ismemberdescriptor(each)]
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._thing, name, None)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._thing, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._thing, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -116,7 +145,10 @@ def _mark(part: Any) -> Any:
         return part
     if isinstance(part, np.ndarray):
         return part.shape, part.flat[:_ARRAY_VALUES].tobytes()
-    return len(part) if isinstance(part, (*CONTAINERS, Mapping)) else repr(part)
+    if not isinstance(part, (*CONTAINERS, Mapping)):
+        return repr(part)
+    rest = itertools.islice(part.values() if isinstance(part, Mapping) else part, _ITEMS, _ARRAY_VALUES)
+    return len(part), hash(tuple(each for each in list(rest) if type(each) in SCALARS))
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

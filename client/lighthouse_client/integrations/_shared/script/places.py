@@ -8,6 +8,7 @@ import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from io import IOBase
 from typing import Any, NamedTuple
 
 import torch
@@ -81,17 +82,18 @@ class Places:
         for kind in (*held, *self.code_of(things, bool).kinds):
             if code.bases_in_script(kind) and not issubclass(kind, not_values):
                 self.classes[kind.__qualname__] = kind
-        self.of_passes = self.code_of(things, _IN_A_PASS.__contains__)
+        in_passes = [hook for _, each in modules for hook in code.hooks_on(each)]
+        self.of_passes = self.code_of(things, _IN_A_PASS.__contains__, in_passes)
         self.of_hooks = self.code_of([*models.values(), *others.values()], _is_hook)
-        whole = self.code_of(things, lambda name: not name.endswith(("__init__", *_LOADS_DATA)))
+        whole = self.code_of(things, lambda name: not name.endswith(("__init__", *_LOADS_DATA)), in_passes)
         self.owners[VARIABLES] = Owner(None, _Variables(whole), (), True)
 
-    def code_of(self, things: Collection[Any], is_wanted: Callable[[str], bool]) -> Code:
+    def code_of(self, things: Collection[Any], is_wanted: Callable[[str], bool], more: Collection[Any] = ()) -> Code:
         """Their methods and the functions in their attributes, by name, with what those may call."""
         kinds = dict.fromkeys(map(type, things))
         functions = [each for kind in kinds for each in code.methods_of(kind)]
         functions += [each for thing in things for each in code.functions_in(thing)]
-        return Code((each for name, each in functions if is_wanted(name)), [*kinds, *self.classes.values()])
+        return Code([*(each for name, each in functions if is_wanted(name)), *more], [*kinds, *self.classes.values()])
 
     def get(self, path: Path) -> Any:
         return get(self.box_at(path), path[-1])
@@ -109,7 +111,21 @@ class Places:
         return self.owners[path[0]].is_the_scripts and path[1] != BUFFERS
 
     def is_named_by(self, reader: Code, path: Path) -> bool:
-        return all(key.partition(" ")[0] in reader.reads for key in path[1:] if type(key) is str and key != BUFFERS)
+        first, *keys = (key for key in path[1:] if type(key) is str and key != BUFFERS)
+        return first.partition(" ")[0] in reader.reads and all(
+            key in reader.reads or key in reader.texts for key in keys
+        )
+
+    def is_built_on(self, path: Path) -> bool:
+        """A pass looks at it before it assigns it."""
+        return path[-1] is None or str(path[-1]).partition(" ")[0] in self.of_passes.builds
+
+    def iterators(self, reader: Code) -> list[Path]:
+        """Those that this code may take items from."""
+        owners = [each for each in self.owners.items() if each[1].is_the_scripts and "next" in reader.reads]
+        values = {(name, key): value for name, owner in owners for key, value in owner.items()}
+        found = (path for path, each in values.items() if isinstance(each, Iterator) and not isinstance(each, IOBase))
+        return [path for path in found if self.is_named_by(reader, path)]
 
     def bears_on_passes(self, path: Path) -> bool:
         return not self.owners[path[0]].is_the_scripts or self.is_named_by(self.of_passes, path)
@@ -153,7 +169,7 @@ def put(box: Any, key: Any, value: Any) -> None:
 
 
 def _is_hook(name: str) -> bool:
-    return name not in _IN_A_PASS and (name.startswith(("on_", "log", "_maybe_log")) or name.endswith("_step"))
+    return name not in _IN_A_PASS and name.startswith(("on_", "log", "_maybe_log", "optimizer_", "lr_scheduler_"))
 
 
 class _Variables(MutableMapping[str, Any]):

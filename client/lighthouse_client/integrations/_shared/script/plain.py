@@ -1,15 +1,25 @@
 """A script's value as a tree that can be sent, and back. The script's own objects go by their attributes."""
 
+import copy
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from datetime import date, datetime, timedelta
 from enum import Enum
-from pathlib import Path, PurePath
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
+import numpy as np
 import torch
 
 from lighthouse_client.integrations._shared.reports import can_be_sent
-from lighthouse_client.integrations._shared.script.marks import CONTAINERS, GENERATORS, box_of, items_of
+from lighthouse_client.integrations._shared.script.marks import (
+    CONTAINERS,
+    GENERATORS,
+    NAMESPACES,
+    TEXTS,
+    box_of,
+    items_of,
+)
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.script.withheld import Withheld
 from lighthouse_client.training.state.tensors import local
@@ -17,24 +27,37 @@ from lighthouse_client.training.state.training_state import capture_value, resto
 from lighthouse_client.training.state.tree import memory_identity, tensors_by_path
 
 _KIND, _DEPTH = "a value of the kind", 8
-_BLANKS: dict[str, type] = {"dict": dict, "list": list, "tuple": tuple}
+_BLANKS: dict[str, type] = {each.__qualname__: each for each in (dict, list, tuple, *NAMESPACES)}
+_FROM_TEXT: dict[str, Callable[[Any], object]] = {
+    "date": date.fromisoformat,
+    "datetime": datetime.fromisoformat,
+    "timedelta": lambda seconds: timedelta(seconds=seconds),
+}
 
 
 class Missing(Exception):
     """This process has nothing to put a value into, and cannot make that."""
 
 
-def plain(places: Places, value: Any, depth: int = _DEPTH) -> Any:
-    """Of an open file, a reference to the model and the like, it has only the kind."""
-    if can_be_sent(value) and not any(isinstance(each, torch.nn.Parameter) for _, each in tensors_by_path(value)):
+def plain(places: Places, value: Any, unchanged: Container[int] = (), depth: int = _DEPTH) -> Any:
+    """Of an open file, a reference to the model, the tensors with ids in `unchanged` and the like, only the kind."""
+    if (
+        id(value) not in unchanged
+        and can_be_sent(value)
+        and not any(isinstance(each, torch.nn.Parameter) for _, each in tensors_by_path(value))
+    ):
         return value
     node: dict[str, Any] = {_KIND: type(value).__qualname__}
-    if isinstance(value, Enum | PurePath):
-        node["member" if isinstance(value, Enum) else "path"] = value.name if isinstance(value, Enum) else str(value)
+    if isinstance(value, Enum):
+        node["member"] = value.name
+    elif isinstance(value, TEXTS):
+        node["text"] = value.total_seconds() if isinstance(value, timedelta) else str(value)
+    elif isinstance(value, np.random.RandomState):
+        node["state"] = value.get_state()
     elif isinstance(value, GENERATORS) or places.reader.has_own_state(value):
         node |= {"state": state} if can_be_sent(state := capture_value(value)) else {"is_lost": True}
     elif depth and (isinstance(value, CONTAINERS) or places.reader.is_open(value)):
-        items = {key: plain(places, each, depth - 1) for key, each in items_of(value)}
+        items = {key: plain(places, each, unchanged, depth - 1) for key, each in items_of(value)}
         node |= {"items": items} if can_be_sent(list(items)) and not isinstance(value, set) else {"is_lost": True}
     return node
 
@@ -47,7 +70,7 @@ class Restorer:
     """It writes only into the tensors of `first`, to which the script may have other references, and into each once."""
 
     def __init__(self, places: Places, first: Iterable[torch.Tensor], loaded: Iterable[torch.Tensor]) -> None:
-        self._classes = places.classes
+        self._places = places
         self._free = {memory_identity(local(each)) for each in first} - set(map(memory_identity, loaded))
 
     def __contains__(self, memory: Any) -> bool:
@@ -60,18 +83,30 @@ class Restorer:
         """Into `own`, where that can be done."""
         if not (isinstance(tree, dict) and _KIND in tree):
             return restore_value(None if isinstance(own, Withheld) else own, tree, self)
-        kind, known = tree[_KIND], _BLANKS | self._classes
+        kind, known = tree[_KIND], _BLANKS | self._places.classes
         is_alike = type(own).__qualname__ == kind
-        if "path" in tree:
-            return Path(tree["path"])
+        if "text" in tree:
+            return _FROM_TEXT.get(kind, Path)(tree["text"])
+        if isinstance(own, np.random.RandomState) and is_alike:
+            own.set_state(tree["state"])
+            return own
+        if "state" in tree and not is_alike:
+            own = self._copy_of_module(kind, tree["state"])
         if "member" in tree and (is_alike or kind in known):
             return getattr(type(own) if is_alike else known[kind], tree["member"])
         if "items" in tree and (is_alike or kind in known):
             return self._filled(own if is_alike else None, type(own) if is_alike else known[kind], tree["items"])
-        if "state" in tree and is_alike:
+        if "state" in tree:
             return restore_value(own, tree["state"])
         if is_left_out(tree) and (is_alike or kind == Withheld.__qualname__):
             return own
+        raise Missing
+
+    def _copy_of_module(self, kind: str, state: Any) -> torch.nn.Module:
+        """As a script makes of its best model, or for a moving average."""
+        for each in (owner.thing for owner in self._places.owners.values() if owner.is_module):
+            if type(each).__qualname__ == kind and _shapes(capture_value(each)) == _shapes(state):
+                return cast(torch.nn.Module, copy.deepcopy(each))
         raise Missing
 
     def _filled(self, own: Any, kind: Any, items: Mapping[Any, Any]) -> Any:
@@ -91,3 +126,7 @@ class Restorer:
             box.clear()
         box.extend(values.values()) if isinstance(box, list | deque) else box.update(values)
         return own
+
+
+def _shapes(state: Any) -> dict[Any, Any]:
+    return {path: each.shape for path, each in tensors_by_path(state)}

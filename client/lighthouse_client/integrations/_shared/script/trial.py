@@ -1,4 +1,4 @@
-"""Tells what a pass only sets from what it builds on earlier passes, by running one batch five times.
+"""Tells what a pass only sets from what it builds on earlier passes, by running one batch six times.
 
 A count, a moving average, a queue or something kept from the first batch is not that of one process, so it is refused.
 """
@@ -24,9 +24,12 @@ Run = Callable[[Outputs], Generator[None, None, list[Change]]]
 
 
 def trial(
-    places: Places, watch: Watch, suspects: list[Change], run: Run, weight: str | None
+    places: Places, watch: Watch, suspects: list[Change], run: Run, weight: str | None, even: Collection[Path]
 ) -> Generator[None, None, Outputs]:
-    """`suspects` are the first changes that passes have made to some places. `weight` is one that they have set."""
+    """`suspects` are the first changes that passes have made to some places. `weight` is one that they have set.
+
+    `even` are the places that all processes have set to the same value in each step.
+    """
 
     def marks(values: Mapping[Path, Any]) -> dict[Path, list[Any]]:
         return places.reader.marks({path: [each] for path, each in values.items()}, by_value=True)
@@ -61,7 +64,8 @@ def trial(
         if each.box is not None and each.path[-1] is not None and places.is_the_scripts(each.path)
     }
     # The rest was set once, or now and then. A cache comes out the same for any batch, or has another size.
-    settled = [each for each in suspects if not outputs.get(each.path) and each.path not in unsteady]
+    refilled = {(*path[:-1], None) for path in outputs}
+    settled = [each for each in suspects if not (outputs.get(each.path) or each.path in unsteady | refilled)]
     if weight and any(each.path not in outputs for each in settled):
         raise refusal(f"the first training pass sets {weight}")
 
@@ -73,16 +77,28 @@ def trial(
     anew = []
     for _ in range(2):  # Twice, since the time of the first pass would differ too.
         reset = undo(settled)
-        made = yield from run(outputs)
+        made = yield from run({path: is_hidden and path not in even for path, is_hidden in outputs.items()})
         anew.append((again := now(settled), marks(again)))
         undo([*reset, *made])
-    for each in settled:
+    doubtful = {}
+    for each in (each for each in settled if each.box is not None and is_read(places, each)):
         path, (again, fourth), (_, fifth) = each.path, *anew
-        is_alike = each.box is not None and _is_comparable(own[path], again[path], is_beside_a_tensor(each, suspects))
+        is_alike = _is_comparable(own[path], again[path], is_beside_a_tensor(each, suspects))
         is_new = path in outputs and at_first[path] != twice[path]
-        if is_alike and not is_new and at_first[path] != fourth[path] == fifth[path] and is_read(places, each):
-            raise refusal(f"a training pass sets {name_of(path)} from its batch, and later ones build on that")
+        if is_alike and not is_new and at_first[path] != fourth[path] == fifth[path]:
+            if places.is_built_on(path) and not is_set_once(places, each):
+                raise refusal(f"a training pass sets {name_of(path)} from its batch, and later ones build on that")
+            if path not in even:
+                doubtful[path] = True
+    # These depend on a batch, which does no harm unless a later pass uses them.
+    for path in (path for path in doubtful if not places.is_the_scripts(path)):
+        raise refusal(f"a training pass sets {name_of(path)} from its batch")
+    undo((yield from run(doubtful)))
     return outputs
+
+
+def is_set_once(places: Places, change: Change) -> bool:
+    return (change.before is None or change.before is ABSENT) and places.is_built_on(change.path)
 
 
 def may_be_state(places: Places, change: Change, others: Collection[Change]) -> bool:
@@ -100,7 +116,7 @@ def is_read(places: Places, change: Change) -> bool:
 
 def is_beside_a_tensor(change: Change, others: Collection[Change]) -> bool:
     """Then a number may be the length of a cache."""
-    return any(each.path[0] == change.path[0] and _is_cache(each) for each in others)
+    return any(each.path[0] == change.path[0] and may_be_a_cache(each) for each in others)
 
 
 def refusal(what: str) -> ConfigurationError:
@@ -110,7 +126,7 @@ def refusal(what: str) -> ConfigurationError:
     )
 
 
-def _is_cache(change: Change) -> bool:
+def may_be_a_cache(change: Change) -> bool:
     now = change.now
     return change.box is not None and type(now) not in SCALARS and now is not None and getattr(now, "ndim", 1) > 0
 

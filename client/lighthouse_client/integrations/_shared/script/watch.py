@@ -142,7 +142,7 @@ class _Group:
 
     def _read(self, attribute: Path) -> None:
         parts = list(self._places.reader.parts(self._places.get(attribute), attribute))
-        self._boxes[attribute] = [_Box(*each) for each in parts if isinstance(each[1], dict | list | set | deque)]
+        self._boxes[attribute] = [_Box(*each) for each in parts if isinstance(each[1], Mapping | list | set | deque)]
         values = (each for each in parts if isinstance(each[1], torch.Tensor | np.ndarray))
         self._values[attribute] = [each for each in values if not _is_ignored(each[0])]
         if not (self._boxes[attribute] or self._values[attribute]):
@@ -172,7 +172,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _is_ignored(path: Path) -> bool:
     """BatchNorm's statistics bear on no gradient, and the framework sets the mode."""
-    return path[-1] in RUNNING_STATISTICS or path[1:] == ("training",)
+    return (type(path[-1]) is str and path[-1].rpartition(".")[2] in RUNNING_STATISTICS) or path[1:] == ("training",)
 
 
 def _first_bytes(array: np.ndarray) -> bytes:
