@@ -31,6 +31,7 @@ class Keeper:
 
     def begin_step(self) -> None:
         self._steps, self._has_counted = self._steps + 1, False
+        self.watch.visit(everything=self._steps.bit_count() == 1)
         self.turns.begin_step()
         self._moved.update(name_of(each.path[:2]) for each in self.turns.note() if each.box is not None)
         if self._is_shared:
@@ -62,8 +63,10 @@ class Keeper:
             self.teachers.begin_pass(is_first=is_first, is_late=is_late)
             yield
             self.teachers.pause()
-        if left and report is not None:
-            report(left)
+        if report is not None:
+            self.watch.leave()
+            if left:
+                report(left)
 
     def within_pass(self, hook: Callable[[], None]) -> None:
         """Every member runs it."""

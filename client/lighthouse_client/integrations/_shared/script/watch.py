@@ -15,7 +15,7 @@ from lighthouse_client.training.state.outline import LARGE_BYTES
 from lighthouse_client.training.state.tree import Path
 from lighthouse_client.training.sync.buckets import RUNNING_STATISTICS
 
-_OWNERS_IN_A_GROUP = 16
+_OWNERS_IN_A_GROUP, _VISITED_GROUPS = 16, 16
 _COMPARED_ITEMS = 1000  # Of a longer container only the length is watched.
 _VERSION = operator.attrgetter("_version")
 
@@ -39,18 +39,40 @@ class Change(NamedTuple):
 
 
 class Watch:
+    """It always looks at the script's own owners, and at those of libraries in which it has once seen a change."""
+
     def __init__(self, places: Places) -> None:
-        names = list(places.owners)
-        starts = range(0, len(names), _OWNERS_IN_A_GROUP)
-        self._groups = [_Group(places, names[start : start + _OWNERS_IN_A_GROUP]) for start in starts]
+        def groups(*, of_script: bool) -> list[_Group]:
+            names = [name for name, owner in places.owners.items() if owner.is_the_scripts == of_script]
+            return [
+                _Group(places, names[at : at + _OWNERS_IN_A_GROUP]) for at in range(0, len(names), _OWNERS_IN_A_GROUP)
+            ]
+
+        self._close, self._far = groups(of_script=True), groups(of_script=False)
+        self._visited = 0  # So many of the far ones, from the first.
+
+    def visit(self, *, everything: bool) -> None:
+        """Look at more of the libraries' until `leave`. They take turns, since a model may have thousands."""
+        self._far = self._far[_VISITED_GROUPS:] + self._far[:_VISITED_GROUPS]
+        self._visited = len(self._far) if everything else _VISITED_GROUPS
+
+    def leave(self) -> None:
+        self._visited = 0
 
     def changes(self) -> list[Change]:
         """Since the last call."""
-        return [change for group in self._groups if not group.is_same() for change in group.changes()]
+        found = [change for group in self._close if not group.is_same() for change in group.changes()]
+        for group in self._far[: self._visited]:
+            if not group.is_same() and (changes := group.changes()):
+                found += changes
+                self._close.append(group)
+                self._far.remove(group)
+                self._visited -= 1
+        return found
 
     def values(self) -> dict[Path, Any]:
         """The tensors and arrays, as at the last call of `changes`."""
-        return {path: each for group in self._groups for path, each in group.values}
+        return {path: each for group in (*self._close, *self._far) for path, each in group.values}
 
     def undo(self, changes: Iterable[Change]) -> list[Change]:
         """But for writes into tensors. Returns the changes that this has made."""
