@@ -291,7 +291,7 @@ REFUSED = {
     "count": "changes self.count further",
     "rare count": "sets self.count from its batch",
     "maximum": "sets self.longest from its batch",
-    "previous": "reads self.previous, which an earlier training pass has set",
+    "previous": "reads self.previous, which a training pass has set",
     "meter": "changes self.meter.total further",
     "entry": "changes self.stats.mean further",
     "bank": "writes into self.bank",

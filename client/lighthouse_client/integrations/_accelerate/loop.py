@@ -43,7 +43,7 @@ class Loop:
         self._owes_backward = self._has_stepped = self._is_apart = False
         self._losses = MeanLoss(job)
         self._clipping: list[float] | None = None
-        self._watch = contextlib.ExitStack()
+        self._watch, self._announcing = contextlib.ExitStack(), contextlib.ExitStack()
 
     @property
     def step(self) -> int:
@@ -59,12 +59,15 @@ class Loop:
             yield self.epoch
         while not self._in_epoch and self._begin_step():  # It is still in the epoch after a `break`.
             self._in_epoch = True
-            yield self.epoch
+            with self._announcing:
+                self._announcing.enter_context(job.script.announcing(self.epoch))
+                yield self.epoch
 
     def batches(self) -> Iterator[Any]:
         """This replica's batches, up to the epoch's end. Call `accelerator.backward()` once for each."""
         if self._in_epoch is None:
             raise ConfigurationError("iterate over loop.batches() inside `for epoch in loop.epochs():`")
+        self._announcing.close()
         while self._in_epoch and self._begin_step():
             yield from self._batches_of_step()
             if self._accelerator.sync_gradients and (self._job.epoch > self.epoch or self.step == self._steps):

@@ -17,6 +17,7 @@ from lighthouse_client.integrations._lightning.effects import Effects, Report
 from lighthouse_client.integrations._lightning.hooks import hooks_of_script
 from lighthouse_client.integrations._shared import Job, logger
 from lighthouse_client.integrations._shared.script.marks import changed
+from lighthouse_client.integrations._shared.sharing import MAX_GATHERED_BYTES
 
 _TRIES = 2  # The first may fill a cache.
 
@@ -93,7 +94,7 @@ class Validation:
         """For Lightning's loop, which runs as ever. Each of its batches applies a report."""
         loaders, before = list(enumerate(self._loops.validation_loaders())), job.script.places.marks()
         with contextlib.ExitStack() as undo:
-            with job.script.watch.taken_back_by(undo):
+            with job.script.watch.taken_back_by(undo, MAX_GATHERED_BYTES):
                 batches = [(index, *each) for index, loader in loaders for each in self._gather(job, index, loader)]
             if job.sharing.all_agree(not changed(before, job.script.places.marks())):
                 undo.pop_all()

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from lighthouse_client.integrations._shared.script.marks import glances
 from lighthouse_client.training.state.tensors import CPU, local
@@ -34,8 +35,13 @@ class Kept:
             yield self._arguments
 
     def _keep(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor | torch.nn.Module):
-            self._tensors += [value] if isinstance(value, torch.Tensor) else [*value.parameters(), *value.buffers()]
+        if isinstance(value, torch.Tensor):
+            self._tensors.append(value)
+        elif isinstance(value, torch.nn.Module):
+            for each in value.modules():
+                if isinstance(each, FSDPModule):  # After an evaluation it shows whole weights, which it frees later.
+                    each.reshard()
+            self._tensors += [*value.parameters(), *value.buffers()]
         elif isinstance(value, dict):
             value = copy.copy(value)
             for key, item in list(value.items()):

@@ -28,6 +28,7 @@ from lighthouse_client.training.errors import PeerError
 from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.sync.channel import Channel
 
+MAX_GATHERED_BYTES = 16 << 20  # Of a script's tensor, which is copied in case a divided evaluation adds to it.
 _GRACE_S = 3.0  # A member waits so long for the others, and as long again as its own part took.
 _PROGRESS_INTERVAL_S = 0.2
 

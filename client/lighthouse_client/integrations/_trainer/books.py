@@ -11,13 +11,14 @@ import torch
 from transformers import TrainerCallback, TrainerControl
 from transformers.trainer_callback import ExportableState
 
-from lighthouse_client.integrations._shared.script.places import Places
+from lighthouse_client.integrations._shared.script.places import Owner, Places
 from lighthouse_client.integrations._trainer import stock
 
 _STATE_FIELDS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
 )
+_SET_BY_THE_JOB = ("average_tokens_across_devices", "eval_on_start", "ignore_data_skip", "logging_nan_inf_filter")
 
 
 class Books:
@@ -75,7 +76,8 @@ def trl_metrics(trainer: Any) -> dict[str, Any] | None:
 
 
 def places_of(trainer: Any) -> Places:
-    return Places({"model": trainer.model, **dict(_modules_of(trainer))}, {"trainer": trainer, **_callbacks(trainer)})
+    models, others = {"model": trainer.model, **dict(_modules_of(trainer))}, {"trainer": trainer, **_callbacks(trainer)}
+    return Places(models, others, settings={"args": Owner(trainer.args, vars(trainer.args), _SET_BY_THE_JOB, False)})
 
 
 def has_hooks_between_batches(trainer: Any) -> bool:

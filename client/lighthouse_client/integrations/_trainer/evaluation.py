@@ -10,6 +10,7 @@ from accelerate.utils import find_batch_size, recursively_apply, send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
 from lighthouse_client.integrations._shared import Job
+from lighthouse_client.integrations._shared.sharing import MAX_GATHERED_BYTES
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.books import trl_metrics
 from lighthouse_client.integrations._trainer.passes import Apart, as_one_process
@@ -57,7 +58,7 @@ class SharedEvaluation:
     def __iter__(self) -> Iterator[Any]:
         job, loader = self._job, self._prepared
         with contextlib.ExitStack() as undo:
-            with job.script.watch.taken_back_by(undo) as self._changes:
+            with job.script.watch.taken_back_by(undo, MAX_GATHERED_BYTES) as self._changes:
                 results = job.sharing.each_batch(self._result, self._whole, self._name)
             if any(each["left"] is None for each in results):
                 raise CannotShare

@@ -11,7 +11,10 @@ import torch
 from accelerate.utils import send_to_device
 from transformers import Trainer
 
+from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared import Job, Pass
+from lighthouse_client.integrations._shared.reports import copy_to_send
+from lighthouse_client.integrations._shared.script.traces import MAX_BYTES
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.books import trl_metrics
 
@@ -36,6 +39,7 @@ class Passes:
         self._has_trl_tokens = hasattr(trainer, stock.TRL_TOKENS)
         self._alone, self._in_pass = as_one_process(trainer), as_one_process(trainer)
         self._in_pass.also(trainer.accelerator, {"backward": self._scaled_backward})
+        self._in_pass.also(trainer, {"log": lambda *arguments, **keywords: self._logged.append([arguments, keywords])})
         self._in_pass.also(trainer.state, {"num_input_tokens_seen": 0})
         self._in_pass.also(trainer, {stock.TRL_TOKENS: 0} if self._has_trl_tokens else {})
 
@@ -60,6 +64,7 @@ class Passes:
         trainer, device = self._trainer, self._device
         count = None if job.count is None else self._constant(_whole_if_it_is(job.count), None, ())
         trainer.current_gradient_accumulation_steps, self._factor = job.size, job.size * one.share
+        self._logged: list[Any] = []
         with self._in_pass, _NOTHING if one.is_last else self._no_sync(model), Apart(trainer, "train") as metrics:
             batch = one.batch if device.type == "cpu" else send_to_device(one.batch, device)
             if self._may_change_batches:
@@ -70,10 +75,21 @@ class Passes:
             sums["tokens"] = trainer.state.num_input_tokens_seen
             if self._has_trl_tokens:
                 sums["TRL's tokens"] = getattr(trainer, stock.TRL_TOKENS)
+        if self._logged:
+            if (calls := copy_to_send(self._logged, MAX_BYTES)) is None:
+                raise ConfigurationError(
+                    "a training pass may log only tensors and plain values, to be sent to the writer"
+                )
+            job.report(one, calls)
         for name, values in metrics.items():
             sums |= {f"total {name}": float(sum(values)), f"times {name}": len(values)} if values else {}
         for name, value in sums.items() if one.counts else ():
             self._sums[name] += value
+
+    def log_again(self, place: int, reports: list[Any]) -> None:
+        """What that batch's pass has logged, on whichever member."""
+        for arguments, keywords in reports[place] or ():
+            self._trainer.log(*arguments, **keywords)
 
     def add_up(self, reduced: Mapping[str, Any]) -> None:
         """The step is committed."""

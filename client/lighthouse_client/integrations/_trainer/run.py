@@ -106,6 +106,7 @@ class Run:
         self.job = self._stack.enter_context(self._make_job())
         self._reporters.follow(False)
         self._wrap(trainer.callback_handler, {"on_log": functools.partial(self._reporters.on_log, self.job)})
+        self._wrap(trainer.callback_handler, {"on_epoch_begin": self._announce})
         self._stack.enter_context(stock.replaced(trainer.accelerator, {"no_sync": lambda model: _NOTHING}))
         own = {"get_batch_samples": self._begin_step, "training_step": self._slot, "floating_point_ops": lambda _: 0}
         self._stack.enter_context(stock.replaced(trainer, own | {stock.TRACK_TOKENS: lambda inputs: None}))
@@ -159,12 +160,16 @@ class Run:
 
     # The loop.
 
+    def _announce(self, on_epoch_begin: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._epoch = max(self._epoch, self._job.epoch)
+        with self._job.script.announcing(self._epoch):
+            return on_epoch_begin(*arguments, **keywords)
+
     def _run_epoch(self, run_epoch: Callable[..., None], **given: Any) -> None:
         """The job's epoch, which Trainer's loop has announced. After a heal, that loop may count differently."""
         trainer, job, accumulation = self._trainer, self._job, self._args.gradient_accumulation_steps
         self._before_epochs.close()
-        self._books.has_begun, self._epoch = True, max(self._epoch, job.epoch)
-        announced = self._epoch
+        self._books.has_begun, announced = True, self._epoch
         while not job.is_over:
             try:
                 if trainer.control.should_training_stop or self._epoch >= self._epochs:
@@ -217,7 +222,7 @@ class Run:
             if self._has_batch_hooks:
                 job.script.turns.come_to(slot)
             return self._no_loss
-        job.end_step()
+        job.end_step(self._passes.log_again)
         if not model.training:  # This member has had no pass since an evaluation.
             self._set_training()
         self._passes.add_up(job.reduced)
@@ -261,7 +266,8 @@ class Run:
         def evaluate(trainer: Any, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
             if not (trainer is self._trainer and isinstance(dataloader, DataLoader) and dataloader in self._unsplit):
                 return loop(trainer, dataloader, *arguments, **keywords)
-            if self._books.whole_evaluations < _TRIES_TO_SHARE:
+            predicts = self._job.script.places.code_of([trainer], "prediction_step".__eq__)
+            if self._books.whole_evaluations < _TRIES_TO_SHARE and predicts.reads.isdisjoint(_MAY_GATHER):
                 with contextlib.suppress(CannotShare):
                     shared = SharedEvaluation(trainer, self._job, dataloader, self._unsplit[dataloader])
                     return shared.run(functools.partial(loop, trainer), *arguments, **keywords)
@@ -295,6 +301,7 @@ class Run:
 
 
 _NOTHING = contextlib.nullcontext()
+_MAY_GATHER = ("add", "add_batch", "write")  # In a file or a library's metric, which no watch sees.
 _TRIES_TO_SHARE = 3  # The first may come before any trial of what passes set, and the next may fill a cache.
 
 

@@ -28,6 +28,7 @@ class Attributes:
         self._first_tensors = [each for each in keeper.watch.values().values() if isinstance(each, torch.Tensor)]
         self._large = {id(each): each for each in self._first_tensors if each.nbytes > MAX_BYTES}
         self._large_marks = self._places.reader.marks(self._large)
+        self._first_children = self._children()
         self._lost: list[Path] = []
         self._start_anew(self._first, ())
 
@@ -57,6 +58,10 @@ class Attributes:
             ],
             "on_gpu": [each.is_cuda for each in split_state(values)[1]],
             "lost": lost,
+            "swapped": {
+                path: kind for path, kind in self._children().items() if self._first_children.get(path, kind) != kind
+            },
+            "announced": self._keeper.announced,
             "of_passes": sorted(self._keeper.traces.attributes),
         }
 
@@ -74,6 +79,10 @@ class Attributes:
                     break
             else:
                 self._lost.append(path)
+        for path in (path for path in values if path[1] == BUFFERS and path[0] in places.owners):
+            places.owners[path[0]].thing._non_persistent_buffers_set.add(path[2])
+        self._lost += [path for path, kind in self._children().items() if state["swapped"].get(path, kind) != kind]
+        self._keeper.announced = state["announced"]
         for path in state["deleted"]:
             places.put(path, ABSENT)
         self._keeper.traces.attributes.update(state["of_passes"])
@@ -124,6 +133,15 @@ class Attributes:
     def _start_anew(self, rest: Mapping[Path, Any], loaded: Collection[Path]) -> None:
         self._loaded, self._first_marks = set(loaded), self._places.reader.marks(rest)
         self._first_buffers = {path: _version_of(each) for path, each in self._unsaved_buffers().items()}
+
+    def _children(self) -> dict[Path, str]:
+        """Their classes. A module whose passes change it, as BigBird's do, swaps its parts again by itself."""
+        changing = {path[0] for path in self._keeper.traces.attributes}
+        modules = ((name, owner.thing) for name, owner in self._places.owners.items() if owner.is_module)
+        parts = (
+            ((name, key), each) for name, one in modules if name not in changing for key, each in one._modules.items()
+        )
+        return {path: type(each).__qualname__ for path, each in parts}
 
     def _unsaved_buffers(self) -> dict[Path, Any]:
         modules = ((name, owner.thing) for name, owner in self._places.owners.items() if owner.is_module)

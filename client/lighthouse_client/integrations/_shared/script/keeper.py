@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from lighthouse_client import ConfigurationError
+from lighthouse_client.integrations._shared.reports import can_be_sent
+from lighthouse_client.integrations._shared.script.marks import glances
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
 from lighthouse_client.integrations._shared.script.teachers import Teachers
-from lighthouse_client.integrations._shared.script.traces import Left, Traces
+from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, Left, Traces
 from lighthouse_client.integrations._shared.script.trial import refusal
 from lighthouse_client.integrations._shared.script.turns import Turns
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
@@ -25,9 +27,31 @@ class Keeper:
         self.teachers = Teachers(places, advice)
         self.is_divided = False
         """Several processes have had a part in this step, or hooks wait for its reports as if they had."""
+        self.announced = -1
+        """The last epoch whose beginning the script has seen, in this process or where its state comes from."""
         self._moved: set[str] = set()
         self._steps = self._trials = self._probed = 0
         self._has_counted = False  # A pass of this step.
+
+    @contextlib.contextmanager
+    def announcing(self, epoch: int) -> Iterator[None]:
+        """After a heal the script sees the epoch begin again. It keeps only what no heal brings, such as open files."""
+        is_repeated, self.announced = epoch == self.announced, epoch
+        if not is_repeated:
+            yield
+            return
+        weights = {name: each for at, one in self.places.models.items() for name, each in one.named_parameters(at)}
+        self.watch.visit(everything=True)
+        before = glances(weights.values())
+        with contextlib.ExitStack() as undo, self.watch.taken_back_by(undo, MAX_BYTES) as changes:
+            yield
+            changes += [each for each in self.watch.changes() if each.box is None or can_be_sent(each.now)]
+        for name, then, now in zip(weights, before, glances(weights.values()), strict=True):
+            if then != now:
+                raise ConfigurationError(
+                    f"the script changes {name} as an epoch begins, and this replica has joined within one, so that "
+                    "would be done twice. Change it when the epoch ends"
+                )
 
     def begin_step(self) -> None:
         self._steps, self._has_counted = self._steps + 1, False

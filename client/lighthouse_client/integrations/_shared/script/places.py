@@ -52,7 +52,10 @@ class Owner(NamedTuple):
 
 
 class Places:
-    """`models` and `others` go by name. `passed_over` are the framework's attributes of a module."""
+    """`models` and `others` go by name. `passed_over` are the framework's attributes of a module.
+
+    `settings` are objects of a library whose numbers the script may change, as it may those of a module's `config`.
+    """
 
     def __init__(
         self,
@@ -60,13 +63,14 @@ class Places:
         others: Mapping[str, Any],
         passed_over: Collection[str] = (),
         has_own_books: Callable[[object], bool] = lambda module: False,
+        settings: Mapping[str, Owner] | None = None,
     ) -> None:
         self.kept_elsewhere: Callable[[], Collection[Path]] = tuple
         self.models, passed_over = models, {*_OF_EVERY_MODULE, *passed_over}
         modules = [each for name, model in models.items() for each in model.named_modules(prefix=name)]
         self.reader = Reader({id(each) for _, each in (*modules, *others.items())})
         self.owners = {
-            name: Owner(each, vars(each), passed_over, code.is_from_the_script(each))
+            name: Owner(each, vars(each), passed_over, code.is_from_the_script(each) or _is_metric(each))
             for name, each in {id(each): (name, each) for name, each in reversed(modules)}.values()
             if not has_own_books(each)
         }
@@ -74,6 +78,11 @@ class Places:
         for name, each in others.items():
             if code.is_from_the_script(each) and hasattr(each, "__dict__"):
                 self.owners[name] = Owner(each, vars(each), code.set_by_libraries(each.__class__), True)
+        configs = {f"{name}.config": vars(each).get("config") for name, each in reversed(modules)}
+        for name, each in {id(each): (name, each) for name, each in configs.items()}.values():
+            if hasattr(each, "__dict__") and not self.reader.is_open(each):
+                self.owners[name] = Owner(each, vars(each), (), False)
+        self.owners |= settings or {}
         things = [*own_modules, *others.values()]
         self.classes: dict[str, type] = {}
         """The script's own that its owners hold or name, apart from modules and data."""
@@ -166,6 +175,10 @@ def put(box: Any, key: Any, value: Any) -> None:
     elif isinstance(box, list | deque | set):
         box.clear()
         box.update(value) if isinstance(box, set) else box.extend(value)
+
+
+def _is_metric(module: object) -> bool:
+    return type(module).__module__.startswith("torchmetrics.")
 
 
 def _is_hook(name: str) -> bool:

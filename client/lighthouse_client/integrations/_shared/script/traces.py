@@ -89,7 +89,7 @@ class Traces:
             self._last += [Change(path, None, self._values[path]) for path in written]
 
     def go_on(self) -> None:
-        self._values = self._watch.values() if self._reads_all else {}
+        self._values = self._watch.values() | self._watch.tables() if self._reads_all else {}
         self._marks = self._places.reader.marks(self._values, by_value=True) if self._values else {}
 
     def is_harmless(self, change: Change, others: list[Change]) -> bool:
@@ -122,6 +122,8 @@ class Traces:
                 continue
             if value is ABSENT:
                 left.append((path, "gone", None))
+            elif type(value) in SCALARS and all(type(key) in SCALARS for key in path):
+                left.append((path, "once" if is_set_once(places, each) else "set", value))
             elif sent := copy_to_send((path, value), MAX_BYTES if is_named else UNNAMED_BYTES):
                 left.append((path, "once" if is_set_once(places, each) else "set", sent[1]))
             elif self.outputs.get(path) or (
@@ -201,7 +203,7 @@ def _outline(value: Any) -> Any:
 
 def _withheld(path: Path, outline: Any) -> Any:
     one = Withheld(
-        f"the script reads {name_of(path)}, which an earlier training pass has set, and each process runs only some of "
+        f"the script reads {name_of(path)}, which a training pass has set, and each process runs only some of "
         "the passes. Such a value reaches the others at the step's end, if it consists of tensors and plain values and "
         f"has at most {UNNAMED_BYTES >> 10} KiB, or {MAX_BYTES >> 20} MiB where a hook names it. {ACCEPTING}"
     )

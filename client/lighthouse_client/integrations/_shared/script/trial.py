@@ -13,7 +13,8 @@ from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.script.marks import SCALARS
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, name_of
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
-from lighthouse_client.training.state.tree import Path
+from lighthouse_client.integrations._shared.script.withheld import Withheld
+from lighthouse_client.training.state.tree import Path, tensors_by_path
 
 ACCEPTING = "To accept the difference, as under DDP, give Lighthouse the argument per_replica_state=True"
 
@@ -43,6 +44,7 @@ def trial(
     seen = {each.path: each for each in (*first, *suspects)}
     once = marks(values := now(seen.values()))
     assignable = (path for path, each in seen.items() if each.box is not None and places.is_the_scripts(path))
+    assignable = (path for path in assignable if not places.is_built_on(path))
     second = yield from run(dict.fromkeys(assignable, False))
     once |= marks({each.path: each.before for each in second if each.box is not None})
     seen = {each.path: each for each in second} | seen
@@ -128,7 +130,13 @@ def refusal(what: str) -> ConfigurationError:
 
 def may_be_a_cache(change: Change) -> bool:
     now = change.now
-    return change.box is not None and type(now) not in SCALARS and now is not None and getattr(now, "ndim", 1) > 0
+    return (
+        change.box is not None
+        and not isinstance(now, Withheld)
+        and type(now) not in SCALARS
+        and now is not None
+        and getattr(now, "ndim", 1) > 0
+    )
 
 
 def _is_hidden(value: Any, is_unsteady: bool, is_beside_a_tensor: bool) -> bool:
@@ -143,6 +151,9 @@ def _is_comparable(one: Any, other: Any, is_beside_a_tensor: bool) -> bool:
         return one.shape == other.shape and one.dtype == other.dtype and (one.is_floating_point() or not one.ndim)
     if type(one) is int and type(other) is int:
         return not is_beside_a_tensor
+    first, second = ([each.shape for _, each in tensors_by_path(value)] for value in (one, other))
+    if len(first) == len(second) and first != second:
+        return False
     return all(isinstance(each, list | set | deque) for each in (one, other)) or {type(one), type(other)} <= {
         float,
         int,

@@ -1,6 +1,7 @@
 """Notices which places have changed, by comparing pointers and tensors' version counters. It never waits for a GPU."""
 
 import contextlib
+import copy
 import operator
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, get, put
+from lighthouse_client import ConfigurationError
+from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, get, name_of, put
 from lighthouse_client.training.state.outline import LARGE_BYTES
+from lighthouse_client.training.state.training_state import restore_value
 from lighthouse_client.training.state.tree import Path
 from lighthouse_client.training.sync.buckets import RUNNING_STATISTICS
 
@@ -48,6 +51,7 @@ class Watch:
                 _Group(places, names[at : at + _OWNERS_IN_A_GROUP]) for at in range(0, len(names), _OWNERS_IN_A_GROUP)
             ]
 
+        self._places = places
         self._close, self._far = groups(of_script=True), groups(of_script=False)
         self._visited = 0  # So many of the far ones, from the first.
 
@@ -74,6 +78,12 @@ class Watch:
         """The tensors and arrays, as at the last call of `changes`."""
         return {path: each for group in (*self._close, *self._far) for path, each in group.values}
 
+    def tables(self) -> dict[Path, Any]:
+        """The containers that are too long to be compared each time."""
+        return {
+            each.path: each.box for group in self._close for each in group.boxes if len(each.copy) > _COMPARED_ITEMS
+        }
+
     def undo(self, changes: Iterable[Change]) -> list[Change]:
         """But for writes into tensors. Returns the changes that this has made."""
         made = []
@@ -85,26 +95,28 @@ class Watch:
         return made
 
     @contextlib.contextmanager
-    def taken_back_by(self, stack: contextlib.ExitStack) -> Iterator[list[Change]]:
-        """What this block changes is undone when `stack` ends, but for writes into large tensors.
+    def taken_back_by(self, stack: contextlib.ExitStack, limit: int = LARGE_BYTES) -> Iterator[list[Change]]:
+        """What this block changes is undone when `stack` ends, if it writes into no more than `limit` bytes of a value.
 
-        If the block asks for changes, it must add them to the list.
+        If the block asks for changes, it must add them to the list, and it may take some out.
         """
         self.changes()
-        small = (each for each in self.values().values() if isinstance(each, torch.Tensor))
-        copies = {id(each): each.detach().clone() for each in small if each.nbytes <= LARGE_BYTES}
+        own = {id(each): each for path, each in self.values().items() if self._places.owners[path[0]].is_the_scripts}
+        copies = {key: _copy_of(each) for key, each in own.items() if each.nbytes <= limit}
         yield (changes := list[Change]())
         changes += self.changes()
         stack.callback(self.undo, changes)
-        for each in changes:
-            if each.box is None and id(each.before) in copies:
-                stack.callback(each.before.detach().copy_, copies[id(each.before)])
+        for each in (each for each in changes if each.box is None and id(each.before) in own):
+            if id(each.before) in copies:
+                stack.callback(restore_value, each.before, copies[id(each.before)])
+            elif self._places.is_the_scripts(each.path):
+                stack.callback(_refuse, each.path)
 
 
 class _Box:
     def __init__(self, path: Path, box: Any) -> None:
         self.path, self.box = path, box
-        self.copy: Any = dict(box) if isinstance(box, Mapping) else list(box)
+        self.copy: Any = dict(box.items()) if isinstance(box, Mapping) else list(box)
         self.view, self.items = _items(box), list(_items(self.copy))
 
     def is_same(self) -> bool:
@@ -113,7 +125,7 @@ class _Box:
     def changes(self) -> list[Change]:
         box, then = self.box, self.copy
         if isinstance(box, Mapping):
-            pairs = [(key, then.get(key, ABSENT), box.get(key, ABSENT)) for key in {**then, **box}]
+            pairs = [(key, then.get(key, ABSENT), box.get(key, ABSENT)) for key in dict.fromkeys([*then, *box])]
         elif len(box) == len(then) and not isinstance(box, set):
             pairs = list(zip(range(len(box)), then, box, strict=True))
         else:
@@ -154,7 +166,9 @@ class _Group:
         written = {id(each) for each, then in zip(self._tensors, self._versions, strict=True) if each._version != then}
         written |= {id(each) for _, each, then in self._arrays if _first_bytes(each) != then}
         found += [Change(path, None, each) for path, each in self.values if id(each) in written]
-        stale = {box.path[:2] for box in chain(*self._boxes.values()) if not box.is_same()}
+        filled = {id(box.box): box for box in chain(*self._boxes.values()) if not box.is_same()}
+        found = [_with_first_contents(each, filled.get(id(each.before))) for each in found]
+        stale = {box.path[:2] for box in filled.values()}
         for attribute in stale | {each.path[:2] for each in found if each.box is not None}:
             self._read(attribute)
         self._gather()
@@ -171,13 +185,33 @@ class _Group:
             del self._boxes[attribute], self._values[attribute]
 
     def _gather(self) -> None:
-        boxes = [*self._roots, *chain(*self._boxes.values())]
+        self.boxes = boxes = [*self._roots, *chain(*self._boxes.values())]
         self._views, self._items = [each.view for each in boxes], [item for each in boxes for item in each.items]
         self._containers, self._lengths = [each.box for each in boxes], [len(each.copy) for each in boxes]
         self.values = list(chain(*self._values.values()))
         self._tensors = [each for _, each in self.values if isinstance(each, torch.Tensor) and not each.is_inference()]
         self._versions = list(map(_VERSION, self._tensors))
         self._arrays = [(path, each, _first_bytes(each)) for path, each in self.values if isinstance(each, np.ndarray)]
+
+
+def _with_first_contents(change: Change, box: _Box | None) -> Change:
+    """A pass may fill a container, and then put an empty one in its place."""
+    if box is None:
+        return change
+    (before := copy.copy(change.before)).clear()
+    before.extend(box.copy) if isinstance(before, list | deque) else before.update(box.copy)
+    return change._replace(before=before)
+
+
+def _copy_of(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
+
+
+def _refuse(path: Path) -> None:
+    raise ConfigurationError(
+        f"the script writes into {name_of(path)} in code that this process has had to run twice, and that is too large "
+        "to be taken back. Write into it in a hook that runs after the step"
+    )
 
 
 def _holders(change: Change) -> list[Path]:
