@@ -151,6 +151,7 @@ def annealed(directory, options, each_batch=False):
     model.heat = 1.0
     with accelerator.job(loader, epochs=4) if options else contextlib.nullcontext(StockLoop(loader)) as loop:
         for _ in loop.epochs():
+            model.heat *= 1.5
             for batch in loop.batches():
                 with accelerator.accumulate(model):
                     model.heat *= 0.9 if each_batch else 1

@@ -7,6 +7,7 @@ import datetime
 import enum
 import itertools
 import os
+import re
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -15,6 +16,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from transformers.activations import ACT2FN
 
 from lighthouse_client import ConfigurationError
 from tests.integrations import scenarios
@@ -142,7 +144,9 @@ class Positions(torch.nn.Module):
         if values.shape[1] != self.length:
             self.table = torch.arange(values.shape[1])[:, None].repeat(1, 2048).sin()
         self.length = values.shape[1]
-        return values + self.table[:, :32]
+        if "mask" not in self._buffers:
+            self.register_buffer("mask", torch.ones(32), persistent=False)
+        return ACT2FN["linear"](values + self.table[:, :32]) * self.mask
 
 
 def harmless(directory, options):
@@ -230,7 +234,7 @@ class Building(Module):
     def __init__(self, kind):
         super().__init__()
         self.kind, self.teacher = kind, copy.deepcopy(self.network).requires_grad_(False)
-        self.count, self.longest, self.previous, self.heat = 0, 0, torch.zeros(()), 1.0
+        self.count, self.longest, self.previous, self.heat, self.table = 0, 0, torch.zeros(()), 1.0, [0] * 500
         self.meter, self.stats, self.bank, self.queue = Meter(), {"mean": 0.0}, np.zeros(100), torch.zeros(3)
 
     def move_teacher(self):
@@ -256,6 +260,8 @@ class Building(Module):
                 self.bank[batch_idx] = loss.item()
             case "queue":
                 self.queue.data.add_(1)
+            case "table":
+                self.table[-1] += 1
             case "global":
                 UPDATES += 1
             case "teacher":
@@ -296,6 +302,7 @@ REFUSED = {
     "entry": "changes self.stats.mean further",
     "bank": "writes into self.bank",
     "queue": "changes self.queue further",
+    "table": "changes self.table[...] further",
     "global": "changes the variable UPDATES further",
     "teacher": "a training pass changes self.teacher.1.bias",
     "teacher in the last batch": "a training pass changes self.teacher.1.bias",
@@ -308,6 +315,6 @@ REFUSED = {
 
 
 def refused(directory, options, kind):
-    with pytest.raises(ConfigurationError, match=REFUSED[kind]):
+    with pytest.raises(ConfigurationError, match=re.escape(REFUSED[kind])):
         data = loader(sequences(80), 2)
         fit(directory, options, Building(kind), data, [Late()], max_epochs=1, accumulate_grad_batches=4)

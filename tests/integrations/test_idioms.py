@@ -56,7 +56,7 @@ def test_a_replica_does_not_train_on_without_a_change_that_cannot_be_sent(scenar
 
 QUICK = ["rare count", "previous", "global", "teacher", "late teacher"]
 OTHERS = ["count", "maximum", "meter", "entry", "bank", "queue", "teacher in the last batch", "large", "late heat"]
-OTHERS += ["iterator", "first batch"]
+OTHERS += ["iterator", "first batch", "table"]
 
 
 @pytest.mark.parametrize("kind", [*QUICK, *(pytest.param(each, marks=long) for each in OTHERS)])

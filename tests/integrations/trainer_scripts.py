@@ -267,8 +267,12 @@ def with_own_state(directory, options, base="small", counts=False):
         def on_step_begin(self, args, state, control, **kwargs):
             model.heat.mul_(0.9)
 
+        def on_epoch_begin(self, args, state, control, **kwargs):
+            self.heat *= 0.5
+
         def on_substep_end(self, args, state, control, **kwargs):
             self.heat *= 0.9
+            model.config.heat *= 0.9
 
         def on_step_end(self, args, state, control, **kwargs):
             self.tally = Tally(self.tally.count + 1)
@@ -288,14 +292,15 @@ def with_own_state(directory, options, base="small", counts=False):
 
         def compute_loss(self, *arguments, **keywords):
             loss = self.criterion(super().compute_loss(*arguments, **keywords))
-            return loss * model.heat * ramp.heat / (1 + ramp.tally.count + ramp.history.sum())
+            self.log({"own": loss.item()})
+            return loss * model.heat * model.config.heat * ramp.heat / (1 + ramp.tally.count + ramp.history.sum())
 
         def log(self, logs, *arguments):
             super().log({**logs, "last": float(self.criterion.last)}, *arguments)
 
     ramp, model = Ramp(), tiny_model()
     model.register_buffer("heat", torch.ones(()))
-    model.config.name_or_path = f"/models/{os.getpid()}/{base}"
+    model.config.heat, model.config.name_or_path = 1.0, f"/models/{os.getpid()}/{base}"
     kinds = [type("Own", (Ramped, each), {}) for each in (transformers.Trainer, LighthouseTrainer)]
     args = arguments(directory, max_steps=6, max_grad_norm=100)
     train(options, model, args, kinds, callbacks=[ramp], train_dataset=samples(43), data_collator=collate)

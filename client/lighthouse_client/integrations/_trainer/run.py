@@ -22,6 +22,7 @@ from transformers import Trainer
 from transformers.optimization import GreedyLR
 
 from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, logger
+from lighthouse_client.integrations._shared.script.code import methods_of
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.arguments import config_of
 from lighthouse_client.integrations._trainer.books import Books, has_hooks_between_batches, held_modules, places_of
@@ -135,6 +136,7 @@ class Run:
         epoch, steps = divmod(state.global_step, self._steps_per_epoch)
         start = Start(state.global_step, epoch, 0 if args.ignore_data_skip else steps * batches, self._goes_back)
         self._modules, self._books.start_time = held_modules(trainer), time.time()
+        self._has_own_log = "log" in dict(methods_of(trainer.__class__))  # It may read what a pass has set.
         self._has_batch_hooks = has_hooks_between_batches(trainer)
         own = {"_trainer": self._books, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
         return Job(
@@ -200,6 +202,7 @@ class Run:
         if not self._slots:
             return [], None
         self._passes.start_again()
+        job.script.is_divided |= "log" in job.script.places.of_passes.reads and self._has_own_log
         self._no_loss = torch.zeros((), device=device)
         self._padding = 0 if stock.UPDATES_AFTER_SHORT_STEPS else max(num_batches - self._slots, 0)
         return list(range(-self._padding, self._slots)), None

@@ -26,7 +26,7 @@ from lighthouse_client.training.state.tree import Path
 
 MAX_BYTES, UNNAMED_BYTES = 4 << 20, 4 << 10  # The larger limit is for a value that a hook's code names.
 _MAX_NAMES = 1000  # The keys of a table could give any number.
-_TWINS = {kind: type(kind.__name__, (kind,), {}) for kind in (int, float, str)}
+_TWINS = {kind: type(kind.__name__, (kind,), {}) for kind in (int, str)}
 
 Left = list[tuple[Path, str, Any]]
 """Places, each with a kind and a value: "set", "once" if the first counts, "gone", or "withheld" and its outline."""
@@ -54,9 +54,13 @@ class Traces:
         places, left = self._places, Left()
         if (outputs := self._in_trial) is None:
             outputs = {path: each and not self._even.get(path) for path, each in self.outputs.items() if is_shared}
-        kept = {path: value for path in outputs if (value := places.get(path)) is not ABSENT}
+        present = ((path, places.get(path)) for path in outputs)
+        kept = {
+            path: each for path, each in present if each is not ABSENT and (outputs[path] or self._has_twin(path, each))
+        }
         stand_ins = {
-            path: _withheld(path, _outline(value)) if outputs[path] else _twin(value) for path, value in kept.items()
+            path: _withheld(path, _outline(each)) if outputs[path] else _TWINS[type(each)](each)
+            for path, each in kept.items()
         }
         self._put(stand_ins)
         self._last, self._reads_all = [], reads_all
@@ -166,6 +170,12 @@ class Traces:
         even = [path for path, is_even in self._even.items() if is_even]
         self.outputs |= yield from trial(self._places, self._watch, suspects, self._run, weight, even)
 
+    def _has_twin(self, path: Path, value: Any) -> bool:
+        """An equal value of another class shows when a pass assigns the same again. torch.compile cannot read one."""
+        places = self._places
+        is_safe = not places.bears_on_passes(path) or places.is_named_by(places.of_hooks, path)
+        return type(value) in _TWINS and is_safe and not places.is_built_on(path)
+
     def _is_cache(self, change: Change, *, is_alone: bool) -> bool:
         """`is_alone`: nothing that may describe it has changed with it."""
         places, path = self._places, change.path
@@ -187,11 +197,6 @@ class Traces:
             self._places.put(path, value)
         if values:
             self._watch.changes()
-
-
-def _twin(value: Any) -> Any:
-    """An equal value that is another object, so that it shows when a pass assigns the same again."""
-    return _TWINS[type(value)](value) if type(value) in _TWINS else value
 
 
 def _outline(value: Any) -> Any:

@@ -3,6 +3,7 @@
 A count, a moving average, a queue or something kept from the first batch is not that of one process, so it is refused.
 """
 
+import copy
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Mapping
 from typing import Any
@@ -44,7 +45,6 @@ def trial(
     seen = {each.path: each for each in (*first, *suspects)}
     once = marks(values := now(seen.values()))
     assignable = (path for path, each in seen.items() if each.box is not None and places.is_the_scripts(path))
-    assignable = (path for path in assignable if not places.is_built_on(path))
     second = yield from run(dict.fromkeys(assignable, False))
     once |= marks({each.path: each.before for each in second if each.box is not None})
     seen = {each.path: each for each in second} | seen
@@ -78,7 +78,7 @@ def trial(
     undo([*first, *third])
     anew = []
     for _ in range(2):  # Twice, since the time of the first pass would differ too.
-        reset = undo(settled)
+        reset = undo([each._replace(before=_fresh(each.before)) for each in settled])
         made = yield from run({path: is_hidden and path not in even for path, is_hidden in outputs.items()})
         anew.append((again := now(settled), marks(again)))
         undo([*reset, *made])
@@ -137,6 +137,11 @@ def may_be_a_cache(change: Change) -> bool:
         and now is not None
         and getattr(now, "ndim", 1) > 0
     )
+
+
+def _fresh(value: Any) -> Any:
+    """A pass may fill it."""
+    return copy.copy(value) if isinstance(value, list | dict | set | deque) else value
 
 
 def _is_hidden(value: Any, is_unsteady: bool, is_beside_a_tensor: bool) -> bool:
