@@ -3,7 +3,8 @@
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.arguments import batches_per_step, check_arguments, refuse_if_any
 from lighthouse_client.integrations._shared.batches import Pass, note_workers_stopped, seeds_drawn
-from lighthouse_client.integrations._shared.job import Job, MeanLoss, Moved, Start, Work
+from lighthouse_client.integrations._shared.job import Job, Moved, Start
+from lighthouse_client.integrations._shared.work import MeanLoss, Work
 
 __all__ = [
     "Job",

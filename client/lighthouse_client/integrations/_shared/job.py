@@ -25,7 +25,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch.distributed.fsdp import FSDPModule
@@ -40,6 +40,7 @@ from lighthouse_client.integrations._shared.script.attributes import Attributes
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.sharing import Sharing
+from lighthouse_client.integrations._shared.work import Work
 from lighthouse_client.integrations._shared.writer import Writer
 from lighthouse_client.training import Replica, StateError
 from lighthouse_client.training.data.chance import RandomState, seed_all
@@ -64,39 +65,6 @@ class Start(NamedTuple):
     batch: int = 0
     goes_back: bool = True
     """The script has named this checkpoint, so it comes before the job's own saves, once in each launch."""
-
-
-class Work(Protocol):
-    """The framework's part in a step."""
-
-    def start_again(self) -> None:
-        """The passes so far are thrown away."""
-
-    def sums(self) -> Mapping[str, Any]:
-        """Of this rank's passes, for the commit."""
-
-
-class MeanLoss:
-    """The `Work` of a framework that sums nothing but its losses, each of which is a mean over its batch."""
-
-    def __init__(self, job: "Job") -> None:
-        self._job = job
-        self.start_again()
-
-    def start_again(self) -> None:
-        self._sums: dict[str, Any] = {"loss": 0.0, "weighted loss": 0.0, "weight": 0.0}
-
-    def add(self, one: Pass, loss: torch.Tensor, weight: float = 1.0) -> None:
-        if one.counts and weight:
-            own = loss.detach().float().sum()
-            for name, value in {"loss": own / self._job.size, "weighted loss": own * weight, "weight": weight}.items():
-                self._sums[name] += value
-
-    def sums(self) -> Mapping[str, Any]:
-        return self._sums
-
-    def of_step(self) -> float:
-        return float(self._job.reduced["weighted loss"] / (self._job.reduced["weight"] or math.nan))
 
 
 class Job:

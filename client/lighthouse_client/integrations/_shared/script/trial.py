@@ -68,7 +68,7 @@ def trial(
     # The rest was set once, or now and then. A cache comes out the same for any batch, or has another size.
     refilled = {(*path[:-1], None) for path in outputs}
     settled = [each for each in suspects if not (outputs.get(each.path) or each.path in unsteady | refilled)]
-    if weight and any(each.path not in outputs for each in settled):
+    if weight and any(each.path not in outputs and _is_flag(own[each.path]) for each in settled):
         raise refusal(f"the first training pass sets {weight}")
 
     def undo(changes: list[Change]) -> list[Change]:
@@ -139,6 +139,10 @@ def may_be_a_cache(change: Change) -> bool:
     )
 
 
+def _is_flag(value: Any) -> bool:
+    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, int) and value in (0, 1)
+
+
 def _fresh(value: Any) -> Any:
     """A pass may fill it."""
     return copy.copy(value) if isinstance(value, list | dict | set | deque) else value
@@ -154,12 +158,9 @@ def _is_hidden(value: Any, is_unsteady: bool, is_beside_a_tensor: bool) -> bool:
 def _is_comparable(one: Any, other: Any, is_beside_a_tensor: bool) -> bool:
     if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
         return one.shape == other.shape and one.dtype == other.dtype and (one.is_floating_point() or not one.ndim)
-    if type(one) is int and type(other) is int:
-        return not is_beside_a_tensor
+    if isinstance(one, int) and isinstance(other, int):
+        return not (is_beside_a_tensor or isinstance(one, bool))
     first, second = ([each.shape for _, each in tensors_by_path(value)] for value in (one, other))
     if len(first) == len(second) and first != second:
         return False
-    return all(isinstance(each, list | set | deque) for each in (one, other)) or {type(one), type(other)} <= {
-        float,
-        int,
-    }
+    return any(isinstance(one, kind) and isinstance(other, kind) for kind in (list | set | deque, float | int))
