@@ -32,6 +32,7 @@ def framework(request):
 def test_a_framework_trains_as_stock_through_a_kill_and_a_heal(lighthouse_in_memory, job, tmp_path, backend, framework):
     script = functools.partial(frameworks.run, script=getattr(frameworks, framework), backend=backend)
     with Scenario(lighthouse_in_memory, job, tmp_path) as scenario:
+        scenario.env["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "250"  # Or the dead rank's partner lingers for a minute.
         ranks = scenario.kill_and_restart_ranks(script)
         outcomes, expected = list(map(result, ranks)), scenario.stock(script)
         assert (steps(ranks[0]), steps(ranks[-1])[-1]) == (list(range(1, 9)), 8)
