@@ -18,7 +18,7 @@ from tests.harness import journal
 from tests.harness.run import Run
 from tests.support.waiting import wait_until
 
-TURNS, EVALUATIONS, EVALUATION_BATCHES = 3, 5, 64
+TURNS, EVALUATIONS, EVALUATION_BATCHES = 7, 5, 64
 
 
 class Case(NamedTuple):
