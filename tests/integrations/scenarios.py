@@ -220,6 +220,7 @@ class Scenario(Run):
         for other in others:
             torch.testing.assert_close(other["weights"], first["weights"], atol=0, rtol=0)
         assert not any("replicas differ" in each.log() for each in processes), self.logs()
+        assert "has changed during training" not in self.logs(), self.logs()
         expected = self.stock(script)
         for each in (first, *others):
             assert_close(each, expected)

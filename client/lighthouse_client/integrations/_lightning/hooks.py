@@ -1,7 +1,7 @@
 """The script's hooks around each batch, which run on every member, and so also for batches that others run.
 
-If one reads `batch`, every member loads all batches. If one reads `outputs`, or an attribute that passes
-set, its calls wait for the step's reports.
+If one reads `batch`, every member loads all batches. If one reads `outputs`, or an attribute that passes set,
+its calls wait for the step's reports.
 """
 
 import dis
@@ -51,7 +51,7 @@ class BatchHooks:
         owners = hooks_of_script(trainer, END)
         self._code = [(each, script.places.code_of([each], END.__eq__)) for each in owners]
         self.starting, self.may_change_batches = hooks_of_script(trainer, START), reading(START, 0)
-        self.read_batches, self.read_outputs = bool(self.may_change_batches or reading(END, 1)), bool(self._late)
+        self.read_batches, self.read_outputs = bool(self.may_change_batches or self._with_batches), bool(self._late)
         self.exist = bool(hooks_of_script(trainer, START, END))
         self._named = {name for owner, code in self._code if owner in self._late for name in code.texts}
         self._named |= {each for owner in self._late for each in vars(owner).values() if isinstance(each, str)}

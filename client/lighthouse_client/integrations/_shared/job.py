@@ -21,7 +21,6 @@ slots of their batches. The last slot also deals with every failure, and commits
 
 import contextlib
 import copy
-import functools
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from pathlib import Path
@@ -236,7 +235,7 @@ class Job:
     def in_pass(self, one: Pass, *, is_late: bool = False) -> contextlib.AbstractContextManager[None]:
         """Around the script's code. `is_late`: the hooks of later batches have run already."""
         is_kept = one.counts and not one.is_audit
-        report = functools.partial(self._report, one, "left") if is_kept else None
+        report = (lambda left: self._report(one, left=left)) if is_kept else None
         return self.script.in_pass(report, is_late=is_late and is_kept)
 
     def end_step(self, after_batch: Callable[[int, list[Any]], None] = lambda place, reports: None) -> list[Any]:
@@ -276,7 +275,7 @@ class Job:
             rates = [
                 {name: each for name, each in group.items() if isinstance(each, float | tuple)} for group in groups
             ]
-            self._batches.reports.own.setdefault(one.number, {}).update(tree=tree, rates=rates)
+            self._report(one, tree=tree, rates=rates)
 
     def reports(self) -> list[Any]:
         return [each.get("tree") for each in self._batches.reports.read()]
@@ -379,8 +378,8 @@ class Job:
                     group.update(settings)
             self._follow()
 
-    def _report(self, one: Pass, name: str, value: object) -> None:
-        self._batches.reports.own.setdefault(one.number, {})[name] = value
+    def _report(self, one: Pass, **parts: object) -> None:
+        self._batches.reports.own.setdefault(one.number, {}).update(parts)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]

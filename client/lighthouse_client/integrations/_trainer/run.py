@@ -23,6 +23,7 @@ from transformers.optimization import GreedyLR
 
 from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, logger
 from lighthouse_client.integrations._shared.script.code import methods_of
+from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.arguments import config_of
 from lighthouse_client.integrations._trainer.books import Books, has_hooks_between_batches, held_modules, places_of
@@ -106,8 +107,9 @@ class Run:
         self._stack.callback(setattr, args, "logging_nan_inf_filter", self._filters_losses)
         self.job = self._stack.enter_context(self._make_job())
         self._reporters.follow(False)
-        self._wrap(trainer.callback_handler, {"on_log": functools.partial(self._reporters.on_log, self.job)})
-        self._wrap(trainer.callback_handler, {"on_epoch_begin": self._announce})
+        self._read_script(self.job.script.places)
+        on_log = functools.partial(self._reporters.on_log, self.job)
+        self._wrap(trainer.callback_handler, {"on_log": on_log, "on_epoch_begin": self._announce})
         self._stack.enter_context(stock.replaced(trainer.accelerator, {"no_sync": lambda model: _NOTHING}))
         own = {"get_batch_samples": self._begin_step, "training_step": self._slot, "floating_point_ops": lambda _: 0}
         self._stack.enter_context(stock.replaced(trainer, own | {stock.TRACK_TOKENS: lambda inputs: None}))
@@ -136,8 +138,6 @@ class Run:
         epoch, steps = divmod(state.global_step, self._steps_per_epoch)
         start = Start(state.global_step, epoch, 0 if args.ignore_data_skip else steps * batches, self._goes_back)
         self._modules, self._books.start_time = held_modules(trainer), time.time()
-        self._has_own_log = "log" in dict(methods_of(trainer.__class__))  # It may read what a pass has set.
-        self._has_batch_hooks = has_hooks_between_batches(trainer)
         own = {"_trainer": self._books, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
         return Job(
             trainer.model_wrapped,
@@ -159,6 +159,13 @@ class Run:
             count=self._passes.count,
             added=self._modules,
         )
+
+    def _read_script(self, places: Places) -> None:
+        trainer = self._trainer
+        self._has_batch_hooks = has_hooks_between_batches(trainer)
+        # A `log` of the script's own may read what a pass has set, and its calls wait for the step's reports.
+        self._logs_late = "log" in places.of_passes.reads and "log" in dict(methods_of(trainer.__class__))
+        self._may_gather = not places.code_of([trainer], "prediction_step".__eq__).reads.isdisjoint(_MAY_GATHER)
 
     # The loop.
 
@@ -202,7 +209,7 @@ class Run:
         if not self._slots:
             return [], None
         self._passes.start_again()
-        job.script.is_divided |= "log" in job.script.places.of_passes.reads and self._has_own_log
+        job.script.is_divided |= self._logs_late
         self._no_loss = torch.zeros((), device=device)
         self._padding = 0 if stock.UPDATES_AFTER_SHORT_STEPS else max(num_batches - self._slots, 0)
         return list(range(-self._padding, self._slots)), None
@@ -269,8 +276,7 @@ class Run:
         def evaluate(trainer: Any, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
             if not (trainer is self._trainer and isinstance(dataloader, DataLoader) and dataloader in self._unsplit):
                 return loop(trainer, dataloader, *arguments, **keywords)
-            predicts = self._job.script.places.code_of([trainer], "prediction_step".__eq__)
-            if self._books.whole_evaluations < _TRIES_TO_SHARE and predicts.reads.isdisjoint(_MAY_GATHER):
+            if self._books.whole_evaluations < _TRIES_TO_SHARE and not self._may_gather:
                 with contextlib.suppress(CannotShare):
                     shared = SharedEvaluation(trainer, self._job, dataloader, self._unsplit[dataloader])
                     return shared.run(functools.partial(loop, trainer), *arguments, **keywords)

@@ -112,9 +112,8 @@ class Restorer:
     def _filled(self, own: Any, kind: Any, items: Mapping[Any, Any]) -> Any:
         is_object = not issubclass(kind, CONTAINERS)
         before = dict(items_of(own)) if own is not None else {}
-        if (
-            is_object and own is not None
-        ):  # It opens its files and connections by itself, and a flag may say that it has.
+        if is_object and own is not None:
+            # It opens its files and connections by itself, and a flag may say that it has.
             unopened = {key for key, each in items.items() if is_left_out(each) and before.get(key) is None}
             flags = {key for key, each in items.items() if type(each) is bool} if unopened else set()
             items = {key: each for key, each in items.items() if key not in unopened | flags}

@@ -162,18 +162,18 @@ class _Group:
             if not root.is_same():
                 owner, self._roots[number] = self._places.owners[root.path[0]], _Box(root.path, root.box)
                 found += [each for each in root.changes() if owner.keeps(each.path[1], each.now)]
-        found += [each for box in chain(*self._boxes.values()) if not box.is_same() for each in box.changes()]
+        differing = [box for box in chain(*self._boxes.values()) if not box.is_same()]
+        found += [each for box in differing for each in box.changes()]
         written = {id(each) for each, then in zip(self._tensors, self._versions, strict=True) if each._version != then}
         written |= {id(each) for _, each, then in self._arrays if _first_bytes(each) != then}
         found += [Change(path, None, each) for path, each in self.values if id(each) in written]
-        filled = {id(box.box): box for box in chain(*self._boxes.values()) if not box.is_same()}
+        filled = {id(box.box): box for box in differing}
         found = [_with_first_contents(each, filled.get(id(each.before))) for each in found]
-        stale = {box.path[:2] for box in filled.values()}
-        for attribute in stale | {each.path[:2] for each in found if each.box is not None}:
+        replaced = {each.path for each in found if each.box is not None}
+        for attribute in {box.path[:2] for box in filled.values()} | {path[:2] for path in replaced}:
             self._read(attribute)
         self._gather()
         # What was in a value that has been replaced is no longer at its place.
-        replaced = {each.path for each in found if each.box is not None}
         return [each for each in found if replaced.isdisjoint(_holders(each)) and not _is_ignored(each.path)]
 
     def _read(self, attribute: Path) -> None:
