@@ -6,6 +6,8 @@ from safetensors.torch import load_file
 
 from lighthouse_client.training import ReplicaError
 from lighthouse_client.training.checkpoints.export import export_weights
+from lighthouse_client.training.driver.drift import Drift
+from lighthouse_client.training.errors import PeerError
 from tests.loops.texts import assert_near, make_model, mean_loss
 from tests.support.waiting import wait_until
 
@@ -97,6 +99,25 @@ def test_without_a_save_both_stop_even_if_the_damage_comes_in_the_last_step(memb
         with pytest.raises(ReplicaError, match=r"more than rounding.*3\.bias"):
             job_with(spoil_a_weight, at=at, options={"digest_every": 5})(name, replica_of)
 
+    members("ab", script)
+
+
+@pytest.mark.parametrize("at", [2, 11])
+def test_a_damaged_member_stops_too_if_the_other_breaks_the_group_by_stopping_first(members, monkeypatch, at):
+    measure = Drift._beyond_rounding
+
+    def lose_the_last_answer(drift, channel, rows):
+        is_far = measure(drift, channel, rows)
+        if channel.group.rank == 0:
+            wait_until(lambda: channel.group.failure)
+            raise PeerError(channel.group.failure)
+        return is_far
+
+    def script(name, replica_of):
+        with pytest.raises(ReplicaError, match=r"more than rounding.*3\.bias"):
+            job_with(spoil_a_weight, at=at, options={"digest_every": 5})(name, replica_of)
+
+    monkeypatch.setattr(Drift, "_beyond_rounding", lose_the_last_answer)
     members("ab", script)
 
 

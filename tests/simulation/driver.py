@@ -200,7 +200,7 @@ class Rank:
             rows = offers and [row for row, _ in offers]
             readings = await self.on_all_ranks(rows and self._read(rows))
         if None in readings:
-            return events.Failed()
+            return self._failed_with(readings)
         self.heals.note_plan(rows)
         found = (roll_call.trainers(rows), roll_call.salvageable(rows), roll_call.resumable(rows))
         if not self.data or action.plans_heal:
@@ -217,7 +217,7 @@ class Rank:
             offers, self.calling_roll = (await self.seat.wait() or [None])[-1], False
             readings = await self.on_all_ranks(offers and self._read([row for row, _ in offers]))
         if None in readings:
-            return events.Failed()
+            return self._failed_with(readings)
         self.syncs.excused |= any(each.mismatch for each in readings)
         return events.Compared(self._heed(readings), ())
 
@@ -258,6 +258,12 @@ class Rank:
         if self.odd and self.process.stops_when_odd:
             self.world.loop.call_later(self.world.chance.uniform(0, 0.1), self.process.request_stop, Stop.PREEMPTED)
         return reading
+
+    def _failed_with(self, readings, spoiled=False):
+        disputed = any(each and each.disputed for each in readings) and self.trainer.position.commits > 0
+        if disputed:
+            self._heed([Reading(disputed=1)])
+        return events.Failed(spoiled=spoiled, disputed=disputed)
 
     async def succeeded(self, outcome):
         if outcome is None:
@@ -340,7 +346,7 @@ class Rank:
             told = await self.on_all_ranks((sums, reading, vote.discard, news.stop))
         sums, readings, discards, stops = zip(*told, strict=True)
         if None in sums:
-            return events.Failed(spoiled=any(discards))
+            return self._failed_with(readings, spoiled=any(discards))
         return events.Tallied(add_up(Ballot, sums), stops[0], self._heed(readings))
 
     def apply(self, action):

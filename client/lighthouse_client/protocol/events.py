@@ -82,6 +82,8 @@ class Failed(Event):
 
     why: str = ""
     spoiled: bool = False
+    disputed: bool = False
+    """A roll call had shown two states with as many members each, and not yet that they differ only by rounding."""
 
 
 class Listed(Event):

@@ -40,9 +40,10 @@ def advance(trainer: Trainer, event: events.Event) -> Transition:
     """The last of the actions is a blocking one."""
     kind = type(event)
     handle = TRANSITIONS.get((type(trainer.awaiting), kind)) or TRANSITIONS[act.Blocking, kind]
-    after, actions = handle(trainer, event)
+    after, noting = seating.note_unsettled(trainer, event)
+    after, actions = handle(after, event)
     after, dropping = snapshots.drop_if_stale(after._replace(awaiting=act.Blocking()))  # The last one is over.
-    actions = dropping + actions
+    actions = dropping + noting + actions
     while not (actions and isinstance(awaited := actions[-1], act.Blocking)):
         after, more = decide(after)
         actions = actions + more

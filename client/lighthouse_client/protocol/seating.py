@@ -14,7 +14,7 @@ from lighthouse_client.protocol.actions import (
     Serve,
     Sit,
 )
-from lighthouse_client.protocol.events import Compared, Done, Failed, Granted, Loaded
+from lighthouse_client.protocol.events import Compared, Done, Event, Failed, Granted, Loaded
 from lighthouse_client.protocol.roll_call import NO_DIGEST, Reading, Row, Say
 from lighthouse_client.protocol.trainer import (
     Attempt,
@@ -171,6 +171,12 @@ def note_mismatch(trainer: Trainer, reading: Reading) -> Transition:
     if odd and heal:
         trainer = trainer._replace(weights=Weights.ODD)
     return trainer._replace(wanted=trainer.wanted or heal), actions
+
+
+def note_unsettled(trainer: Trainer, event: Event) -> Transition:
+    """The first member to read a dispute may give up, and so break the group. The other must not finish alone."""
+    is_disputed = isinstance(event, Failed) and event.disputed
+    return note_mismatch(trainer, Reading(mismatch=1, disputed=1)) if is_disputed else (trainer, [])
 
 
 def _is_level(seat: Seat) -> bool:

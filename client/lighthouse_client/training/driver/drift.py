@@ -30,20 +30,24 @@ class Drift:
     def __init__(self, context: Context) -> None:
         self.names: list[str] = []
         """The entries that differed in the last roll call."""
+        self.is_disputed = False
+        """The last roll call showed a tie, and did not show that it is one of rounding."""
         self._context = context
 
     def gather(self, channel: Channel, row: Row, fragment: int | None) -> Callable[[], tuple[list[Row], Reading]]:
         """Start a roll call. The function that is returned waits for all rows, and may raise PeerError."""
+        self.is_disputed = False
         own = None if row.weights == NO_DIGEST else digests.of_entries(self._context.sync.shared_entries(fragment))
         wait = channel.gather(row if own is None else row._replace(weights=seed_for(own)))
 
         def read() -> tuple[list[Row], Reading]:
-            rows, self.names, far_apart = [Row(*fields) for fields in wait()], [], False
+            rows, self.names = [Row(*fields) for fields in wait()], []
             if len({each.weights for each in rows} - {NO_DIGEST}) > 1:
+                self.is_disputed = roll_call.is_tied(rows) and self._context.position.commits > 0
+                self.names = ["their values"]  # Should the group fail before it has named them.
                 self.names = _differing(channel, own)
-                if roll_call.is_tied(rows) and self._context.position.commits:
-                    far_apart = self._beyond_rounding(channel, rows)
-            return rows, roll_call.read(rows, channel.group.rank, beyond_rounding=far_apart)
+                self.is_disputed = self.is_disputed and self._beyond_rounding(channel, rows)
+            return rows, roll_call.read(rows, channel.group.rank, beyond_rounding=self.is_disputed)
 
         return read
 

@@ -1,6 +1,7 @@
 """The group of the quorum in which this replica sits, from connecting to leaving, and the roll calls in it."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 import zlib
@@ -152,7 +153,7 @@ class Seating:
             rows, reading = outcome or ([], Reading())
             failed, *sums = self._context.ranks.sum([failure is not None, *reading])
         if failed or not rows:
-            return self.failed(failure), []
+            return self.failed_with_roll_call(failure), []
         found = (roll_call.trainers(rows), roll_call.salvageable(rows), roll_call.resumable(rows))
         return events.Compared(Reading(*sums), *found), rows
 
@@ -165,6 +166,12 @@ class Seating:
 
     def failed(self, failure: str | None, *, spoiled: bool = False) -> events.Failed:
         return events.Failed(failure or self.group.failure or "another rank of this replica lost its peers", spoiled)
+
+    def failed_with_roll_call(self, failure: str | None, *, spoiled: bool = False) -> events.Failed:
+        """All ranks call this together."""
+        return dataclasses.replace(
+            self.failed(failure, spoiled=spoiled), disputed=self._context.ranks.any(self.drift.is_disputed)[0]
+        )
 
     def _connect_group(self) -> None:
         try:

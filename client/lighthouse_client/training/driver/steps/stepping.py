@@ -189,7 +189,7 @@ class Stepping(ABC):
             own = [failure is not None, vote.discard or spoiled, news.stop, *votes.ballot, *reading]
             (failed, discarded, stop, *sums), amounts = self._sum_over_ranks(own, votes.amounts)
         if failed:
-            return self._seating.failed(failure, spoiled=discarded > 0), []
+            return self._seating.failed_with_roll_call(failure, spoiled=discarded > 0), []
         self._reports = reports.decode(votes.table, dealt_to) if context.source else None
         ballot, reading = Ballot(*sums[: len(Ballot._fields)]), Reading(*sums[len(Ballot._fields) :])
         return events.Tallied(ballot, Stop(stop), reading), amounts
