@@ -92,7 +92,7 @@ class LighthouseAccelerator(Accelerator):
             {**state, "_draws": draws},
             whole,
             self._lighthouse_arguments,
-            places=Places(self._modules_by_name(), {}),
+            places=Places({}, {}),  # The loop finds them when it begins.
             directory=self.project_dir or ".",
             batches_per_step=per_step,
             config={"mixed_precision": self.mixed_precision},
@@ -103,7 +103,6 @@ class LighthouseAccelerator(Accelerator):
             epochs=epochs,
             added={"_draws"},
             draws=lambda epoch, batches: draws[epoch],
-            passes_hold_hooks=True,
         )
         self._lighthouse_loop = loop = Loop(self, job, per_step, steps, weight, update)
         try:

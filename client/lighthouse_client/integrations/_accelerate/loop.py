@@ -8,6 +8,7 @@ import torch
 from accelerate.utils import send_to_device
 
 from lighthouse_client import ConfigurationError
+from lighthouse_client.integrations._accelerate.variables import Variables
 from lighthouse_client.integrations._shared import (
     Job,
     MeanLoss,
@@ -36,11 +37,14 @@ class Loop:
         self.epoch = job.epoch
         self._accelerator, self._job, self._per_step, self._steps = accelerator, job, per_step, steps
         self._weight, self._update = weight, update
-        self._in_epoch: bool | None = None  # None until epochs() has begun.
+        self._in_epoch = False
         self._slots = 0
+        self._variables: Variables | None = None
+        self._batch: Any = None  # As the script has it.
+        self._last_step = 0  # The job's, when this loop last knew where it was.
         self._passes: Iterator[Pass] = iter(())
         self._pass: Pass | None = None  # Whose batch the script has, or gets next.
-        self._owes_backward = self._has_stepped = self._is_apart = False
+        self._owes_backward = self._has_stepped = self._is_apart = self._has_checked = False
         self._losses = MeanLoss(job)
         self._clipping: list[float] | None = None
         self._watch, self._announcing = contextlib.ExitStack(), contextlib.ExitStack()
@@ -53,25 +57,30 @@ class Loop:
     def epochs(self) -> Iterator[int]:
         """A replica that joins late begins in the job's epoch, and perhaps in its middle."""
         job, self._in_epoch = self._job, False
+        if self._variables is None:
+            known = [job.state, *job.state.values(), *self._accelerator._custom_objects, self._accelerator.scaler]
+            self._variables = Variables(job, self._accelerator._modules_by_name(), known, [self._update, self._weight])
         job.join()
         if job.released and job.released["in_epoch"] and job.released["epoch"] < job.epoch:
             self.epoch = job.released["epoch"]  # Format 1 was saved before the script had seen the end of a stream.
             yield self.epoch
         while not self._in_epoch and self._begin_step():  # It is still in the epoch after a `break`.
-            self._in_epoch = True
+            self._in_epoch, self._last_step = True, self.step
             with self._announcing:
                 self._announcing.enter_context(job.script.announcing(self.epoch))
                 yield self.epoch
 
     def batches(self) -> Iterator[Any]:
         """This replica's batches, up to the epoch's end. Call `accelerator.backward()` once for each."""
-        if self._in_epoch is None:
+        if self._variables is None:
             raise ConfigurationError("iterate over loop.batches() inside `for epoch in loop.epochs():`")
         self._announcing.close()
-        while self._in_epoch and self._begin_step():
-            yield from self._batches_of_step()
-            if self._accelerator.sync_gradients and (self._job.epoch > self.epoch or self.step == self._steps):
-                break
+        self._has_checked = self._job.script.is_per_replica
+        with self._variables.in_epoch():
+            while self._in_epoch and self._begin_step_of_epoch():
+                yield from self._batches_of_step()
+                if self._accelerator.sync_gradients and (self._job.epoch > self.epoch or self.step == self._steps):
+                    break
         self._in_epoch, self._accelerator.sync_gradients = False, True
 
     def evaluate(self, function: Callable[[Any], Any], loader: Any) -> list[Any]:
@@ -95,6 +104,15 @@ class Loop:
                 return True
         return False
 
+    def _begin_step_of_epoch(self) -> bool:
+        epoch = self.epoch
+        if not self._begin_step() or self.epoch == epoch:
+            return not self._job.is_over
+        if self.step != self._last_step:  # What the script does between epochs can be neither run nor passed over.
+            raise ReplicaError(f"this loop is in epoch {epoch}, and the job has gone to {self.epoch}. Start it again")
+        self.epoch = epoch  # The data has ended where nobody knew it would.
+        return False
+
     def _batches_of_step(self) -> Iterator[Any]:
         accelerator, self._has_stepped = self._accelerator, False
         for optimizer in accelerator._optimizers:
@@ -104,9 +122,10 @@ class Loop:
         self._advance()
         while (one := self._pass) is not None:
             self._owes_backward = True
+            self._batch = send_to_device(one.batch, accelerator.device) if accelerator.device_placement else one.batch
             self._watch.enter_context(self._job.in_pass(one))
             with self._watch:
-                yield send_to_device(one.batch, accelerator.device) if accelerator.device_placement else one.batch
+                yield self._batch
             if self._owes_backward:
                 raise ConfigurationError("call accelerator.backward() for every batch. To skip one, give it weight 0")
             if not one.is_last:
@@ -123,8 +142,10 @@ class Loop:
         if not job.has_pass(self._slots - 1):  # The script must still reach its optimizer's step.
             yield from job.idle_passes(is_last=True)
         yield from job.passes(self._slots - 1, self._losses)
-        job.end_step()
-        self.loss = self._losses.of_step()
+        left = [each["left"] for each in job.end_step() if each and each["left"]]
+        if left and self._variables is not None:
+            self._variables.take(left[-1])
+        self.loss, self._last_step = self._losses.of_step(), self.step
         self._accelerator.sync_gradients, self._is_apart = True, False
         if self._update is not None:
             self._update()
@@ -137,17 +158,20 @@ class Loop:
             self._pass = None
 
     def _backward(self, backward: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
-        if (one := self._pass) is None or not self._owes_backward:
+        if (one := self._pass) is None or not self._owes_backward or self._variables is None:
             raise ConfigurationError("call accelerator.backward() once for each batch of loop.batches()")
-        self._owes_backward = False
+        if not self._has_checked:
+            self._variables.check_targets(self._batch)
+        self._owes_backward, self._has_checked, self._batch = False, True, None
         factor, weight = one.share * self._job.size / self._per_step, 1.0  # A short step counts less, as in stock.
         if self._weight is not None and one.number >= 0:
             self.replica.set_weight(weight := float(self._weight(one.batch)))
             factor = 1.0
         backward(loss * (factor * self._accelerator.gradient_accumulation_steps))
         self._losses.add(one, loss, weight)
-        if self._job.has_followers:
-            self._job.report(one, self._clipping)
+        left = self._variables.left_by_pass() if one.is_last and self._job.script.is_shared else None
+        if left or self._job.has_followers:
+            self._job.report(one, {"clipping": self._clipping, "left": left})
         if one.is_last:
             self._watch.close()  # The rest of the loop's body runs on every member.
             self._advance()
@@ -159,7 +183,7 @@ class Loop:
         if self._update is not None:
             self._update()
             return
-        if clipping := next(filter(None, self._job.reports()), None):
+        if clipping := next((each["clipping"] for each in self._job.reports() if each and each["clipping"]), None):
             accelerator.clip_grad_norm_([each for one in accelerator._models for each in one.parameters()], *clipping)
         for optimizer in accelerator._optimizers:
             optimizer.step()

@@ -72,8 +72,7 @@ class Job:
     `state` may be captured within a step, and must then describe the step's beginning. Its entries whose names begin
     with "_" are not compared among members, and those in `added` may be missing from a save.
     `follow` does the framework's update for a newcomer that is catching up. Without it, the others wait for each heal.
-    `advice` names the settings that give a step more batches. `passes_hold_hooks`: a step's last pass goes on
-    into what the script does after the step, so only an earlier pass shows whether it does that for every batch.
+    `advice` names the settings that give a step more batches.
     `released_place()` gives the epoch and the batch of a save of release 0.1.0, if its epochs were not the data's.
     """
 
@@ -99,7 +98,6 @@ class Job:
         count: Callable[[Any], Any] | None = None,
         added: Collection[str] = (),
         draws: Draws | None = None,
-        passes_hold_hooks: bool = False,
         released_place: Callable[[], tuple[int, int] | None] = lambda: None,
     ) -> None:
         step, self.epoch, self.batch, goes_back = start or Start(goes_back=False)
@@ -117,10 +115,9 @@ class Job:
         self._is_whole = True  # False from a commit until the framework is through with that step.
         self._sharded = [each for each in model.modules() if isinstance(each, FSDPModule)]
         self._reshard()
-        self._passes_hold_hooks, is_per_replica = passes_hold_hooks, bool(arguments.get("per_replica_state"))
-        where = "only under `if accelerator.sync_gradients:`" if passes_hold_hooks else "in a hook after the step"
-        self.script = Keeper(places, where, is_per_replica=is_per_replica)
+        self.script = Keeper(places, is_per_replica=bool(arguments.get("per_replica_state")))
         self._attributes = Attributes(self.script)
+        self.catch_up_on_variables = self._attributes.catch_up
         self._is_fresh = False  # The step has had no pass.
         self._any_batch: Any = None
         state, added = {**state, "_script": self._attributes}, {*added, "_script"}
@@ -129,9 +126,9 @@ class Job:
         if goes_back and arguments.get("resume") is None:
             arguments["resume"] = "never"
         # The user's own dict, since a heal replaces the plain values in it.
-        entries = {} if arguments.get("state") is None else arguments["state"]
-        entries.update({f"{name}@framework": value for name, value in {**state, "epoch": self}.items()})
-        arguments |= {"state": entries, "update": follow and self._update, "first_step": step}
+        self.state = {} if arguments.get("state") is None else arguments["state"]
+        self.state.update({f"{name}@framework": value for name, value in {**state, "epoch": self}.items()})
+        arguments |= {"state": self.state, "update": follow and self._update, "first_step": step}
         self.replica = Replica(model, optimizer, **arguments)
         self.replica._context.state.optional = {f"{name}@framework" for name in added}
         first = Ledger(self.epoch, self.batch)
@@ -188,6 +185,11 @@ class Job:
         """How many processes divide the present step."""
         return self.replica._deal().size * self.ranks
 
+    def look_after(self, places: Places) -> None:
+        """Before `join`, in place of those that the job was made with."""
+        self.script = Keeper(places, is_per_replica=self.script.is_per_replica)
+        self._attributes.begin(self.script)
+
     def join(self) -> None:
         self._next_step()
 
@@ -225,7 +227,10 @@ class Job:
         while self._batches.is_audit:
             yield from self._attempt(work)
         if is_fresh and self.devices > 1:
-            has_moved = self._passes_hold_hooks and self._slots > 1 and self.script.has_more_moved()
+            # In the script's own loop, a step's last pass goes on into what follows the step. Only a pass that is not
+            # the last shows whether that is done for every batch. A lone replica's steps of one slot have none.
+            has_others = self._slots > 1 or self.devices > self.ranks
+            has_moved = self.script.places.has_own_loop and has_others and self.script.has_more_moved()
             wants_trial, has_moved = context.ranks.any(self.script.wants_trial, has_moved)
             if wants_trial:
                 yield from self.idle_passes(self.script.trial())

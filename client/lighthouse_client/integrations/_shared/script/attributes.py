@@ -11,7 +11,7 @@ from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.marks import GENERATORS, SCALARS, changed
-from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, name_of
+from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, VARIABLES, name_of
 from lighthouse_client.integrations._shared.script.plain import Missing, Restorer, is_left_out, plain
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
@@ -21,6 +21,10 @@ from lighthouse_client.training.state.tree import Path, rebuild_state, split_sta
 
 class Attributes:
     def __init__(self, keeper: Keeper) -> None:
+        self.begin(keeper)
+
+    def begin(self, keeper: Keeper) -> None:
+        """Changes count from here on."""
         self._keeper, self._places = keeper, keeper.places
         parameters = (each for model in self._places.models.values() for each in model.parameters())
         self._device = next((each.device for each in parameters if each.is_cuda), CPU)
@@ -30,6 +34,7 @@ class Attributes:
         self._large_marks = self._places.reader.marks(self._large)
         self._first_children = self._children()
         self._lost: list[Path] = []
+        self._waiting: dict[Path, Any] = {}  # For variables of a loop that this process has yet to enter.
         self._start_anew(self._first, ())
 
     def state_dict(self) -> dict[str, Any]:
@@ -49,7 +54,7 @@ class Attributes:
         opened = [path for path in paths if path not in values]
         lost = [*(path for path in opened if self._is_input(path)), *places.iterators(places.of_hooks)]
         replaced = [path for path in values if path in self._first and rest[path] is not self._first[path]]
-        values |= self._scalars_to_send(scalars, {path[0] for path in opened})
+        values |= self._scalars_to_send(scalars, {path[0] for path in opened}) | self._waiting
         return {
             "changed": values,
             "replaced": replaced,
@@ -70,15 +75,10 @@ class Attributes:
         skeleton, tensors = split_state(state["changed"])  # A save is read to the host.
         moved = [each.to(self._device) if is_on else each for each, is_on in zip(tensors, state["on_gpu"], strict=True)]
         values = rebuild_state(skeleton, moved, state["changed"])
-        restorer = Restorer(places, self._first_tensors, moved)
-        for path, value in (self._first_scalars | values).items():
-            # What it held at first may have another name too, such as the first of a list of stages.
-            for own in (None, places.get(path)) if path in state["replaced"] else (places.get(path),):
-                with contextlib.suppress(Missing):
-                    places.put(path, restorer.restored(own, value))
-                    break
-            else:
-                self._lost.append(path)
+        absent = (path for path in values if path[0] == VARIABLES and path[1] not in places.variables)
+        self._waiting = {path: values[path] for path in absent}
+        present = {path: each for path, each in values.items() if path not in self._waiting}
+        self._restore(self._first_scalars | present, state["replaced"], moved)
         for path in (path for path in values if path[1] == BUFFERS and path[0] in places.owners):
             places.owners[path[0]].thing._non_persistent_buffers_set.add(path[2])
         self._lost += [path for path, kind in self._children().items() if state["swapped"].get(path, kind) != kind]
@@ -87,6 +87,11 @@ class Attributes:
             places.put(path, ABSENT)
         self._keeper.traces.attributes.update(state["of_passes"])
         self._start_anew(self._values()[1], values)
+
+    def catch_up(self) -> None:
+        """The script has entered a loop, and given its variables their first values."""
+        waiting, self._waiting = self._waiting, {}
+        self._restore(waiting, (), [])
 
     def check(self) -> None:
         """Before this replica trains on with what it has loaded."""
@@ -100,6 +105,17 @@ class Attributes:
                 raise ConfigurationError(f"{text}. {ACCEPTING}")
             logger.warning("%s", text)
 
+    def _restore(self, values: Mapping[Path, Any], replaced: Collection[Path], loaded: list[torch.Tensor]) -> None:
+        places, restorer = self._places, Restorer(self._places, self._first_tensors, loaded)
+        for path, value in values.items():
+            # What it held at first may have another name too, such as the first of a list of stages.
+            for own in (None, places.get(path)) if path in replaced else (places.get(path),):
+                with contextlib.suppress(Missing):
+                    places.put(path, restorer.restored(own, value))
+                    break
+            else:
+                self._lost.append(path)
+
     def _is_made_anew(self, path: Path) -> bool:
         """By a pass, as an activation or a cache is, and too large or too strange to be worth sending."""
         places, value = self._places, self._places.get(path)
@@ -112,7 +128,8 @@ class Attributes:
     def _is_input(self, path: Path) -> bool:
         """Passes depend on it, and do not make it themselves. One that was not there at first is opened on demand."""
         is_replaced = self._first.get(path) is not None and path not in self._keeper.traces.attributes
-        return is_replaced and self._places.owners[path[0]].is_module and self._places.bears_on_passes(path)
+        is_in_reach = self._places.owners[path[0]].is_module or callable(self._first.get(path))
+        return is_replaced and is_in_reach and self._places.bears_on_passes(path)
 
     def _scalars_to_send(self, scalars: Mapping[Path, Any], partial: Collection[str]) -> dict[Path, Any]:
         """`partial`: owners with a value that is not sent. A flag or a length may say that this is there.

@@ -5,10 +5,12 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
+
+from lighthouse_client.integrations._shared.script.frames import Body, accesses, assign
 
 # They are libraries also where they are installed from a checkout.
 _FRAMEWORKS = {
@@ -31,58 +33,66 @@ class Code:
         """Those of them to which it assigns more than a constant."""
         self.builds: set[str] = set()
         """Those that a function loads before it assigns them."""
-        self.variables: list[tuple[str, Any]] = []
-        """The global and enclosing ones that it names, each with its module's dict or its cell."""
+        self.variables: dict[tuple[str, int], Any] = {}
+        """The holders of those that it names and that outlast a call: a module's dict, a cell or a loop's frame."""
         self.kinds = dict.fromkeys(kinds)
         """With the script's classes that it names."""
         self._seen: set[FunctionType] = set()
-        waiting = list(functions)
-        while waiting := [each for each in dict.fromkeys(waiting) if each not in self._seen]:
-            self._seen.update(waiting)
-            waiting = [called for each in waiting for called in self._read(each)]
-            waiting += [each for kind in self.kinds for name, each in methods_of(kind) if name in self.reads]
+        self._follow(list(functions))
 
-    def _read(self, function: FunctionType) -> Iterator[FunctionType]:
-        steps = list(_instructions(function.__code__))
+    def add_loop(self, body: Body, variables: Collection[str]) -> None:
+        """Of its frame's variables, only these count."""
+        self._follow(list(self._read(body.steps, [(name, body.holder_of(name)) for name in sorted(variables)])))
+
+    def _follow(self, waiting: list[FunctionType]) -> None:
+        while True:
+            waiting += [each for kind in self.kinds for name, each in methods_of(kind) if name in self.reads]
+            if not (waiting := [each for each in dict.fromkeys(waiting) if each not in self._seen]):
+                return
+            self._seen.update(waiting)
+            waiting = [called for each in waiting for called in self._read(*_contents(each))]
+
+    def _read(self, steps: list[dis.Instruction], found: list[tuple[str, Any]]) -> Iterator[FunctionType]:
+        """`found` are the variables, each with its holder."""
         names = [each.argval for each in steps if each.opcode in dis.hasname]
-        self._note_names(steps, function.__code__)
-        found: list[tuple[str, Any]] = list(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        found += [(each.argval, function.__globals__) for each in steps if each.opname.endswith("_GLOBAL")]
+        self._note_names(steps, names, {name for name, _ in found})
         for name, holder in found:
             value = value_of(name, holder, None)
             if isinstance(value, ModuleType):
-                fields = {} if _is_library(value.__name__) else vars(value)
+                fields = {} if is_library(value.__name__) else vars(value)
                 found += [(each, fields) for each in names if not isinstance(fields.get(each, value), ModuleType)]
-            elif inspect.isfunction(value):
-                yield from _own_function(value)
             elif isinstance(value, type):
                 self.kinds.setdefault(value)
+            elif inspect.isfunction(value) and name not in self.sets:
+                yield from own_function(value)
             elif value is not None or name in self.sets or not isinstance(holder, dict):
-                self.variables.append((name, holder))
+                self.variables[name, id(holder)] = holder
                 self.kinds.setdefault(type(value))
+                yield from own_function(value)
 
-    def _note_names(self, steps: list[dis.Instruction], code: CodeType) -> None:
+    def _note_names(self, steps: list[dis.Instruction], names: list[str], variables: set[str]) -> None:
         constants = (each.argval for each in steps if each.opname == "LOAD_CONST")
         texts = {each for one in constants for each in _items(one) if isinstance(each, str)}
-        reads = set() if {"getattr", "hasattr"}.isdisjoint(code.co_names) else set(texts)
+        reads = set() if {"getattr", "hasattr"}.isdisjoint(names) else set(texts)
         for at, each in enumerate(steps):
-            if each.opcode not in dis.hasname and each.argval not in (
-                code.co_freevars if "DEREF" in each.opname else ()
-            ):
-                continue
-            if not each.opname.startswith("STORE"):
-                reads.add(each.argval)
-                continue
-            self.sets.add(each.argval)
-            self.builds.update(reads & {each.argval})
-            if all(one.opname != "LOAD_CONST" for one in steps[max(at - 2, 0) : at - 1]):
-                self.computes.add(each.argval)
+            uses = [(each.argval, not each.opname.startswith("STORE"))] if each.opcode in dis.hasname else []
+            for name, is_read in [one for one in found if one[0] in variables] if (found := accesses(each)) else uses:
+                if is_read:
+                    reads.add(name)
+                    continue
+                self.sets.add(name)
+                self.builds.update(reads & {name})
+                is_attribute = each.opname == "STORE_ATTR"
+                if steps[max(at - 1 - is_attribute, 0)].opname != "LOAD_CONST":
+                    self.computes.add(name)
         self.reads |= reads
         self.texts |= texts
 
 
 def value_of(name: str, holder: Any, default: object) -> Any:
-    """Of a variable in a dict, a class or a cell."""
+    """Of a variable in a dict, a class, a frame or a cell."""
+    if isinstance(holder, FrameType):
+        return holder.f_locals.get(name, default)
     if isinstance(holder, dict | type):
         return (holder if isinstance(holder, dict) else vars(holder)).get(name, default)
     try:
@@ -91,22 +101,33 @@ def value_of(name: str, holder: Any, default: object) -> Any:
         return default
 
 
+def put_value(name: str, holder: Any, value: object) -> None:
+    if value is value_of(name, holder, None):
+        return
+    if isinstance(holder, dict):
+        holder[name] = value
+    elif isinstance(holder, FrameType):
+        assign(holder, name, value)
+    else:
+        setattr(holder, name if isinstance(holder, type) else "cell_contents", value)
+
+
 @functools.cache
 def methods_of(kind: type) -> list[tuple[str, FunctionType]]:
     """Those that the script has written."""
     members = (each for base in bases_in_script(kind) for each in vars(base).items())
-    return [(name, each) for name, member in members for each in _own_function(member)]
+    return [(name, each) for name, member in members for each in own_function(member)]
 
 
 def functions_in(thing: object) -> list[tuple[str, FunctionType]]:
     """The script's, in the object's attributes."""
-    return [(name, each) for name, value in getattr(thing, "__dict__", {}).items() for each in _own_function(value)]
+    return [(name, each) for name, value in getattr(thing, "__dict__", {}).items() for each in own_function(value)]
 
 
 def hooks_on(module: object) -> list[FunctionType]:
     """The script's, which torch calls in a pass."""
     hooks = (each for name in _HOOKS for each in vars(module)[name].values())
-    return [function for each in hooks for function in _own_function(each) or _own_function(type(each).__call__)]
+    return [function for each in hooks for function in own_function(each) or own_function(type(each).__call__)]
 
 
 def is_from_the_script(value: object) -> bool:
@@ -116,27 +137,34 @@ def is_from_the_script(value: object) -> bool:
 @functools.cache
 def bases_in_script(kind: type) -> list[type]:
     """Any base counts, since FSDP2 puts a class of its own in front of a module's."""
-    return [base for base in kind.__mro__ if not _is_library(base.__module__)]
+    return [base for base in kind.__mro__ if not is_library(base.__module__)]
 
 
 @functools.cache
 def set_by_libraries(kind: type) -> set[str]:
     """The attributes that the methods of its libraries' base classes assign."""
-    methods = (each for base in kind.__mro__ if _is_library(base.__module__) for each in vars(base).values())
+    methods = (each for base in kind.__mro__ if is_library(base.__module__) for each in vars(base).values())
     functions = (inspect.unwrap(each) for each in methods if inspect.isfunction(each))
     pairs = (each for function in functions for each in itertools.pairwise(dis.get_instructions(function)))
     return {store.argval for load, store in pairs if store.opname == "STORE_ATTR" and load.argrepr.endswith("self")}
 
 
-def _own_function(member: Any) -> list[FunctionType]:
+def own_function(member: Any) -> list[FunctionType]:
     if isinstance(member, property):
         member = member.fget
     elif isinstance(member, functools.partial):
-        return _own_function(member.func)
+        return own_function(member.func)
     elif isinstance(member, staticmethod | classmethod | MethodType):
         member = member.__func__
     function = inspect.unwrap(member) if inspect.isfunction(member) else None
-    return [function] if inspect.isfunction(function) and not _is_library(function.__module__ or "builtins") else []
+    return [function] if inspect.isfunction(function) and not is_library(function.__module__ or "builtins") else []
+
+
+def _contents(function: FunctionType) -> tuple[list[dis.Instruction], list[tuple[str, Any]]]:
+    """Its instructions, and its enclosing and global variables."""
+    steps = list(_instructions(function.__code__))
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return steps, [*cells, *((each.argval, function.__globals__) for each in steps if each.opname.endswith("_GLOBAL"))]
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -150,7 +178,7 @@ def _items(constant: object) -> Iterable[object]:
 
 
 @functools.cache
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     package, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path or "").parts)
     return is_installed or package in _FRAMEWORKS or package in sys.stdlib_module_names

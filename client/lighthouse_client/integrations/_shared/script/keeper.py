@@ -21,10 +21,9 @@ _CLOCKS = ("time", "monotonic", "perf_counter")
 class Keeper:
     """`is_per_replica`: the user accepts that each replica keeps what its own passes leave."""
 
-    def __init__(self, places: Places, advice: str, *, is_per_replica: bool) -> None:
+    def __init__(self, places: Places, *, is_per_replica: bool) -> None:
         self.places, self.watch, self.is_per_replica = places, Watch(places), is_per_replica
-        self.traces, self.turns = Traces(places, self.watch), Turns(self.watch)
-        self.teachers = Teachers(places, advice)
+        self.traces, self.turns, self.teachers = Traces(places, self.watch), Turns(self.watch), Teachers(places)
         self.is_divided = False
         """Several processes have had a part in this step, or hooks wait for its reports as if they had."""
         self.announced = -1
@@ -58,9 +57,9 @@ class Keeper:
         self.watch.visit(everything=self._steps.bit_count() == 1)
         self.turns.begin_step()
         self._moved.update(name_of(each.path[:2]) for each in self.turns.note() if each.box is not None)
-        if self._is_shared:
+        if self.is_shared:
             for path in self.places.iterators(self.places.of_passes):
-                raise refusal(f"a training pass takes items from {name_of(path)}")
+                raise refusal(self.places, f"a training pass takes items from {name_of(path)}")
         self.teachers.begin_step(self.watch.values())
 
     @property
@@ -83,7 +82,7 @@ class Keeper:
         self.turns.note()
         is_first, self._has_counted = not self._has_counted, self._has_counted or report is not None
         reads_all = is_first and self._steps.bit_count() == 1
-        with self.traces.in_pass(is_shared=self._is_shared, counts=report is not None, reads_all=reads_all) as left:
+        with self.traces.in_pass(is_shared=self.is_shared, counts=report is not None, reads_all=reads_all) as left:
             self.teachers.begin_pass(is_first=is_first, is_late=is_late)
             yield
             self.teachers.pause()
@@ -104,7 +103,7 @@ class Keeper:
     def end_step(self) -> None:
         """Between the commit and the update."""
         self.turns.come_to(None)
-        if (written := self.teachers.end_step()) and self._is_shared:
+        if (written := self.teachers.end_step()) and self.is_shared:
             self.traces.note(written)
 
     @contextlib.contextmanager
@@ -131,7 +130,7 @@ class Keeper:
         return self.traces.left_by(own) if all(self.traces.is_harmless(each, own) for each in own) else None
 
     @property
-    def _is_shared(self) -> bool:
+    def is_shared(self) -> bool:
         return self.is_divided and not self.is_per_replica
 
     def _is_input(self, path: Path) -> bool:

@@ -16,7 +16,9 @@ from torch.utils.data import Dataset
 
 from lighthouse_client.integrations._shared.script import code
 from lighthouse_client.integrations._shared.script.code import Code
-from lighthouse_client.integrations._shared.script.marks import SCALARS, Reader, box_of
+from lighthouse_client.integrations._shared.script.frames import Body
+from lighthouse_client.integrations._shared.script.marks import NAMESPACES, SCALARS, Reader, box_of
+from lighthouse_client.integrations._shared.script.variables import Variables
 from lighthouse_client.training.state.tree import Path
 
 ABSENT: Any = object()
@@ -55,6 +57,8 @@ class Places:
     """`models` and `others` go by name. `passed_over` are the framework's attributes of a module.
 
     `settings` are objects of a library whose numbers the script may change, as it may those of a module's `config`.
+    `loops` are the script's own, with the variables that they carry, and `functions` run between their steps.
+    `known` objects are looked after elsewhere.
     """
 
     def __init__(
@@ -64,11 +68,18 @@ class Places:
         passed_over: Collection[str] = (),
         has_own_books: Callable[[object], bool] = lambda module: False,
         settings: Mapping[str, Owner] | None = None,
+        *,
+        loops: Collection[tuple[Body, Collection[str]]] = (),
+        functions: Collection[Any] = (),
+        known: Collection[object] = (),
     ) -> None:
         self.kept_elsewhere: Callable[[], Collection[Path]] = tuple
+        self.has_own_loop, self._known = bool(loops), known  # They must outlive their ids in the reader.
+        self.advice = "only under `if accelerator.sync_gradients:`" if loops else "in a hook that runs after the step"
+        """Where the script may change its state."""
         self.models, passed_over = models, {*_OF_EVERY_MODULE, *passed_over}
         modules = [each for name, model in models.items() for each in model.named_modules(prefix=name)]
-        self.reader = Reader({id(each) for _, each in (*modules, *others.items())})
+        self.reader = Reader({*(id(each) for _, each in (*modules, *others.items())), *map(id, known)})
         self.owners = {
             name: Owner(each, vars(each), passed_over, code.is_from_the_script(each) or _is_metric(each))
             for name, each in {id(each): (name, each) for name, each in reversed(modules)}.values()
@@ -76,7 +87,7 @@ class Places:
         }
         own_modules = [each.thing for each in self.owners.values() if each.is_the_scripts]
         for name, each in others.items():
-            if code.is_from_the_script(each) and hasattr(each, "__dict__"):
+            if (code.is_from_the_script(each) or isinstance(each, NAMESPACES)) and hasattr(each, "__dict__"):
                 self.owners[name] = Owner(each, vars(each), code.set_by_libraries(each.__class__), True)
         configs = {f"{name}.config": vars(each).get("config") for name, each in reversed(modules)}
         for name, each in {id(each): (name, each) for name, each in configs.items()}.values():
@@ -88,14 +99,22 @@ class Places:
         """The script's own that its owners hold or name, apart from modules and data."""
         held = [type(each) for thing in things for each in box_of(thing).values() if self.reader.is_open(each)]
         not_values = (torch.nn.Module, Dataset, *map(type, others.values()))
-        for kind in (*held, *self.code_of(things, bool).kinds):
+        between = [each for one in functions for each in code.own_function(one)]
+
+        def with_loops(found: Code) -> Code:
+            for loop in loops:
+                found.add_loop(*loop)
+            return found
+
+        for kind in (*held, *with_loops(self.code_of(things, bool, between)).kinds):
             if code.bases_in_script(kind) and not issubclass(kind, not_values):
                 self.classes[kind.__qualname__] = kind
         in_passes = [hook for _, each in modules for hook in code.hooks_on(each)]
         self.of_passes = self.code_of(things, _IN_A_PASS.__contains__, in_passes)
-        self.of_hooks = self.code_of([*models.values(), *others.values()], _is_hook)
-        whole = self.code_of(things, lambda name: not name.endswith(("__init__", *_LOADS_DATA)), in_passes)
-        self.owners[VARIABLES] = Owner(None, _Variables(whole), (), True)
+        self.of_hooks = with_loops(self.code_of([*models.values(), *others.values()], _is_hook, between))
+        whole = self.code_of(things, lambda name: not name.endswith(("__init__", *_LOADS_DATA)), in_passes + between)
+        self.variables = Variables(with_loops(whole))
+        self.owners[VARIABLES] = Owner(None, self.variables, (), True)
 
     def code_of(self, things: Collection[Any], is_wanted: Callable[[str], bool], more: Collection[Any] = ()) -> Code:
         """Their methods and the functions in their attributes, by name, with what those may call."""
@@ -183,38 +202,3 @@ def _is_metric(module: object) -> bool:
 
 def _is_hook(name: str) -> bool:
     return name not in _IN_A_PASS and name.startswith(("on_", "log", "_maybe_log", "optimizer_", "lr_scheduler_"))
-
-
-class _Variables(MutableMapping[str, Any]):
-    """Global variables, those of enclosing functions, and the attributes of classes. Namesakes are numbered."""
-
-    def __init__(self, whole: Code) -> None:
-        bases = (base for kind in whole.kinds for base in code.bases_in_script(kind))
-        of_classes = [
-            (name, base)
-            for base in bases
-            for name, value in vars(base).items()
-            if name in whole.reads and not (name.startswith("__") or callable(value) or hasattr(type(value), "__get__"))
-        ]
-        self._holders: dict[str, tuple[str, Any]] = {}
-        for (name, _), holder in {(name, id(each)): each for name, each in (*whole.variables, *of_classes)}.items():
-            self._holders[f"{name} {len(self._holders)}" if name in self._holders else name] = name, holder
-
-    def __getitem__(self, key: str) -> Any:
-        return code.value_of(*self._holders[key], None)
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        name, holder = self._holders[key]
-        if isinstance(holder, dict):
-            holder[name] = value
-        elif value is not self[key]:
-            setattr(holder, name if isinstance(holder, type) else "cell_contents", value)
-
-    def __delitem__(self, key: str) -> None:
-        self[key] = None
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._holders)
-
-    def __len__(self) -> int:
-        return len(self._holders)

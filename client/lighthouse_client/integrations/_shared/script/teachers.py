@@ -38,16 +38,16 @@ class _Glance(NamedTuple):
 
 
 class Teachers:
-    """A parameter's path has its name alone. `advice` says where the script may move one."""
+    """A parameter's path has its name alone."""
 
-    def __init__(self, places: Places, advice: str) -> None:
+    def __init__(self, places: Places) -> None:
         self.has_one_moving = False
         """A parameter changes between the batches of a step."""
         self.moved: set[Path] = set()
         """What has changed from one step to the next."""
         self.set_by_pass: str | None = None
         """A trained parameter that a pass of the first step has changed."""
-        self._places, self._advice = places, advice
+        self._places = places
         named = (each for name, model in places.models.items() for each in model.named_parameters(name))
         self._parameters: dict[Path, Any] = {(name,): each for name, each in named if is_plain(each)}
         self._untrained = self._parameters  # As far as is known.
@@ -92,7 +92,7 @@ class Teachers:
         if path := next((each for each in by_passes if each in self._untrained), ()):
             raise ConfigurationError(
                 f"a training pass changes {path[0]}, and each replica runs only some of the passes. "
-                f"Change it {self._advice}"
+                f"Change it {self._places.advice}"
             )
         self.moved.update(self._earlier.differing(self._first))
         within = [path for path in self._first.differing(self._glance()) if path not in by_passes]

@@ -56,9 +56,9 @@ def trial(
     for path, each in seen.items():
         grows = each.box is None or path[-1] is None or values.get(path, ABSENT) is ABSENT
         if once.get(path, twice[path]) != twice[path] and (grows or path not in unsteady):
-            raise refusal(f"each training pass changes {name_of(path)} further")
+            raise refusal(places, f"each training pass changes {name_of(path)} further")
         if each.box is None and at_first.get(path, twice[path]) != twice[path]:
-            raise refusal(f"each training pass writes into {name_of(path)}")
+            raise refusal(places, f"each training pass writes into {name_of(path)}")
     outputs = {
         each.path: at_first.get(each.path) != twice[each.path]
         and _is_hidden(later[each.path], each.path in unsteady, is_beside_a_tensor(each, first))
@@ -69,7 +69,7 @@ def trial(
     refilled = {(*path[:-1], None) for path in outputs}
     settled = [each for each in suspects if not (outputs.get(each.path) or each.path in unsteady | refilled)]
     if weight and any(each.path not in outputs and _is_flag(own[each.path]) for each in settled):
-        raise refusal(f"the first training pass sets {weight}")
+        raise refusal(places, f"the first training pass sets {weight}")
 
     def undo(changes: list[Change]) -> list[Change]:
         """Not in a library's module, where a number may belong with a cache that is not watched."""
@@ -89,12 +89,14 @@ def trial(
         is_new = path in outputs and at_first[path] != twice[path]
         if is_alike and not is_new and at_first[path] != fourth[path] == fifth[path]:
             if places.is_built_on(path) and not is_set_once(places, each):
-                raise refusal(f"a training pass sets {name_of(path)} from its batch, and later ones build on that")
+                raise refusal(
+                    places, f"a training pass sets {name_of(path)} from its batch, and later ones build on that"
+                )
             if path not in even:
                 doubtful[path] = True
     # These depend on a batch, which does no harm unless a later pass uses them.
     for path in (path for path in doubtful if not places.is_the_scripts(path)):
-        raise refusal(f"a training pass sets {name_of(path)} from its batch")
+        raise refusal(places, f"a training pass sets {name_of(path)} from its batch")
     undo((yield from run(doubtful)))
     return outputs
 
@@ -121,10 +123,11 @@ def is_beside_a_tensor(change: Change, others: Collection[Change]) -> bool:
     return any(each.path[0] == change.path[0] and may_be_a_cache(each) for each in others)
 
 
-def refusal(what: str) -> ConfigurationError:
+def refusal(places: Places, what: str) -> ConfigurationError:
+    instead = "loop.step and loop.loss" if places.has_own_loop else "the framework's step count and metrics"
     return ConfigurationError(
         f"{what}, and each process runs only some of the passes, so the result would not be that of one process. "
-        f"Change it in a hook that runs after the step, or use the framework's step count and metrics. {ACCEPTING}"
+        f"Change it {places.advice}, or use {instead}. {ACCEPTING}"
     )
 
 

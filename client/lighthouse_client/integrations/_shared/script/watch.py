@@ -84,6 +84,10 @@ class Watch:
             each.path: each.box for group in self._close for each in group.boxes if len(each.copy) > _COMPARED_ITEMS
         }
 
+    def holds(self, value: object) -> bool:
+        """Whether that container or tensor is in one of the script's places."""
+        return any(id(value) in group.ids for group in self._close)
+
     def undo(self, changes: Iterable[Change]) -> list[Change]:
         """But for writes into tensors. Returns the changes that this has made."""
         made = []
@@ -190,6 +194,7 @@ class _Group:
         self._containers, self._lengths = [each.box for each in boxes], [len(each.copy) for each in boxes]
         self.values = list(chain(*self._values.values()))
         self._tensors = [each for _, each in self.values if isinstance(each, torch.Tensor) and not each.is_inference()]
+        self.ids = {*map(id, self._containers), *map(id, self._tensors)}
         self._versions = list(map(_VERSION, self._tensors))
         self._arrays = [(path, each, _first_bytes(each)) for path, each in self.values if isinstance(each, np.ndarray)]
 

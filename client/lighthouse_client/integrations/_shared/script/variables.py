@@ -1,0 +1,58 @@
+"""A script's variables, as if they were the attributes of one object."""
+
+import contextlib
+from collections.abc import Collection, Iterator, MutableMapping
+from typing import Any
+
+from lighthouse_client.integrations._shared.script.code import Code, bases_in_script, put_value, value_of
+from lighthouse_client.integrations._shared.script.frames import Body
+
+
+class Variables(MutableMapping[str, Any]):
+    """Those that `whole` names, and the attributes of its classes. A key is a name, and more after a space."""
+
+    def __init__(self, whole: Code) -> None:
+        of_classes = {
+            (name, id(base)): base
+            for kind in whole.kinds
+            for base in bases_in_script(kind)
+            for name, value in vars(base).items()
+            if name in whole.reads and not (name.startswith("__") or callable(value) or hasattr(type(value), "__get__"))
+        }
+        self._holders: dict[str, tuple[str, Any]] = {}
+        for (name, _), holder in (whole.variables | of_classes).items():
+            self._holders[f"{name} {len(self._holders)}" if name in self._holders else name] = name, holder
+
+    @contextlib.contextmanager
+    def following(self, loop: Body, names: set[str]) -> Iterator[None]:
+        """It has these variables of the loop too, for that long."""
+        new = names.difference(self._holders[key][0] for key in self._keys(loop, names))
+        self._holders |= {f"{name} in {loop.frame.f_code.co_qualname}": (name, loop.holder_of(name)) for name in new}
+        try:
+            yield
+        finally:
+            self.forget(loop, new)
+
+    def forget(self, loop: Body, names: Collection[str]) -> None:
+        for key in self._keys(loop, names):
+            del self._holders[key]
+
+    def __getitem__(self, key: str) -> Any:
+        return value_of(*self._holders[key], None)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        put_value(*self._holders[key], value)
+
+    def __delitem__(self, key: str) -> None:
+        raise KeyError(key)  # One that is unbound counts as None.
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._holders)
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def _keys(self, loop: Body, names: Collection[str]) -> list[str]:
+        return [
+            key for key, (name, holder) in self._holders.items() if name in names and holder is loop.holder_of(name)
+        ]

@@ -1,0 +1,135 @@
+"""Loops on Accelerate that keep state in their own variables, as people write them."""
+
+import argparse
+import contextlib
+import copy
+import os
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from tqdm import tqdm
+from transformers.modeling_outputs import CausalLMOutput
+
+from lighthouse_client import ConfigurationError
+from tests.harness.trainer import trap
+from tests.integrations import scenarios
+from tests.integrations.accelerate_scripts import StockLoop, prepare
+from tests.integrations.idiom_scripts import Meter
+from tests.integrations.scenarios import token_loss
+
+
+def job_of(accelerator, loader, options):
+    return accelerator.job(loader, epochs=4) if options else contextlib.nullcontext(StockLoop(loader))
+
+
+def in_one_function(directory, options):
+    accelerator, model, optimizer, scheduler, loader, _ = prepare(directory, options)
+    args = argparse.Namespace(heat=1.0, process=os.getpid())
+    average, completed, best, history = copy.deepcopy(accelerator.unwrap_model(model)), 0, 0.0, []
+    bar = tqdm(total=24)
+    with job_of(accelerator, loader, options) as loop:
+        process = os.getpid()
+        for epoch in loop.epochs():
+            total, seen = 0, []
+            for _step, batch in enumerate(tqdm(loop.batches())):
+                trap("pass", completed)
+                with accelerator.accumulate(model):
+                    outputs = CausalLMOutput(token_loss(model, batch), torch.zeros(2_000_000))
+                    loss = outputs.loss * args.heat / (1 + completed + epoch + len(seen))
+                    group = optimizer.param_groups[0]
+                    accelerator.backward(loss)
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+                bar.set_postfix(loss=loss.item())
+                if accelerator.sync_gradients:
+                    completed, total, group["eps"] = completed + 1, total + outputs.loss.item(), group["eps"] * 1.1
+                    args.heat *= 0.99
+                    seen.append(batch[0].shape[1])
+                    for own, weight in zip(average.parameters(), model.parameters(), strict=True):
+                        own.data.lerp_(weight.data, 0.1)
+                    bar.update()
+                    accelerator.log({"loss": loss.item(), "total": total}, step=completed)
+                    scenarios.after_step(completed)
+            history.append([epoch, total, seen, loss.item()])
+            best = max(best, total)
+            assert args.process == process == os.getpid()
+    scenarios.report(torch.nn.ModuleList([accelerator.unwrap_model(model), average]), kept=[best, history])
+
+
+class Learner:
+    def __init__(self, directory, options):
+        self.accelerator, self.model, self.optimizer, _, self.loader, _ = prepare(directory, options)
+        self.options, self.steps, self.history, self.process = options, 0, [], os.getpid()
+
+    def learn(self, tokens, targets):
+        logits = self.model(tokens)
+        self.loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), targets) / (1 + self.steps)
+        self.accelerator.backward(self.loss)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return self.loss.item(), (logits.argmax(-1) == targets).sum().item()
+
+    def run_epoch(self, loop):
+        meter, right, process = Meter(), 0, os.getpid()
+        for tokens, targets in loop.batches():
+            trap("pass", self.steps)
+            with self.accelerator.accumulate(self.model):
+                loss, hits = self.learn(tokens, targets)
+            if self.accelerator.sync_gradients:
+                self.steps, right = self.steps + 1, right + hits
+                meter.add(loss)
+                self.accelerator.log({"total": meter.total, "right": right}, step=self.steps)
+                scenarios.after_step(self.steps)
+        assert self.process == process == os.getpid()
+        return meter.total, right
+
+    def fit(self):
+        with job_of(self.accelerator, self.loader, self.options) as loop:
+            for _ in loop.epochs():
+                self.history.append(self.run_epoch(loop))
+
+
+def in_methods(directory, options):
+    (learner := Learner(directory, options)).fit()
+    scenarios.report(learner.accelerator.unwrap_model(learner.model), kept=learner.history)
+
+
+def in_a_module(directory, options):
+    runpy.run_path(str(Path(__file__).with_name("loop_in_a_module.py")), {"directory": directory, "options": options})
+
+
+REFUSED = {
+    "total": "changes the variable total further",
+    "list": "changes the variable losses further",
+    "handler": "changes the variable skipped further",
+    "enumerate": "gets `number` beside each batch",
+    "logits": "reads the variable logits, which a training pass has set",
+}
+
+
+def refused(directory, options, kind):
+    accelerator, model, optimizer, _, loader, _ = prepare(directory, options, 4, 2)
+    losses, skipped = [], 0
+    with pytest.raises(ConfigurationError, match=re.escape(REFUSED[kind])), accelerator.job(loader, epochs=1) as loop:
+        for _ in loop.epochs():
+            total = 0
+            if kind == "enumerate":
+                for number, batch in enumerate(loop.batches()):
+                    accelerator.backward(token_loss(model, batch) / (1 + number))
+            for batch in loop.batches():
+                loss, logits = token_loss(model, batch), torch.zeros(2_000_000)
+                accelerator.backward(loss)
+                optimizer.step()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(loop.step)
+                    assert kind != "logits" or logits.sum() == 0
+                total += loss.item() if kind == "total" else 0
+                losses += [loss.item()] if kind == "list" else []
+                try:
+                    1 / (kind != "handler")
+                except ZeroDivisionError:
+                    skipped += 1

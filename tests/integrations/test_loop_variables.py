@@ -1,0 +1,54 @@
+import pytest
+
+from tests.integrations.scenarios import assert_close, result, scripts_of, steps
+from tests.integrations.test_accelerate import assert_as_stock
+
+script = scripts_of("loop_scripts")
+long = pytest.mark.long
+FORMS = ["in_one_function", "in_methods", "in_a_module"]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_newcomer_gets_what_the_loop_has_kept_of_the_run_and_of_the_epoch(scenario, form):
+    assert_as_stock(scenario, script(form), *scenario.kill_and_restart(script(form), 4, 7))
+
+
+@pytest.mark.parametrize("form", [FORMS[0], *(pytest.param(each, marks=long) for each in FORMS[1:])])
+def test_the_rest_of_the_body_reads_the_last_batchs_values_though_it_ran_early(scenario, form):
+    _, survivor = scenario.pair(script(form), {}, [("a", "pass", "kill", 4)])
+    assert_as_stock(scenario, script(form), survivor)
+
+
+@long
+@pytest.mark.parametrize("at", [5, 6, 8])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_resume_gets_them_too(scenario, form, at):
+    assert_as_stock(scenario, script(form), scenario.preempt_and_resume(script(form), at=at))
+
+
+@long
+def test_so_do_replicas_of_two_ranks(scenario):
+    outcomes = list(map(result, scenario.kill_and_restart_ranks(script("in_methods"))))
+    assert_close(outcomes, [scenario.stock(script("in_methods"))] * 4)
+
+
+def test_a_replica_that_falls_behind_by_an_epoch_asks_to_be_started_again(scenario):
+    train = script("in_one_function")
+    a, b = scenario.pair(train, {}, [("a", "step", "hang", 4), ("b", "step", "hang", 8)])
+    a.await_trap()
+    scenario.configure_job(join_timeout_s=3)
+    b.await_trap()
+    scenario.configure_job(join_timeout_s=60)
+    a.clear_trap("step")
+    scenario.await_asking(a)
+    b.clear_trap("step")
+    assert a.exit_code() == 1 and "this loop is in epoch 0, and the job has gone to 1" in a.log()
+    scenario.assert_as_stock(train, b)
+
+
+@pytest.mark.parametrize(
+    "kind", ["total", "enumerate", *(pytest.param(each, marks=long) for each in ("list", "handler", "logits"))]
+)
+def test_what_would_cover_only_this_replicas_batches_is_refused_at_once(scenario, kind):
+    for replica in scenario.pair(script("refused", kind=kind), {}, []):
+        assert replica.exit_code() == 0 and len(steps(replica)) <= 2, scenario.logs()
