@@ -160,6 +160,7 @@ def harmless(directory, options):
             self.average = copy.deepcopy(self.network).requires_grad_(False)
             self.features, self.warmth, self.is_causal, self.loss = [], 0.0, None, 0.0
             self.stage, self.stages, self.weights, self.counts = stages[0], stages, [1.0] * 200, Counts()
+            self.has_warned = False
             self.network[2].register_forward_hook(lambda *given: self.features.append(given[-1]))
 
         def training_step(self, batch, batch_idx):
@@ -169,6 +170,8 @@ def harmless(directory, options):
             if self.is_causal is None:
                 self.is_causal = batch[0].ndim == 2
             loss = super().training_step(batch, batch_idx)
+            if batch_idx == 13 and not self.has_warned:
+                self.has_warned = True
             if batch_idx % 10 == 0:
                 self.perplexity = loss.detach().exp()
                 self.log("perplexity", self.perplexity.log())
@@ -236,6 +239,7 @@ class Building(Module):
         self.kind, self.teacher = kind, copy.deepcopy(self.network).requires_grad_(False)
         self.count, self.longest, self.previous, self.heat, self.table = 0, 0, torch.zeros(()), 1.0, [0] * 500
         self.meter, self.stats, self.bank, self.queue = Meter(), {"mean": 0.0}, np.zeros(100), torch.zeros(3)
+        self.has_spiked, self.wide = False, torch.zeros(1000)
 
     def move_teacher(self):
         self.teacher[1].bias.data = 0.9 * self.teacher[1].bias.data + 0.1 * self.network[1].bias.data
@@ -274,9 +278,15 @@ class Building(Module):
                 next(self.extra)
             case "first batch" if batch_idx == 20:
                 self.heat = 0.5
+            case "rare entry" if batch_idx == 23:
+                self.stats["mean"] += 1
+            case "flag" if batch_idx == 21:
+                self.has_spiked = True
+            case "sparse":
+                self.wide.data[-1] += 1
             case "large":
                 self.logits = torch.rand(2_000_000) * loss
-        return loss * self.heat
+        return loss * self.heat / (1 + self.has_spiked)
 
 
 class Late(lightning.Callback):
@@ -308,6 +318,9 @@ REFUSED = {
     "teacher in the last batch": "a training pass changes self.teacher.1.bias",
     "iterator": "takes items from self.extra",
     "first batch": "reads self.heat",
+    "rare entry": "sets self.stats.mean from its batch",
+    "flag": "sets self.has_spiked, which changes the loss",
+    "sparse": "changes self.wide further",
     "large": "reads self.logits",
     "late teacher": "a hook changes self.teacher.1.bias after each batch",
     "late heat": "a hook changes self.heat after each batch",

@@ -54,7 +54,7 @@ def test_a_replica_does_not_train_on_without_a_change_that_cannot_be_sent(scenar
     assert accepted.exit_code() == 0 and steps(accepted)[-1] == 6
 
 
-QUICK = ["rare count", "previous", "global", "teacher", "late teacher"]
+QUICK = ["rare count", "previous", "global", "teacher", "late teacher", "flag", "rare entry"]
 OTHERS = ["count", "maximum", "meter", "entry", "bank", "queue", "teacher in the last batch", "large", "late heat"]
 OTHERS += ["iterator", "first batch", "table"]
 
@@ -63,3 +63,8 @@ OTHERS += ["iterator", "first batch", "table"]
 def test_state_that_begins_to_build_up_late_is_refused_within_two_steps(scenario, kind):
     replicas = list(scenario.pair(script("refused", kind=kind), {}, []))
     assert any(each.exit_code() == 0 and steps(each)[-1] in (5, 6, 7) for each in replicas), scenario.logs()
+
+
+def test_a_write_that_only_a_reading_of_all_values_shows_is_refused_by_the_next_power_of_two(scenario):
+    replicas = list(scenario.pair(script("refused", kind="sparse"), {}, []))
+    assert any(each.exit_code() == 0 and 5 < steps(each)[-1] <= 8 for each in replicas), scenario.logs()

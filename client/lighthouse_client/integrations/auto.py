@@ -1,6 +1,6 @@
 """What `lighthouse-run --auto` starts: it runs a stock script, whose trainers it makes replicas.
 
-    python -m lighthouse_client.integrations.auto [-m] SCRIPT [ARGUMENTS]
+    python -m lighthouse_client.integrations.auto [--per-replica-state] [-m] SCRIPT [ARGUMENTS]
 
 A framework is changed only once the script has imported it, since scripts set variables that the import reads.
 """
@@ -80,20 +80,22 @@ def _refuse(why: str) -> NoReturn:
     raise error
 
 
-def _take_over(integration: str) -> None:
+def _take_over(integration: str, arguments: dict[str, Any]) -> None:
     name = f"lighthouse_client.integrations.{integration}"
     module = sys.modules.get(name) or importlib.import_module(name)
     if hasattr(module, "take_over"):  # It has none yet if the script is importing it, to use it by itself.
-        module.take_over()
+        module.take_over(arguments)
 
 
 def main(words: list[str]) -> None:
-    watch = _Watch()
+    watch, given = _Watch(), {}
+    if words[0] == "--per-replica-state":
+        words, given = words[1:], {"per_replica_state": True}
     actions: dict[str, Callable[[], None]] = {
         "lighthouse_client.training.replica": watch.watch_replicas,
         "torch.optim.optimizer": watch.watch_optimizers,
     }
-    _AfterImport(actions | {name: functools.partial(_take_over, each) for name, each in _INTEGRATIONS.items()})
+    _AfterImport(actions | {name: functools.partial(_take_over, each, given) for name, each in _INTEGRATIONS.items()})
     is_module = words[0] == "-m"
     sys.argv = words[is_module:]
     try:

@@ -119,7 +119,7 @@ class LighthouseStrategy(RanksStrategy):
             fit.run(stock_run)
 
 
-def take_over() -> None:
+def take_over(given: dict[str, Any]) -> None:
     """From now on, each Trainer that is made gets a `LighthouseStrategy` in place of one of Lightning's own."""
     stock = Trainer.__init__
 
@@ -131,7 +131,7 @@ def take_over() -> None:
                 type(strategy) in known or strategy in ("auto", "single_device") or str(strategy).startswith("ddp")
             ):
                 raise ConfigurationError(f"the strategy {strategy!r} keeps the gradients to itself. Use DDP or FSDP2")
-            strategy = LighthouseStrategy()
+            strategy = LighthouseStrategy(**given)
         stock(trainer, strategy=strategy, **arguments)
 
     Trainer.__init__ = make

@@ -40,13 +40,14 @@ class LighthouseTrainer(LighthouseMixin, Trainer):
     """In place of `transformers.Trainer`. `lighthouse` is as for `LighthouseMixin`."""
 
 
-def take_over() -> None:
+def take_over(given: dict[str, Any]) -> None:
     """For `lighthouse-run --auto`: every trainer that is made from now on is a replica."""
     make = Trainer.__init__
 
     @functools.wraps(make)
     def make_replica(self: Trainer, *arguments: Any, **keywords: Any) -> None:
         make(self, *arguments, **keywords)
-        attach(self)
+        attached = attach(self)
+        attached.arguments = {**attached.arguments, **given}
 
     Trainer.__init__ = make_replica

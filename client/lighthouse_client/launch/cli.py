@@ -73,6 +73,9 @@ def _parser() -> argparse.ArgumentParser:
         "--auto", action="store_true", help="make a replica of a stock script for Hugging Face's or Lightning's Trainer"
     )
     parser.add_argument(
+        "--per-replica-state", action="store_true", help="with --auto, let each replica keep what its passes build up"
+    )
+    parser.add_argument(
         "--no-snapshots",
         dest="snapshots",
         action="store_false",
@@ -183,6 +186,10 @@ def _command(flags: argparse.Namespace) -> list[str]:
     if not words:
         raise ConfigurationError("name the script to run, as in: lighthouse-run --replicas 3 train.py")
     python = [sys.executable, *(["-m", "lighthouse_client.integrations.auto"] if flags.auto else [])]
+    if flags.per_replica_state:
+        if not flags.auto:
+            raise ConfigurationError("--per-replica-state needs --auto. In a script, pass per_replica_state=True")
+        python.append("--per-replica-state")
     if flags.module:
         return [*python, "-m", *words]
     if flags.no_python or is_python(words[0]):

@@ -20,9 +20,10 @@ from torch.utils.data import Dataset
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared import Job
 from lighthouse_client.integrations._shared.reports import copy_to_send
-from lighthouse_client.integrations._shared.script.code import is_library, put_value, value_of
+from lighthouse_client.integrations._shared.script.code import put_value, value_of
 from lighthouse_client.integrations._shared.script.frames import Body, Flow, holder_of
 from lighthouse_client.integrations._shared.script.marks import CONTAINERS, Reader
+from lighthouse_client.integrations._shared.script.origins import adopt, is_library
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES, withheld
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
@@ -37,8 +38,9 @@ class Variables:
         self, job: Job, modules: dict[str, torch.nn.Module], known: Collection[Any], functions: Collection[Any]
     ) -> None:
         self._job, self._of_epochs, self._of_batches = job, _waiting_loops(), list[Body]()
+        adopt(self._of_epochs[-1].frame.f_globals.get("__name__", ""))
         carried = [(body, body.named & body.outlasting) for body in self._of_epochs]
-        reader, objects = Reader(set(map(id, known))), {}
+        reader, objects = Reader(set(map(id, known))), dict[int, tuple[str, Any]]()
         for body, names in carried:
             for name in sorted(names - body.assigned):
                 value = value_of(name, body.holder_of(name), None)

@@ -243,6 +243,10 @@ class Job:
         report = (lambda left: self._report(one, left=left)) if is_kept else None
         return self.script.in_pass(report, is_late=is_late and is_kept)
 
+    def note_loss(self, loss: torch.Tensor) -> None:
+        """Of each pass, before it is weighed."""
+        self.script.traces.note_loss(loss)
+
     def end_step(self, after_batch: Callable[[int, list[Any]], None] = lambda place, reports: None) -> list[Any]:
         """After the commit, it sets what each batch has left in the script's state, in turn. Returns `reports()`."""
         self.script.end_step()

@@ -15,6 +15,8 @@ class Step(Protocol):
     @property
     def reduced(self) -> Mapping[str, Any]: ...
 
+    def note_loss(self, loss: torch.Tensor) -> None: ...
+
 
 class Work(Protocol):
     """The framework's part in a step."""
@@ -37,6 +39,7 @@ class MeanLoss:
         self._sums: dict[str, Any] = {"loss": 0.0, "weighted loss": 0.0, "weight": 0.0}
 
     def add(self, one: Pass, loss: torch.Tensor, weight: float = 1.0) -> None:
+        self._job.note_loss(loss)
         if one.counts and weight:
             own = loss.detach().float().sum()
             for name, value in {"loss": own / self._job.size, "weighted loss": own * weight, "weight": weight}.items():

@@ -75,6 +75,7 @@ class Passes:
             sums["tokens"] = trainer.state.num_input_tokens_seen
             if self._has_trl_tokens:
                 sums["TRL's tokens"] = getattr(trainer, stock.TRL_TOKENS)
+        job.note_loss(sums["loss"])
         if self._logged:
             if (calls := copy_to_send(self._logged, MAX_BYTES)) is None:
                 raise ConfigurationError(

@@ -222,7 +222,7 @@ def capture_value(value: Any) -> Any:
         return PlainNames(value).state_dict()
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return value.state_dict()
-    if isinstance(value, torch.Generator):
+    if isinstance(value, torch.Generator | np.random.RandomState):
         return value.get_state()
     if isinstance(value, random.Random):
         return value.getstate()
@@ -244,7 +244,7 @@ def restore_value(own: Any, value: Any, in_use: Container[object] = ()) -> Any:
         PlainNames(own).load_state_dict(value)
     elif hasattr(own, "state_dict") and hasattr(own, "load_state_dict"):
         own.load_state_dict(value)
-    elif isinstance(own, torch.Generator):
+    elif isinstance(own, torch.Generator | np.random.RandomState):
         own.set_state(value)
     elif isinstance(own, random.Random):
         own.setstate(value)

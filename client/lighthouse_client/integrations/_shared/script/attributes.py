@@ -121,6 +121,8 @@ class Attributes:
         places, value = self._places, self._places.get(path)
         if path not in self._keeper.traces.attributes or value is self._first.get(path):
             return False
+        if not places.owners[path[0]].is_the_scripts and path[1] != BUFFERS:
+            return True
         is_read = places.bears_on_passes(path) or places.is_named_by(places.of_hooks, path)
         is_small = sum(each.nbytes for _, each in tensors_by_path(value)) <= (MAX_BYTES if is_read else UNNAMED_BYTES)
         return not (places.is_built_on(path) or (is_small and can_be_sent(value)))
@@ -128,7 +130,8 @@ class Attributes:
     def _is_input(self, path: Path) -> bool:
         """Passes depend on it, and do not make it themselves. One that was not there at first is opened on demand."""
         is_replaced = self._first.get(path) is not None and path not in self._keeper.traces.attributes
-        is_in_reach = self._places.owners[path[0]].is_module or callable(self._first.get(path))
+        owner = self._places.owners[path[0]]
+        is_in_reach = owner.is_the_scripts and (owner.is_module or callable(self._first.get(path)))
         return is_replaced and is_in_reach and self._places.bears_on_passes(path)
 
     def _scalars_to_send(self, scalars: Mapping[Path, Any], partial: Collection[str]) -> dict[Path, Any]:

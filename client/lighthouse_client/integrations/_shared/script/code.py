@@ -1,22 +1,17 @@
-"""Which code is the script's, and which names it uses."""
+"""Which names the script's code uses."""
 
 import dis
 import functools
 import inspect
 import itertools
-import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import PurePath
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, cast
+from typing import Any
 
 from lighthouse_client.integrations._shared.script.frames import Body, accesses, assign
+from lighthouse_client.integrations._shared.script.origins import bases_in_script, is_library, until_adoption
 
-# They are libraries also where they are installed from a checkout.
-_FRAMEWORKS = {
-    *("accelerate", "datasets", "lighthouse_client", "lightning", "peft", "sentence_transformers"),
-    *("torch", "torchmetrics", "transformers", "trl"),
-}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -33,6 +28,8 @@ class Code:
         """Those of them to which it assigns more than a constant."""
         self.builds: set[str] = set()
         """Those that a function loads before it assigns them."""
+        self.builds_in: set[str] = set()
+        """The containers in which a function looks up an entry before it assigns one."""
         self.variables: dict[tuple[str, int], Any] = {}
         """The holders of those that it names and that outlast a call: a module's dict, a cell or a loop's frame."""
         self.kinds = dict.fromkeys(kinds)
@@ -86,7 +83,24 @@ class Code:
                 if steps[max(at - 1 - is_attribute, 0)].opname != "LOAD_CONST":
                     self.computes.add(name)
         self.reads |= reads
+        self._note_entries(steps)
         self.texts |= texts
+
+    def _note_entries(self, steps: list[dis.Instruction]) -> None:
+        """The name of a container is in the expression that begins where its lookup does."""
+        names, looked_into = defaultdict[object, set[str]](set), set[str]()
+        for each in steps:
+            own = names[each.positions and (each.positions.lineno, each.positions.col_offset)]
+            if (
+                each.opname == "BINARY_SUBSCR"
+                or each.argrepr == "[]"
+                or (each.opcode in dis.hasname and each.argval == "get")
+            ):
+                looked_into |= own
+            elif each.opname == "STORE_SUBSCR":
+                self.builds_in |= own & looked_into
+            else:
+                own.update([each.argval] if each.opcode in dis.hasname else (name for name, _ in accesses(each)))
 
 
 def value_of(name: str, holder: Any, default: object) -> Any:
@@ -112,7 +126,7 @@ def put_value(name: str, holder: Any, value: object) -> None:
         setattr(holder, name if isinstance(holder, type) else "cell_contents", value)
 
 
-@functools.cache
+@until_adoption
 def methods_of(kind: type) -> list[tuple[str, FunctionType]]:
     """Those that the script has written."""
     members = (each for base in bases_in_script(kind) for each in vars(base).items())
@@ -130,17 +144,7 @@ def hooks_on(module: object) -> list[FunctionType]:
     return [function for each in hooks for function in own_function(each) or own_function(type(each).__call__)]
 
 
-def is_from_the_script(value: object) -> bool:
-    return bool(bases_in_script(cast(type, type(value))))
-
-
-@functools.cache
-def bases_in_script(kind: type) -> list[type]:
-    """Any base counts, since FSDP2 puts a class of its own in front of a module's."""
-    return [base for base in kind.__mro__ if not is_library(base.__module__)]
-
-
-@functools.cache
+@until_adoption
 def set_by_libraries(kind: type) -> set[str]:
     """The attributes that the methods of its libraries' base classes assign."""
     methods = (each for base in kind.__mro__ if is_library(base.__module__) for each in vars(base).values())
@@ -175,10 +179,3 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 def _items(constant: object) -> Iterable[object]:
     return constant if isinstance(constant, tuple | frozenset) else [constant]
-
-
-@functools.cache
-def is_library(module: str) -> bool:
-    package, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None)
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(PurePath(path or "").parts)
-    return is_installed or package in _FRAMEWORKS or package in sys.stdlib_module_names

@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lighthouse_client.integrations._shared.script.code import is_from_the_script, methods_of
+from lighthouse_client.integrations._shared.script.code import methods_of
+from lighthouse_client.integrations._shared.script.origins import is_from_the_script, is_of_frameworks
 from lighthouse_client.training.state.fingerprints import fingerprints
 from lighthouse_client.training.state.tensors import local
 from lighthouse_client.training.state.tree import Path
@@ -29,6 +30,12 @@ SCALARS = {int, float, bool, str}
 GLANCED_VALUES = 64
 _DEPTH, _ITEMS, _ARRAY_VALUES = 5, 100, 1 << 16  # How far a mark looks into what a value holds.
 _LEAVES = (int, float, str, type(None), np.generic, np.ndarray, Enum, *TEXTS)
+_RECORD_DEPTH = 4
+_IN_A_RECORD = (
+    *_LEAVES,
+    *GENERATORS,
+    *(torch.Tensor, torch.device, torch.dtype, torch.nn.Module, torch.optim.Optimizer, type),
+)
 
 K = TypeVar("K")
 
@@ -87,13 +94,28 @@ class Reader:
         return has_methods and not (is_inherited or isinstance(value, Dataset) or self._is_elsewhere(value))
 
     def is_open(self, value: Any) -> bool:
-        """An object of the script's, whose state is in its attributes."""
-        has_fields = is_from_the_script(value) or isinstance(value, NAMESPACES)
-        return has_fields and not (isinstance(value, torch.nn.Module | Enum | type) or self._is_elsewhere(value))
+        """An object whose state is in its attributes: the script's, or a library's that holds nothing but values."""
+        if isinstance(value, torch.nn.Module | Enum | type | torch.Tensor) or self._is_elsewhere(value):
+            return False
+        is_record = _has_fields(value) and _is_value(value, _RECORD_DEPTH)
+        return is_from_the_script(value) or isinstance(value, NAMESPACES) or is_record
 
     def _is_elsewhere(self, value: Any) -> bool:
         is_scheduler = hasattr(type(value), "get_last_lr")
         return id(value) in self._known or isinstance(value, torch.optim.Optimizer | DataLoader) or is_scheduler
+
+
+def _has_fields(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not is_of_frameworks(type(value))
+
+
+def _is_value(value: Any, depth: int) -> bool:
+    """A progress bar, a tracker or a tokenizer is none, since it holds a file, a thread or compiled code."""
+    if isinstance(value, _IN_A_RECORD) or inspect.isroutine(value):
+        return True
+    if not depth or not (isinstance(value, CONTAINERS) or _has_fields(value)):
+        return False
+    return all(_is_value(each, depth - 1) for _, each in itertools.islice(items_of(value), _ITEMS))
 
 
 def box_of(value: Any) -> Any:

@@ -18,6 +18,7 @@ from lighthouse_client.integrations._shared.script import code
 from lighthouse_client.integrations._shared.script.code import Code
 from lighthouse_client.integrations._shared.script.frames import Body
 from lighthouse_client.integrations._shared.script.marks import NAMESPACES, SCALARS, Reader, box_of
+from lighthouse_client.integrations._shared.script.origins import adopt_caller, is_from_the_script, is_of_frameworks
 from lighthouse_client.integrations._shared.script.variables import Variables
 from lighthouse_client.training.state.tree import Path
 
@@ -39,8 +40,9 @@ class Owner(NamedTuple):
     is_the_scripts: bool
 
     def keeps(self, key: str, value: Any) -> bool:
-        """Libraries keep caches in their other attributes. FSDP2's have two underscores, and methods are replaced."""
-        if key in self.passed_over or not (self.is_the_scripts or type(value) in SCALARS):
+        """Frameworks keep their books in other attributes. FSDP2's have two underscores, and methods are replaced."""
+        is_value = type(value) in SCALARS or type(value) is torch.Tensor
+        if key in self.passed_over or not (self.is_the_scripts or is_value or not is_of_frameworks(type(self.thing))):
             return False
         return self.thing is None or not (key.startswith("__") or callable(getattr(type(self.thing), key, None)))
 
@@ -73,6 +75,7 @@ class Places:
         functions: Collection[Any] = (),
         known: Collection[object] = (),
     ) -> None:
+        adopt_caller(models.values(), others.values())
         self.kept_elsewhere: Callable[[], Collection[Path]] = tuple
         self.has_own_loop, self._known = bool(loops), known  # They must outlive their ids in the reader.
         self.advice = "only under `if accelerator.sync_gradients:`" if loops else "in a hook that runs after the step"
@@ -81,13 +84,13 @@ class Places:
         modules = [each for name, model in models.items() for each in model.named_modules(prefix=name)]
         self.reader = Reader({*(id(each) for _, each in (*modules, *others.items())), *map(id, known)})
         self.owners = {
-            name: Owner(each, vars(each), passed_over, code.is_from_the_script(each) or _is_metric(each))
+            name: Owner(each, vars(each), passed_over, is_from_the_script(each) or _is_metric(each))
             for name, each in {id(each): (name, each) for name, each in reversed(modules)}.values()
             if not has_own_books(each)
         }
         own_modules = [each.thing for each in self.owners.values() if each.is_the_scripts]
         for name, each in others.items():
-            if (code.is_from_the_script(each) or isinstance(each, NAMESPACES)) and hasattr(each, "__dict__"):
+            if (is_from_the_script(each) or isinstance(each, NAMESPACES)) and hasattr(each, "__dict__"):
                 self.owners[name] = Owner(each, vars(each), code.set_by_libraries(each.__class__), True)
         configs = {f"{name}.config": vars(each).get("config") for name, each in reversed(modules)}
         for name, each in {id(each): (name, each) for name, each in configs.items()}.values():
@@ -96,7 +99,7 @@ class Places:
         self.owners |= settings or {}
         things = [*own_modules, *others.values()]
         self.classes: dict[str, type] = {}
-        """The script's own that its owners hold or name, apart from modules and data."""
+        """Those that its owners hold or name, apart from modules, data and the frameworks' own."""
         held = [type(each) for thing in things for each in box_of(thing).values() if self.reader.is_open(each)]
         not_values = (torch.nn.Module, Dataset, *map(type, others.values()))
         between = [each for one in functions for each in code.own_function(one)]
@@ -107,7 +110,7 @@ class Places:
             return found
 
         for kind in (*held, *with_loops(self.code_of(things, bool, between)).kinds):
-            if code.bases_in_script(kind) and not issubclass(kind, not_values):
+            if not (is_of_frameworks(kind) or issubclass(kind, not_values)):
                 self.classes[kind.__qualname__] = kind
         in_passes = [hook for _, each in modules for hook in code.hooks_on(each)]
         self.of_passes = self.code_of(things, _IN_A_PASS.__contains__, in_passes)
@@ -146,7 +149,11 @@ class Places:
 
     def is_built_on(self, path: Path) -> bool:
         """A pass looks at it before it assigns it."""
-        return path[-1] is None or str(path[-1]).partition(" ")[0] in self.of_passes.builds
+        *holders, last = (str(key).partition(" ")[0] for key in path[1:])
+        is_entry = len(path) > 2 and isinstance(self.get(path[:-1]), dict | list) and path[1] != BUFFERS
+        return (
+            path[-1] is None or last in self.of_passes.builds or (is_entry and holders[0] in self.of_passes.builds_in)
+        )
 
     def iterators(self, reader: Code) -> list[Path]:
         """Those that this code may take items from."""

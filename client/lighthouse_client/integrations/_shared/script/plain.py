@@ -8,7 +8,6 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from lighthouse_client.integrations._shared.reports import can_be_sent
@@ -52,8 +51,6 @@ def plain(places: Places, value: Any, unchanged: Container[int] = (), depth: int
         node["member"] = value.name
     elif isinstance(value, TEXTS):
         node["text"] = value.total_seconds() if isinstance(value, timedelta) else str(value)
-    elif isinstance(value, np.random.RandomState):
-        node["state"] = value.get_state()
     elif isinstance(value, GENERATORS) or places.reader.has_own_state(value):
         node |= {"state": state} if can_be_sent(state := capture_value(value)) else {"is_lost": True}
     elif depth and (isinstance(value, CONTAINERS) or places.reader.is_open(value)):
@@ -87,9 +84,6 @@ class Restorer:
         is_alike = type(own).__qualname__ == kind
         if "text" in tree:
             return _FROM_TEXT.get(kind, Path)(tree["text"])
-        if isinstance(own, np.random.RandomState) and is_alike:
-            own.set_state(tree["state"])
-            return own
         if "state" in tree and not is_alike:
             own = self._copy_of_module(kind, tree["state"])
         if "member" in tree and (is_alike or kind in known):

@@ -5,9 +5,13 @@ and for good if it is too large, a value that depends on the batch is withheld, 
 """
 
 import contextlib
+import math
+import time
 from collections import Counter
 from collections.abc import Generator, Iterator
 from typing import Any
+
+import torch
 
 from lighthouse_client.integrations._shared.reports import copy_to_send
 from lighthouse_client.integrations._shared.script.marks import SCALARS, changed
@@ -26,6 +30,7 @@ from lighthouse_client.training.state.tree import Path
 
 MAX_BYTES, UNNAMED_BYTES = 4 << 20, 4 << 10  # The larger limit is for a value that a hook's code names.
 _MAX_NAMES = 1000  # The keys of a table could give any number.
+_SHARE_OF_TIME = 0.005
 _TWINS = {kind: type(kind.__name__, (kind,), {}) for kind in (int, str)}
 
 Left = list[tuple[Path, str, Any]]
@@ -43,14 +48,19 @@ class Traces:
         self._tried: set[str] = set()
         self._in_trial: Outputs | None = None
         self._last: list[Change] = []  # Of the last pass.
-        self._reads_all = False
+        self._loss = math.nan  # The same, in a trial.
+        self._reads_all, self._next_reading = False, 0.0
         self._even: dict[Path, bool] = {}  # Whether all processes have set it to the same value in each step.
         self._of_step: dict[Path, list[Any]] = {}  # The values that the step's batches have reported.
         self._with_caches: set[str] = set()  # Owners.
 
     @contextlib.contextmanager
     def in_pass(self, *, is_shared: bool, counts: bool, reads_all: bool) -> Iterator[Left]:
-        """The watch has just been asked. `reads_all` finds a write to a few values through `.data`, or in an array."""
+        """The watch has just been asked.
+
+        Only reading all values finds a write to a few, through `.data` or in an array. That is done with `reads_all`,
+        and otherwise whenever it has had less than its share of the time.
+        """
         places, left = self._places, Left()
         if (outputs := self._in_trial) is None:
             outputs = {path: each and not self._even.get(path) for path, each in self.outputs.items() if is_shared}
@@ -63,7 +73,7 @@ class Traces:
             for path, each in kept.items()
         }
         self._put(stand_ins)
-        self._last, self._reads_all = [], reads_all
+        self._last, self._reads_all = [], is_shared and (reads_all or time.monotonic() > self._next_reading)
         self.go_on()
         try:
             yield left
@@ -90,12 +100,16 @@ class Traces:
         """Within a pass, for a hook."""
         self._last += self._watch.changes()
         if self._values:
-            written = changed(self._marks, self._places.reader.marks(self._values, by_value=True))
+            written = changed(self._marks, self._read_values())
             self._last += [Change(path, None, self._values[path]) for path in written]
 
     def go_on(self) -> None:
         self._values = self._watch.values() | self._watch.tables() if self._reads_all else {}
-        self._marks = self._places.reader.marks(self._values, by_value=True) if self._values else {}
+        self._marks = self._read_values() if self._values else {}
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        if self._in_trial is not None:
+            self._loss = float(loss.detach().float().sum())
 
     def is_harmless(self, change: Change, others: list[Change]) -> bool:
         """A trial has shown that passes assign it, or keep a cache in it."""
@@ -171,6 +185,11 @@ class Traces:
         even = [path for path, is_even in self._even.items() if is_even]
         self.outputs |= yield from trial(self._places, self._watch, suspects, self._run, weight, even)
 
+    def _read_values(self) -> dict[Path, list[Any]]:
+        start, marks = time.monotonic(), self._places.reader.marks(self._values, by_value=True)
+        self._next_reading = max(self._next_reading, start) + (time.monotonic() - start) / _SHARE_OF_TIME
+        return marks
+
     def _has_twin(self, path: Path, value: Any) -> bool:
         """An equal value of another class shows when a pass assigns the same again. torch.compile cannot read one."""
         places = self._places
@@ -185,13 +204,13 @@ class Traces:
         is_whole = (len(path) == 2 or path[1] == BUFFERS) and may_be_a_cache(change) and not self.outputs.get(path)
         return is_whole and places.bears_on_passes(path) and not places.is_named_by(places.of_hooks, path)
 
-    def _run(self, outputs: Outputs) -> Generator[None, None, list[Change]]:
-        self._in_trial, self._last = outputs, []
+    def _run(self, outputs: Outputs) -> Generator[None, None, tuple[list[Change], float]]:
+        self._in_trial, self._last, self._loss = outputs, [], math.nan
         try:
             yield
         finally:
             self._in_trial = None
-        return self._last
+        return self._last, self._loss
 
     def _put(self, values: dict[Path, Any]) -> None:
         for path, value in values.items():

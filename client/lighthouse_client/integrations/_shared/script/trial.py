@@ -17,12 +17,14 @@ from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.integrations._shared.script.withheld import Withheld
 from lighthouse_client.training.state.tree import Path, tensors_by_path
 
-ACCEPTING = "To accept the difference, as under DDP, give Lighthouse the argument per_replica_state=True"
+ACCEPTING = "To accept the difference, as under DDP, pass per_replica_state=True, or with --auto --per-replica-state"
 
 Outputs = dict[Path, bool]
 """The places that every pass assigns, and whether each depends on the batch, so that nothing may read an older one."""
-Run = Callable[[Outputs], Generator[None, None, list[Change]]]
-"""It yields for the caller to run the batch, sees every assignment to those places, and returns the pass's changes."""
+Run = Callable[[Outputs], Generator[None, None, tuple[list[Change], float]]]
+"""It yields for the caller to run the batch, and sees every assignment to those places. It returns the pass's changes
+and its loss."""
+_ROUNDING = 1e-5  # Of a loss.
 
 
 def trial(
@@ -41,17 +43,17 @@ def trial(
 
     own = now(suspects)
     at_first = marks(own)
-    first = yield from run({})
+    first, _ = yield from run({})
     seen = {each.path: each for each in (*first, *suspects)}
     once = marks(values := now(seen.values()))
     assignable = (path for path, each in seen.items() if each.box is not None and places.is_the_scripts(path))
-    second = yield from run(dict.fromkeys(assignable, False))
+    second, loss = yield from run(dict.fromkeys(assignable, False))
     once |= marks({each.path: each.before for each in second if each.box is not None})
     seen = {each.path: each for each in second} | seen
     twice = marks(later := now(seen.values()))
     # A clock's reading, or a sum that a GPU rounds at random, differs between two runs from the same start too.
     watch.undo(second)
-    third = yield from run({})
+    third, same_loss = yield from run({})
     unsteady = {path for path, mark in marks(now(seen.values())).items() if mark != twice[path]}
     for path, each in seen.items():
         grows = each.box is None or path[-1] is None or values.get(path, ABSENT) is ABSENT
@@ -79,7 +81,7 @@ def trial(
     anew = []
     for _ in range(2):  # Twice, since the time of the first pass would differ too.
         reset = undo([each._replace(before=_fresh(each.before)) for each in settled])
-        made = yield from run({path: is_hidden and path not in even for path, is_hidden in outputs.items()})
+        made, _ = yield from run({path: is_hidden and path not in even for path, is_hidden in outputs.items()})
         anew.append((again := now(settled), marks(again)))
         undo([*reset, *made])
     doubtful = {}
@@ -97,7 +99,15 @@ def trial(
     # These depend on a batch, which does no harm unless a later pass uses them.
     for path in (path for path in doubtful if not places.is_the_scripts(path)):
         raise refusal(places, f"a training pass sets {name_of(path)} from its batch")
-    undo((yield from run(doubtful)))
+    # Nor does a flag or the like that only some batches set, unless it changes what a later batch gives.
+    passed_over = {*even, *doubtful, *outputs, *(each.path for each in made)}
+    rare = [each for each in settled if each.path not in passed_over and each.box is not None]
+    reset = undo([each._replace(before=_fresh(each.before)) for each in rare])
+    made, former_loss = yield from run(doubtful)
+    undo([*reset, *made])
+    if reset and abs(former_loss - loss) > 10 * abs(same_loss - loss) + _ROUNDING * abs(loss):
+        names = " or ".join(sorted({name_of(each.path) for each in reset}))
+        raise refusal(places, f"a training pass sets {names}, which changes the loss of later ones")
     return outputs
 
 
@@ -115,7 +125,9 @@ def is_read(places: Places, change: Change) -> bool:
     """By the script's passes. They name a table also to write an entry."""
     path, owner = change.path, places.owners[change.path[0]]
     is_entry = path[-1] is not None and len(path) > 2 and isinstance(places.get(path[:-1]), dict | list)
-    return owner.is_the_scripts and (path[1] == BUFFERS or not is_entry) and places.bears_on_passes(path)
+    if is_entry and path[1] != BUFFERS:
+        return owner.is_the_scripts and places.is_built_on(path)
+    return owner.is_the_scripts and places.bears_on_passes(path)
 
 
 def is_beside_a_tensor(change: Change, others: Collection[Change]) -> bool:

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Collection, Iterator, MutableMapping
 from typing import Any
 
-from lighthouse_client.integrations._shared.script.code import Code, bases_in_script, put_value, value_of
+from lighthouse_client.integrations._shared.script.code import Code, put_value, value_of
 from lighthouse_client.integrations._shared.script.frames import Body
+from lighthouse_client.integrations._shared.script.origins import bases_in_script
 
 
 class Variables(MutableMapping[str, Any]):

@@ -1,0 +1,77 @@
+"""A library, with no state_dict() anywhere. `library_scripts` installs it."""
+
+import copy
+import os
+import threading
+
+import lightning
+import torch
+
+from tests.integrations.scenarios import tiny_network, token_loss
+
+
+class Meter:
+    total = 0.0
+
+    def add(self, value):
+        self.total += float(value)
+
+
+class Average:
+    def __init__(self, network):
+        self.copy, self.settings, self.updates = copy.deepcopy(network), Meter(), 0
+
+    def update(self, network):
+        self.updates += 1
+        self.settings.add(0.01)
+        for own, weight in zip(self.copy.parameters(), network.parameters(), strict=True):
+            own.data.lerp_(weight.data, self.settings.total)
+
+
+class Bar:
+    def __init__(self):
+        self.lock, self.count, self.process = threading.Lock(), 0, os.getpid()
+
+
+class Criterion(torch.nn.Module):
+    """It keeps a cache with its length, and its last input. Its `kind` of state builds up."""
+
+    def __init__(self, kind=None):
+        super().__init__()
+        self.kind, self.weight, self.scales = kind, torch.ones(()), {"loss": 1.0}
+        self.centre, self.queue, self.length, self.table = torch.zeros(()), [], 0, None
+
+    def forward(self, loss, length):
+        if length > self.length:
+            self.length, self.table = length, torch.ones(length)
+        self.last = loss
+        if self.kind == "centre":
+            self.centre = 0.9 * self.centre + 0.1 * loss.detach()
+        if self.kind == "queue":
+            self.queue.append(loss.detach())
+        return loss * self.table[length - 1] * self.weight * self.scales["loss"]
+
+
+class Learner(lightning.LightningModule):
+    """It stands for a script that is installed as a package."""
+
+    def __init__(self):
+        super().__init__()
+        self.network = tiny_network()
+
+    def training_step(self, batch, batch_idx):
+        return token_loss(self.network, batch) / (1 + len(STEPS))
+
+    def on_before_optimizer_step(self, optimizer):
+        STEPS.append(self.global_step)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+STEPS = []
+
+
+def main(fit):
+    fit(module := Learner())
+    return module
