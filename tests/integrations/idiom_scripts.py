@@ -101,7 +101,7 @@ def left_by_passes(directory, options):
         def __init__(self):
             super().__init__()
             self.stats, self.table, self.masks, self.losses, self.read = {}, {}, {}, [], []
-            self.mask, self.has_printed = None, False
+            self.mask, self.has_printed, self.scores = None, False, {"seldom": 0.0}
 
         def training_step(self, batch, batch_idx):
             self.began, self.took = time.time(), time.time() - getattr(self, "began", 0.0)
@@ -114,6 +114,10 @@ def left_by_passes(directory, options):
             self.last_batch, self.length, self.is_long, self.has_printed = batch, length, length > 9, True
             self.unread = torch.rand(100_000) * loss
             self.stats["loss"] = self.table[batch_idx] = loss.item()
+            self.scores["loss"] = loss.item()
+            self.scores["twice"] = 2 * self.scores["loss"]
+            if batch_idx % 10 == 1:
+                self.scores["seldom"] = loss.item()
             self.losses.append(loss.detach())
             if batch_idx % 5 == 2:
                 self.sample = loss.detach()
@@ -121,6 +125,7 @@ def left_by_passes(directory, options):
 
         def on_before_optimizer_step(self, optimizer):
             self.read.append([self.last_batch[0], self.length, self.is_long, self.stats["loss"], self.sample])
+            self.read.append([self.scores.pop("loss"), self.scores.pop("twice"), self.scores["seldom"]])
 
     class Reader(lightning.Callback):
         def __init__(self):
@@ -216,7 +221,7 @@ def validating(directory, options, from_epoch):
     scenarios.report(module, seen=SEEN)
 
 
-def unsendable(directory, options):
+def unsendable(directory, options, kind):
     class Swapping(Module):
         def __init__(self):
             super().__init__()
@@ -226,7 +231,10 @@ def unsendable(directory, options):
             return self.squash(super().training_step(batch, batch_idx))
 
         def on_before_optimizer_step(self, optimizer):
-            self.squash = torch.sqrt if self.global_step == 1 else self.squash
+            if self.global_step == 1 and kind == "squash":
+                self.squash = torch.sqrt
+            elif self.global_step == 1:
+                self.network[2] = torch.nn.ReLU()
 
     fit(directory, options, Swapping(), loader(sequences(24), 2), max_epochs=1, accumulate_grad_batches=2)
 

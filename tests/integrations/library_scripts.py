@@ -1,5 +1,6 @@
-"""Scripts for Lightning whose state is inside an installed package."""
+"""Scripts whose state is inside an installed package."""
 
+import functools
 import importlib
 import os
 import re
@@ -7,11 +8,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
 from lighthouse_client import ConfigurationError
-from tests.integrations import scenarios
+from tests.integrations import scenarios, trainer_scripts
 from tests.integrations.lightning_scripts import Module, fit, loader
 from tests.integrations.scenarios import sequences
 
@@ -34,10 +36,13 @@ class Borrowing(Module):
         super().__init__()
         self.kind, self.criterion, self.bar = kind, toolbox.Criterion(kind), toolbox.Bar()
         self.average, self.meter = toolbox.Average(self.network), toolbox.Meter()
+        self.client, self.prior = toolbox.Client(), torch.distributions.Normal(0.0, 1.0)
 
     def training_step(self, batch, batch_idx):
         loss = self.criterion(super().training_step(batch, batch_idx), batch[0].shape[1])
         self.bar.count += 1
+        self.client.count += 1
+        loss = loss * self.prior.scale
         if self.kind == "meter":
             self.meter.add(loss.detach())
         return loss / (1 + self.meter.total)
@@ -45,6 +50,7 @@ class Borrowing(Module):
     def on_before_optimizer_step(self, optimizer):
         self.average.update(self.network)
         self.meter.add(0.1)
+        self.prior.scale = self.prior.scale * 0.9
         self.criterion.weight = self.criterion.weight * 0.9
         self.criterion.scales["loss"] *= 0.9
 
@@ -52,7 +58,7 @@ class Borrowing(Module):
 def borrowing(directory, options):
     install(directory)
     train(directory, options, module := Borrowing())
-    assert module.bar.process == os.getpid()
+    assert module.bar.process == module.client.process == os.getpid()
     scenarios.report(torch.nn.ModuleList([module, module.average.copy]), updates=module.average.updates)
 
 
@@ -67,4 +73,29 @@ def refused(directory, options, kind):
 
 def installed(directory, options):
     toolbox = install(directory)
-    scenarios.report(toolbox.main(lambda module: train(directory, options, module)), steps=toolbox.STEPS)
+    train(directory, options, module := toolbox.Learner())
+    scenarios.report(module, steps=toolbox.STEPS)
+
+
+def installed_for_trainer(directory, options):
+    parts = (options, trainer_scripts.tiny_model(), trainer_scripts.arguments(directory, max_steps=14))
+    data = {"train_dataset": trainer_scripts.samples(43), "data_collator": trainer_scripts.collate}
+    install(directory).main(functools.partial(trainer_scripts.train, *parts, **data))
+
+
+def tabulating(directory, options, kind):
+    class Tabulating(Module):
+        def __init__(self):
+            super().__init__()
+            self.weights, self.history = pd.DataFrame({"loss": [1.0]}), pd.DataFrame({"step": [0]})
+
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * float(self.weights["loss"].mean())
+
+        def on_before_optimizer_step(self, optimizer):
+            if kind == "weights":
+                self.weights["loss"] *= 0.9
+            if kind == "history":
+                self.history = pd.concat([self.history, pd.DataFrame({"step": [self.global_step]})])
+
+    train(directory, options, Tabulating())

@@ -53,6 +53,7 @@ class Hoarding(Module):
         super().__init__()
         self.centre, self.norms, self.average = torch.zeros(3), {}, Average(self.network[1].weight)
         self.array, self.chance, self.boost = np.ones(3), np.random.default_rng(0), 1
+        self.older_chance, self.warms_up = np.random.RandomState(0), True
         self.register_buffer("heat", torch.ones(()), persistent=False)
 
     def training_step(self, batch, batch_idx):
@@ -60,12 +61,14 @@ class Hoarding(Module):
         self.first_began = getattr(self, "first_began", self.began)
         gap = (self.network[1].weight - self.average.shadow).square().sum()
         factor = 1 + self.centre.sum() + sum(self.norms.values()) / 100
-        factor *= self.boost * self.heat * float(self.array[0])
+        factor *= self.boost * self.heat * float(self.array[0]) / (1 + hasattr(self, "warms_up"))
         return factor * super().training_step(batch, batch_idx) + gap + self.hidden.square().mean()
 
     def on_before_optimizer_step(self, optimizer):
         self.centre.data.add_(0.1)
-        self.array *= 0.8 + self.chance.random() / 5
+        self.array *= 0.8 + self.chance.random() / 10 + self.older_chance.rand() / 10
+        if self.global_step == 1:
+            del self.warms_up
         self.heat.mul_(0.9)
         self.norms[self.global_step % 3] = self.network[1].weight.detach().norm()
         self.average.shadow.lerp_(self.network[1].weight.detach(), 0.2)

@@ -44,13 +44,14 @@ def test_a_validation_that_fills_a_variable_is_run_whole(scenario, from_epoch):
     scenario.assert_as_stock(train, *scenario.pair(train, {}, []))
 
 
-def test_a_replica_does_not_train_on_without_a_change_that_cannot_be_sent(scenario):
-    (first := scenario.replica("a", script("unsendable"))).set_trap("step", "terminate", 3)
+@pytest.mark.parametrize("kind", ["squash", pytest.param("network[...]", marks=long)])
+def test_a_replica_does_not_train_on_without_a_change_that_cannot_be_sent(scenario, kind):
+    (first := scenario.replica("a", train := script("unsendable", kind=kind))).set_trap("step", "terminate", 3)
     assert first.exit_code() == 75
-    refused = scenario.replica("b", script("unsendable"))
-    assert refused.exit_code() == 1 and "self.squash has changed during training" in refused.log()
+    refused = scenario.replica("b", train)
+    assert refused.exit_code() == 1 and f"self.{kind} has changed during training" in refused.log()
     assert not steps(refused)
-    accepted = scenario.replica("c", script("unsendable"), {"per_replica_state": True})
+    accepted = scenario.replica("c", train, {"per_replica_state": True})
     assert accepted.exit_code() == 0 and steps(accepted)[-1] == 6
 
 

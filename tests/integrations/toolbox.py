@@ -6,6 +6,7 @@ import threading
 
 import lightning
 import torch
+import transformers
 
 from tests.integrations.scenarios import tiny_network, token_loss
 
@@ -29,6 +30,14 @@ class Average:
 
 
 class Bar:
+    def __init__(self):
+        self.count, self.process = 0, os.getpid()
+
+    def close(self):
+        self.count = None
+
+
+class Client:
     def __init__(self):
         self.lock, self.count, self.process = threading.Lock(), 0, os.getpid()
 
@@ -72,6 +81,13 @@ class Learner(lightning.LightningModule):
 STEPS = []
 
 
-def main(fit):
-    fit(module := Learner())
-    return module
+class Decay(transformers.TrainerCallback):
+    """With `main`, it stands for such a script for Trainer."""
+
+    def on_step_end(self, args, state, control, model, **_):
+        STEPS.append(state.global_step)
+        model.lm_head.weight.data.mul_(1 - 0.01 / len(STEPS))
+
+
+def main(train):
+    train(callbacks=[Decay()])

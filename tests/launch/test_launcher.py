@@ -258,6 +258,7 @@ def test_gpus_are_found_with_nvidia_smi_and_shared_with_a_warning(tmp_path, capf
             {"JOB_COMPLETION_INDEX": "0"},
             "set LIGHTHOUSE_LAUNCH",
         ),
+        (["--per-replica-state", __file__], {}, "needs --auto"),
         (["--auto", "python", __file__], {}, "name a Python file or -m MODULE"),
         (["--replicas=2", __file__], {"PET_NPROC_PER_NODE": "3"}, "PET_NPROC_PER_NODE is '3'"),
         ([__file__], {"PET_NPROC_PER_NODE": "gpu", "CUDA_VISIBLE_DEVICES": ""}, "or pass --ranks"),

@@ -14,6 +14,7 @@ from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.effects import Effects
 from lighthouse_client.integrations._lightning.files import Files
 from lighthouse_client.integrations._shared import Start
+from lighthouse_client.integrations._shared.script.origins import adopt
 from lighthouse_client.integrations._shared.script.places import Places
 
 _LIGHTNINGS_OWN = {*vars(LightningModule()), "_hparams", "_hparams_initial"} - {"training"}
@@ -76,6 +77,7 @@ class Logs:
 
 def places_of(trainer: Trainer, effects: Effects) -> Places:
     """`on_train_epoch_start` may set one by the epoch, and a newcomer misses that call."""
+    adopt(type(trainer.lightning_module).training_step.__module__)
     others = {f"{type(each).__name__} {at}": each for at, each in enumerate(trainer.callbacks)}
     found = Places({"self": trainer.lightning_module}, others, _LIGHTNINGS_OWN, lambda one: isinstance(one, Metric))
     found.kept_elsewhere = lambda: [("self", name) for name in effects.lists]

@@ -114,7 +114,7 @@ class Job:
         self._is_committing = self._has_moved = self._has_advised = False
         self._is_whole = True  # False from a commit until the framework is through with that step.
         self._sharded = [each for each in model.modules() if isinstance(each, FSDPModule)]
-        self._reshard()
+        reshard(self._sharded)
         self.script = Keeper(places, is_per_replica=bool(arguments.get("per_replica_state")))
         self._attributes = Attributes(self.script)
         self.catch_up_on_variables = self._attributes.catch_up
@@ -324,7 +324,7 @@ class Job:
 
     def _next_step(self) -> None:
         self._passes.close()
-        self._reshard()
+        reshard(self._sharded)
         self._is_whole, self._has_moved = True, False
         self._is_open = self.replica.next_step(self._steps) is not None
         self.is_over = not self._is_open
@@ -372,12 +372,7 @@ class Job:
         # A first member that has raised takes part in the commit with nothing, and has not done the step's writes.
         self._writer.follow_members(first=0 if self.replica.reduced[_FIRSTS] else 1)
         self._writer.forget()
-        self._reshard()
-
-    def _reshard(self) -> None:
-        """After a forward pass with no backward pass, FSDP2 shows whole weights, which no heal or update reaches."""
-        for module in self._sharded:
-            module.reshard()
+        reshard(self._sharded)
 
     def _update(self) -> None:
         """With reports, a newcomer needs to run no scheduler."""
@@ -392,3 +387,10 @@ class Job:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+
+def reshard(modules: Iterable[torch.nn.Module]) -> None:
+    """After a forward pass with no backward pass, FSDP2 shows whole weights, which no heal or update reaches."""
+    for module in modules:
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 
+from lighthouse_client.integrations._shared.job import reshard
 from lighthouse_client.integrations._shared.script.marks import glances
 from lighthouse_client.training.state.tensors import CPU, local
 
@@ -38,9 +38,7 @@ class Kept:
         if isinstance(value, torch.Tensor):
             self._tensors.append(value)
         elif isinstance(value, torch.nn.Module):
-            for each in value.modules():
-                if isinstance(each, FSDPModule):  # After an evaluation it shows whole weights, which it frees later.
-                    each.reshard()
+            reshard(value.modules())
             self._tensors += [*value.parameters(), *value.buffers()]
         elif isinstance(value, dict):
             value = copy.copy(value)

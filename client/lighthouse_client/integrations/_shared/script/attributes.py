@@ -10,7 +10,7 @@ from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.keeper import Keeper
-from lighthouse_client.integrations._shared.script.marks import GENERATORS, SCALARS, changed
+from lighthouse_client.integrations._shared.script.marks import GENERATORS, SCALARS, changed, is_a_resource
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, VARIABLES, name_of
 from lighthouse_client.integrations._shared.script.plain import Missing, Restorer, is_left_out, plain
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
@@ -32,6 +32,7 @@ class Attributes:
         self._first_tensors = [each for each in keeper.watch.values().values() if isinstance(each, torch.Tensor)]
         self._large = {id(each): each for each in self._first_tensors if each.nbytes > MAX_BYTES}
         self._large_marks = self._places.reader.marks(self._large)
+        self._first_digests = self._digests(self._first)
         self._first_children = self._children()
         self._lost: list[Path] = []
         self._waiting: dict[Path, Any] = {}  # For variables of a loop that this process has yet to enter.
@@ -53,6 +54,7 @@ class Attributes:
         values = {path: each for path, each in values.items() if not is_left_out(each)}
         opened = [path for path in paths if path not in values]
         lost = [*(path for path in opened if self._is_input(path)), *places.iterators(places.of_hooks)]
+        lost += [path for path, each in self._digests(rest).items() if self._first_digests.get(path, each) != each]
         replaced = [path for path in values if path in self._first and rest[path] is not self._first[path]]
         values |= self._scalars_to_send(scalars, {path[0] for path in opened}) | self._waiting
         return {
@@ -122,17 +124,29 @@ class Attributes:
         if path not in self._keeper.traces.attributes or value is self._first.get(path):
             return False
         if not places.owners[path[0]].is_the_scripts and path[1] != BUFFERS:
-            return True
+            beside = (each for each in self._keeper.traces.attributes if each[0] == path[0])
+            if any(type(places.get(each)) in SCALARS for each in beside):  # Such as its length, which is not sent.
+                return True
         is_read = places.bears_on_passes(path) or places.is_named_by(places.of_hooks, path)
         is_small = sum(each.nbytes for _, each in tensors_by_path(value)) <= (MAX_BYTES if is_read else UNNAMED_BYTES)
         return not (places.is_built_on(path) or (is_small and can_be_sent(value)))
 
     def _is_input(self, path: Path) -> bool:
-        """Passes depend on it, and do not make it themselves. One that was not there at first is opened on demand."""
-        is_replaced = self._first.get(path) is not None and path not in self._keeper.traces.attributes
-        owner = self._places.owners[path[0]]
-        is_in_reach = owner.is_the_scripts and (owner.is_module or callable(self._first.get(path)))
-        return is_replaced and is_in_reach and self._places.bears_on_passes(path)
+        """Passes depend on it, or hooks build on it. One that was not there at first is opened on demand."""
+        places, first = self._places, self._first.get(path)
+        owner, hooks = places.owners[path[0]], places.of_hooks
+        if first is None or is_a_resource(first) or path in self._keeper.traces.attributes:
+            return False
+        if not owner.is_the_scripts:
+            return callable(first) and path[1] in hooks.sets
+        return path[1] in hooks.builds or ((owner.is_module or callable(first)) and places.bears_on_passes(path))
+
+    def _digests(self, values: Mapping[Path, Any]) -> dict[Path, int]:
+        """Of what the script assigns something in, and cannot be sent."""
+        places = self._places
+        paths = (path for path in values if places.is_the_scripts(path) and places.is_assigned_in(path))
+        found = {path: places.reader.digest_of_closed(values[path]) for path in paths}
+        return {path: each for path, each in found.items() if each is not None}
 
     def _scalars_to_send(self, scalars: Mapping[Path, Any], partial: Collection[str]) -> dict[Path, Any]:
         """`partial`: owners with a value that is not sent. A flag or a length may say that this is there.

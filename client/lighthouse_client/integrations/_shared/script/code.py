@@ -4,13 +4,13 @@ import dis
 import functools
 import inspect
 import itertools
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from lighthouse_client.integrations._shared.script.frames import Body, accesses, assign
 from lighthouse_client.integrations._shared.script.origins import bases_in_script, is_library, until_adoption
+from lighthouse_client.integrations._shared.script.stores import stores_in
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -28,8 +28,10 @@ class Code:
         """Those of them to which it assigns more than a constant."""
         self.builds: set[str] = set()
         """Those that a function loads before it assigns them."""
-        self.builds_in: set[str] = set()
-        """The containers in which a function looks up an entry before it assigns one."""
+        self.sets_in: set[str] = set()
+        """The containers and objects that it assigns something in."""
+        self.builds_in: set[tuple[str, object]] = set()
+        """The entries that a function looks up before it assigns them, by container and key."""
         self.variables: dict[tuple[str, int], Any] = {}
         """The holders of those that it names and that outlast a call: a module's dict, a cell or a loop's frame."""
         self.kinds = dict.fromkeys(kinds)
@@ -83,24 +85,10 @@ class Code:
                 if steps[max(at - 1 - is_attribute, 0)].opname != "LOAD_CONST":
                     self.computes.add(name)
         self.reads |= reads
-        self._note_entries(steps)
         self.texts |= texts
-
-    def _note_entries(self, steps: list[dis.Instruction]) -> None:
-        """The name of a container is in the expression that begins where its lookup does."""
-        names, looked_into = defaultdict[object, set[str]](set), set[str]()
-        for each in steps:
-            own = names[each.positions and (each.positions.lineno, each.positions.col_offset)]
-            if (
-                each.opname == "BINARY_SUBSCR"
-                or each.argrepr == "[]"
-                or (each.opcode in dis.hasname and each.argval == "get")
-            ):
-                looked_into |= own
-            elif each.opname == "STORE_SUBSCR":
-                self.builds_in |= own & looked_into
-            else:
-                own.update([each.argval] if each.opcode in dis.hasname else (name for name, _ in accesses(each)))
+        for store in stores_in(steps):
+            self.sets_in.add(store.holder)
+            self.builds_in.update([store[:2]] * store.builds)
 
 
 def value_of(name: str, holder: Any, default: object) -> Any:

@@ -1,8 +1,12 @@
 """What a script's value consists of, and marks of it, which differ once it has changed."""
 
+import contextlib
 import inspect
+import io
 import itertools
+import pickle
 import random
+import zlib
 from argparse import Namespace
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
@@ -14,6 +18,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.distributions import Distribution
 from torch.utils.data import DataLoader, Dataset
 
 from lighthouse_client.integrations._shared.script.code import methods_of
@@ -97,25 +102,48 @@ class Reader:
         """An object whose state is in its attributes: the script's, or a library's that holds nothing but values."""
         if isinstance(value, torch.nn.Module | Enum | type | torch.Tensor) or self._is_elsewhere(value):
             return False
-        is_record = _has_fields(value) and _is_value(value, _RECORD_DEPTH)
-        return is_from_the_script(value) or isinstance(value, NAMESPACES) or is_record
+        return is_from_the_script(value) or isinstance(value, NAMESPACES) or _is_record(value)
+
+    def digest_of_closed(self, value: Any) -> int | None:
+        """Of a library's object that is not open, such as a table or a configuration. The pickle is never loaded."""
+        if not _has_fields(value) or self.is_open(value) or self.has_own_state(value) or self._is_elsewhere(value):
+            return None
+        pickler: Any = pickle.Pickler(data := io.BytesIO())
+        pickler.persistent_id = lambda each: (
+            0 if id(each) in self._known or isinstance(each, torch.nn.Parameter) else None
+        )
+        with contextlib.suppress(Exception):
+            pickler.dump(value)
+            return zlib.crc32(data.getbuffer())
+        return None
 
     def _is_elsewhere(self, value: Any) -> bool:
         is_scheduler = hasattr(type(value), "get_last_lr")
         return id(value) in self._known or isinstance(value, torch.optim.Optimizer | DataLoader) or is_scheduler
 
 
+def is_a_resource(value: Any) -> bool:
+    """Each process has its own, as of a progress bar or a tracker, also while that is closed or turned off."""
+    return any(hasattr(type(value), name) for name in ("close", "flush", "__exit__"))
+
+
 def _has_fields(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not is_of_frameworks(type(value))
+    is_of_a_library = isinstance(value, Distribution) or not is_of_frameworks(type(value))
+    return is_of_a_library and hasattr(value, "__dict__") and not is_a_resource(value)
 
 
-def _is_value(value: Any, depth: int) -> bool:
-    """A progress bar, a tracker or a tokenizer is none, since it holds a file, a thread or compiled code."""
-    if isinstance(value, _IN_A_RECORD) or inspect.isroutine(value):
-        return True
-    if not depth or not (isinstance(value, CONTAINERS) or _has_fields(value)):
-        return False
-    return all(_is_value(each, depth - 1) for _, each in itertools.islice(items_of(value), _ITEMS))
+def _is_record(value: Any) -> bool:
+    """A library's object that holds a modest number of values, and no file, thread or compiled code."""
+    level = [value] if _has_fields(value) else []
+    for _ in range(_RECORD_DEPTH * bool(level)):
+        objects = [each for each in level if not isinstance(each, CONTAINERS)]
+        if not all(_has_fields(each) and type(each).__new__ is object.__new__ for each in objects):
+            return False
+        items = (item for each in level for _, item in itertools.islice(items_of(each), _ITEMS))
+        level = [each for each in items if not (isinstance(each, _IN_A_RECORD) or inspect.isroutine(each))]
+        if not 0 < len(level) <= _ITEMS:
+            return not level
+    return False
 
 
 def box_of(value: Any) -> Any:

@@ -19,6 +19,7 @@ from lighthouse_client.integrations._shared.script.code import Code
 from lighthouse_client.integrations._shared.script.frames import Body
 from lighthouse_client.integrations._shared.script.marks import NAMESPACES, SCALARS, Reader, box_of
 from lighthouse_client.integrations._shared.script.origins import adopt_caller, is_from_the_script, is_of_frameworks
+from lighthouse_client.integrations._shared.script.stores import ANY_KEY
 from lighthouse_client.integrations._shared.script.variables import Variables
 from lighthouse_client.training.state.tree import Path
 
@@ -143,17 +144,22 @@ class Places:
 
     def is_named_by(self, reader: Code, path: Path) -> bool:
         first, *keys = (key for key in path[1:] if type(key) is str and key != BUFFERS)
-        return first.partition(" ")[0] in reader.reads and all(
-            key in reader.reads or key in reader.texts for key in keys
-        )
+        return _name_in(first) in reader.reads and all(key in reader.reads or key in reader.texts for key in keys)
 
     def is_built_on(self, path: Path) -> bool:
         """A pass looks at it before it assigns it."""
-        *holders, last = (str(key).partition(" ")[0] for key in path[1:])
-        is_entry = len(path) > 2 and isinstance(self.get(path[:-1]), dict | list) and path[1] != BUFFERS
-        return (
-            path[-1] is None or last in self.of_passes.builds or (is_entry and holders[0] in self.of_passes.builds_in)
-        )
+        if self.is_entry(path):
+            return not self.of_passes.builds_in.isdisjoint((_name_in(path[1]), key) for key in (path[-1], ANY_KEY))
+        return path[-1] is None or _name_in(path[-1]) in self.of_passes.builds
+
+    def is_entry(self, path: Path) -> bool:
+        """Of a dict or a list."""
+        is_inside = len(path) > 2 and path[-1] is not None and path[1] != BUFFERS
+        return is_inside and isinstance(self.get(path[:-1]), dict | list)
+
+    def is_assigned_in(self, path: Path) -> bool:
+        """The script's passes or hooks assign to an attribute or an entry of it."""
+        return _name_in(path[1]) in self.of_passes.sets_in | self.of_hooks.sets_in
 
     def iterators(self, reader: Code) -> list[Path]:
         """Those that this code may take items from."""
@@ -180,7 +186,7 @@ class Places:
 def name_of(path: Path) -> str:
     """For messages. All the entries of a table have one name."""
     if path[0] == VARIABLES:
-        path = (f"the variable {path[1].partition(' ')[0]}", *path[2:])
+        path = (f"the variable {_name_in(path[1])}", *path[2:])
     keys = (key for key in path[1:] if key not in (BUFFERS, None))
     return str(path[0]) + "".join(f".{key}" if type(key) is str and key.isidentifier() else "[...]" for key in keys)
 
@@ -201,6 +207,11 @@ def put(box: Any, key: Any, value: Any) -> None:
     elif isinstance(box, list | deque | set):
         box.clear()
         box.update(value) if isinstance(box, set) else box.extend(value)
+
+
+def _name_in(key: object) -> str:
+    """A variable's key may have more after a space."""
+    return str(key).partition(" ")[0]
 
 
 def _is_metric(module: object) -> bool:

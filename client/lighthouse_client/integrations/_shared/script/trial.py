@@ -12,7 +12,7 @@ import torch
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.script.marks import SCALARS
-from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, name_of
+from lighthouse_client.integrations._shared.script.places import ABSENT, Places, name_of
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.integrations._shared.script.withheld import Withheld
 from lighthouse_client.training.state.tree import Path, tensors_by_path
@@ -112,7 +112,8 @@ def trial(
 
 
 def is_set_once(places: Places, change: Change) -> bool:
-    return (change.before is None or change.before is ABSENT) and places.is_built_on(change.path)
+    is_new = change.before is None or change.before is ABSENT
+    return is_new and places.is_built_on(change.path) and not places.is_entry(change.path)
 
 
 def may_be_state(places: Places, change: Change, others: Collection[Change]) -> bool:
@@ -123,11 +124,8 @@ def may_be_state(places: Places, change: Change, others: Collection[Change]) -> 
 
 def is_read(places: Places, change: Change) -> bool:
     """By the script's passes. They name a table also to write an entry."""
-    path, owner = change.path, places.owners[change.path[0]]
-    is_entry = path[-1] is not None and len(path) > 2 and isinstance(places.get(path[:-1]), dict | list)
-    if is_entry and path[1] != BUFFERS:
-        return owner.is_the_scripts and places.is_built_on(path)
-    return owner.is_the_scripts and places.bears_on_passes(path)
+    is_named = places.is_built_on if places.is_entry(change.path) else places.bears_on_passes
+    return places.owners[change.path[0]].is_the_scripts and is_named(change.path)
 
 
 def is_beside_a_tensor(change: Change, others: Collection[Change]) -> bool:

@@ -1,0 +1,88 @@
+"""Common things that a subclass of Trainer does in its passes and evaluations."""
+
+import sys
+
+import numpy as np
+import torch
+import torchmetrics
+import transformers
+
+from lighthouse_client.integrations import auto
+from lighthouse_client.integrations.transformers import LighthouseTrainer
+from tests.integrations.scenarios import VOCABULARY
+from tests.integrations.trainer_scripts import arguments, collate, samples, tiny_model, train
+
+
+def train_with(mixin, directory, options, **changes):
+    kinds = [type("Own", (mixin, each), {}) for each in (transformers.Trainer, LighthouseTrainer)]
+    data = {"train_dataset": samples(43), "eval_dataset": samples(27, 1), "data_collator": collate}
+    train(options, tiny_model(), arguments(directory, max_steps=14, **changes), kinds, **data)
+
+
+def adversarial(directory, options, compiled=False):
+    """A pass moves a weight and puts it back, keeps a cache in a list, and leaves its loss for `log`."""
+
+    class Adversarial:
+        def __init__(self, *given, **keywords):
+            super().__init__(*given, **keywords)
+            self.backup, self.masks, self.last = {}, [], {}
+
+        def compute_loss(self, model, inputs, **keywords):
+            length = inputs["input_ids"].shape[1]
+            if not self.masks or len(self.masks[0]) != length:
+                self.masks = [torch.ones(length, 2048), torch.zeros(length, 2048)]
+            loss = super().compute_loss(model, inputs, **keywords) * self.masks[0].mean()
+            self.last = {"last": loss.item()}
+            return loss
+
+        def training_step(self, model, *given):
+            weight = self.model.get_input_embeddings().weight
+            self.backup["embedding"] = weight.data.clone()
+            weight.data.add_(0.01 * weight.data.sign())
+            loss = super().training_step(model, *given)
+            weight.data, self.backup = self.backup["embedding"], {}
+            return loss
+
+        def log(self, logs, *given):
+            super().log(logs | self.last, *given)
+
+    train_with(Adversarial, directory, options, **({"torch_compile_backend": "eager"} if compiled else {}))
+
+
+def scoring(directory, options):
+    """Its evaluation adds to an array and to a metric, in place."""
+
+    class Scoring:
+        def __init__(self, *given, **keywords):
+            super().__init__(*given, **keywords)
+            self.counts, self.mean = np.zeros(VOCABULARY), torchmetrics.MeanMetric()
+
+        def prediction_step(self, model, inputs, *given, **keywords):
+            outputs = super().prediction_step(model, inputs, *given, **keywords)
+            np.add.at(self.counts, inputs["input_ids"].flatten().numpy(), 1)
+            self.mean.update(outputs[0])
+            return outputs
+
+        def evaluate(self, *given, **keywords):
+            metrics = super().evaluate(*given, **keywords)
+            self.log({"tokens": float(self.counts.sum()), "mean": float(self.mean.compute())})
+            return metrics
+
+    train_with(Scoring, directory, options, eval_strategy="steps", eval_steps=3)
+
+
+def counting(directory, options, flags):
+    """This file, as `lighthouse-run --auto` runs it with those flags."""
+    auto.main([*flags, __file__, str(directory)])
+
+
+if __name__ == "__main__":
+
+    class Counting:
+        passes = 0
+
+        def training_step(self, *given):
+            self.passes += 1
+            return super().training_step(*given)
+
+    train_with(Counting, sys.argv[1], None)
