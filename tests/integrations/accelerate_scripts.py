@@ -96,6 +96,7 @@ def train(directory, options, stop_at=None, by_token=False, with_update=False, s
     with job as loop:
         for epoch in loop.epochs():
             for batch in loop.batches():
+                journal.write("pass", step=loop.step)
                 trap("pass", loop.step)
                 with accelerator.accumulate(model):
                     loss = token_loss(model, batch)

@@ -13,6 +13,7 @@ completed, history = 0, []
 def note_step():
     global completed
     completed += 1
+    accelerator.log({"loss": loss.item()}, step=completed)
     scenarios.after_step(completed)
 
 
@@ -27,7 +28,7 @@ with job_of(accelerator, loader, options) as loop:
                 optimizer.step()
                 optimizer.zero_grad()
             if accelerator.sync_gradients:
-                total += loss.detach()
+                total += loss.detach() * batch[0].numel() / 100
                 accelerator.log({"total": total.item()}, step=completed)
                 note_step()
         history.append([epoch, total])

@@ -6,10 +6,12 @@ import copy
 import os
 import re
 import runpy
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
 from tqdm import tqdm
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -29,17 +31,20 @@ def in_one_function(directory, options):
     accelerator, model, optimizer, scheduler, loader, _ = prepare(directory, options)
     args = argparse.Namespace(heat=1.0, process=os.getpid())
     average, completed, best, history = copy.deepcopy(accelerator.unwrap_model(model)), 0, 0.0, []
-    bar = tqdm(total=24)
+    bar, mean = tqdm(total=24), torchmetrics.MeanMetric()
     with job_of(accelerator, loader, options) as loop:
         process = os.getpid()
         for epoch in loop.epochs():
-            total, seen = 0, []
+            total, this_process = 0, os.getpid()
+            seen = []
             for _step, batch in enumerate(tqdm(loop.batches())):
                 trap("pass", completed)
                 with accelerator.accumulate(model):
                     outputs = CausalLMOutput(token_loss(model, batch), torch.zeros(2_000_000))
                     loss = outputs.loss * args.heat / (1 + completed + epoch + len(seen))
-                    group = optimizer.param_groups[0]
+                    group, is_high = optimizer.param_groups[0], loss.item() > 1
+                    pid = os.getpid()
+                    large = (loss, torch.zeros(len(batch[0][0]), 1_000_000))
                     accelerator.backward(loss)
                     optimizer.step()
                     scheduler.step()
@@ -48,13 +53,15 @@ def in_one_function(directory, options):
                 if accelerator.sync_gradients:
                     completed, total, group["eps"] = completed + 1, total + outputs.loss.item(), group["eps"] * 1.1
                     args.heat *= 0.99
-                    seen.append(batch[0].shape[1])
+                    seen.append([batch[0].shape[1], large[0].item(), large[1].size(0), is_high])
+                    mean.update(loss.detach())
+                    assert pid == this_process == os.getpid()
                     for own, weight in zip(average.parameters(), model.parameters(), strict=True):
                         own.data.lerp_(weight.data, 0.1)
                     bar.update()
                     accelerator.log({"loss": loss.item(), "total": total}, step=completed)
                     scenarios.after_step(completed)
-            history.append([epoch, total, seen, loss.item()])
+            history.append([epoch, total, seen, loss.item(), mean.compute()])
             best = max(best, total)
             assert args.process == process == os.getpid()
     scenarios.report(torch.nn.ModuleList([accelerator.unwrap_model(model), average]), kept=[best, history])
@@ -73,8 +80,9 @@ class Learner:
         self.optimizer.zero_grad()
         return self.loss.item(), (logits.argmax(-1) == targets).sum().item()
 
-    def run_epoch(self, loop):
-        meter, right, process = Meter(), 0, os.getpid()
+    def run_epoch(self, loop, losses):
+        meter, right, first = Meter(), 0, self.steps
+        process = os.getpid()
         for tokens, targets in loop.batches():
             trap("pass", self.steps)
             with self.accelerator.accumulate(self.model):
@@ -82,15 +90,17 @@ class Learner:
             if self.accelerator.sync_gradients:
                 self.steps, right = self.steps + 1, right + hits
                 meter.add(loss)
+                losses.append(loss)
                 self.accelerator.log({"total": meter.total, "right": right}, step=self.steps)
                 scenarios.after_step(self.steps)
         assert self.process == process == os.getpid()
-        return meter.total, right
+        return meter.total / (self.steps - first), right
 
     def fit(self):
         with job_of(self.accelerator, self.loader, self.options) as loop:
             for _ in loop.epochs():
-                self.history.append(self.run_epoch(loop))
+                losses = []
+                self.history.append([self.run_epoch(loop, losses), losses])
 
 
 def in_methods(directory, options):
@@ -107,18 +117,25 @@ REFUSED = {
     "list": "changes the variable losses further",
     "handler": "changes the variable skipped further",
     "enumerate": "gets `number` beside each batch",
-    "logits": "reads the variable logits, which a training pass has set",
+    "zip": "gets `other` beside each batch",
+    "metric": "changes the variable mean.",
+    "logits": "reads the variable logits after backward()",
 }
 
 
 def refused(directory, options, kind):
     accelerator, model, optimizer, _, loader, _ = prepare(directory, options, 4, 2)
-    losses, skipped = [], 0
+    losses, skipped, mean = [], 0, torchmetrics.MeanMetric()
     with pytest.raises(ConfigurationError, match=re.escape(REFUSED[kind])), accelerator.job(loader, epochs=1) as loop:
         for _ in loop.epochs():
             total = 0
+            if kind == "zip":
+                for batch, other in zip(loop.batches(), loader, strict=False):
+                    batch = [each.clone() for each in batch]
+                    accelerator.backward(token_loss(model, batch) + token_loss(model, other))
             if kind == "enumerate":
                 for number, batch in enumerate(loop.batches()):
+                    batch = [each.clone() for each in batch]
                     accelerator.backward(token_loss(model, batch) / (1 + number))
             for batch in loop.batches():
                 loss, logits = token_loss(model, batch), torch.zeros(2_000_000)
@@ -129,7 +146,24 @@ def refused(directory, options, kind):
                     assert kind != "logits" or logits.sum() == 0
                 total += loss.item() if kind == "total" else 0
                 losses += [loss.item()] if kind == "list" else []
+                if kind == "metric":
+                    mean.update(loss.detach())
                 try:
                     1 / (kind != "handler")
                 except ZeroDivisionError:
                     skipped += 1
+
+
+def frugal(directory, options):
+    """No tensor outlives the variable that has held it."""
+    accelerator, model, optimizer, _, loader, _ = prepare(directory, options)
+    completed = 0
+    with accelerator.job(loader, epochs=1) as loop:
+        for _ in loop.epochs():
+            for batch in loop.batches():
+                logits = model(batch[0]).detach()
+                accelerator.backward(token_loss(model, batch))
+                optimizer.step()
+                completed += accelerator.sync_gradients
+                alive, logits = weakref.ref(logits), None
+                assert alive() is None

@@ -46,10 +46,9 @@ def test_a_replica_that_has_no_batches_or_falls_behind_stays_level(scenario):
 
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_replicas_of_two_ranks_train_as_one_process_through_a_kill(scenario, sharded):
-    train = script("train", sharded=sharded, shares=True)
-    outcomes, expected = list(map(result, scenario.kill_and_restart_ranks(train))), scenario.stock(train)
-    for outcome in outcomes:
-        assert_close(outcome, expected)
+    ranks = scenario.kill_and_restart_ranks(train := script("train", sharded=sharded, shares=True))
+    assert_close(list(map(result, ranks)), [scenario.stock(train)] * 4)
+    assert [steps(each, "pass").count(19) for each in ranks] == [1] * 4, "the ranks do not divide the step"
     assert len(list((scenario.output / "checkpoints").iterdir())) == 4
 
 

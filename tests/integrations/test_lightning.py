@@ -186,6 +186,7 @@ def test_replicas_of_two_ranks_train_as_one_process_through_a_kill(scenario, sha
     train = script("measured", sharded=sharded, max_epochs=2)
     assert_as_stock(scenario, train, *(ranks := scenario.kill_and_restart_ranks(train)))
     assert sorted(batches(each, "validation", 12) for each in ranks) == [[0, 4], [1, 4], [2], [3]]
+    assert sorted(batches(each, "pass", 10) for each in ranks) == [[16], [17], [18], [19]]
 
 
 @pytest.mark.long

@@ -47,8 +47,18 @@ def test_a_replica_that_falls_behind_by_an_epoch_asks_to_be_started_again(scenar
 
 
 @pytest.mark.parametrize(
-    "kind", ["total", "enumerate", *(pytest.param(each, marks=long) for each in ("list", "handler", "logits"))]
+    "kind",
+    [
+        "total",
+        "enumerate",
+        *(pytest.param(each, marks=long) for each in ("list", "handler", "zip", "metric", "logits")),
+    ],
 )
 def test_what_would_cover_only_this_replicas_batches_is_refused_at_once(scenario, kind):
     for replica in scenario.pair(script("refused", kind=kind), {}, []):
         assert replica.exit_code() == 0 and len(steps(replica)) <= 2, scenario.logs()
+
+
+def test_looking_at_the_variables_keeps_no_tensor_alive(scenario):
+    for replica in scenario.pair(script("frugal"), {}, []):
+        assert replica.exit_code() == 0, replica.log()

@@ -55,6 +55,7 @@ class LighthouseAccelerator(Accelerator):
         self._lighthouse_job: Job | None = None
         self._lighthouse_loop: Loop | None = None
         self._lighthouse_loaders: dict[Any, tuple[Any, Any]] = {}  # By the prepared one: the script's, its generator.
+        self._lighthouse_wrappers: dict[torch.nn.Module, torch.nn.Module] = {}  # `_models` is without DDP's.
         super().__init__(*arguments, **keywords)
 
     @contextlib.contextmanager
@@ -82,7 +83,8 @@ class LighthouseAccelerator(Accelerator):
             set_seed(seed)
         ranks = 1 if self.split_batches else self.num_processes
         per_step = batches_per_step(self._lighthouse_arguments, whole, self.gradient_accumulation_steps, ranks)
-        (model, *models), (optimizer, *optimizers) = self._models, self._optimizers
+        model, *models = (self._lighthouse_wrappers.get(each, each) for each in self._models)
+        optimizer, *optimizers = self._optimizers
         state = {"models": models, "optimizers": optimizers, "schedulers": list(self._schedulers)}
         state |= {"registered": list(self._custom_objects), "scaler": self.scaler, "saves": _SaveNumber(self)}
         self._lighthouse_draws = draws = Counter[int]()
@@ -116,6 +118,12 @@ class LighthouseAccelerator(Accelerator):
                 loop._finish()
         finally:
             self._lighthouse_loop, self.sync_gradients = None, True
+
+    def prepare_model(self, model: torch.nn.Module, *arguments: Any, **keywords: Any) -> Any:
+        prepared = super().prepare_model(model, *arguments, **keywords)
+        if self.num_processes > 1:
+            self._lighthouse_wrappers[model] = prepared
+        return prepared
 
     def prepare_data_loader(self, data_loader: Any, *arguments: Any, **keywords: Any) -> Any:
         generator = getattr(get_sampler(data_loader), "generator", None)

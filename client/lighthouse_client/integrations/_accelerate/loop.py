@@ -8,7 +8,8 @@ import torch
 from accelerate.utils import send_to_device
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.integrations._accelerate.variables import Variables
+from lighthouse_client.integrations._accelerate.carried import Carried
+from lighthouse_client.integrations._accelerate.last_batch import LastBatch
 from lighthouse_client.integrations._shared import (
     Job,
     MeanLoss,
@@ -39,7 +40,8 @@ class Loop:
         self._weight, self._update = weight, update
         self._in_epoch = False
         self._slots = 0
-        self._variables: Variables | None = None
+        self._carried: Carried | None = None
+        self._last_batch: LastBatch | None = None
         self._batch: Any = None  # As the script has it.
         self._last_step = 0  # The job's, when this loop last knew where it was.
         self._passes: Iterator[Pass] = iter(())
@@ -57,9 +59,9 @@ class Loop:
     def epochs(self) -> Iterator[int]:
         """A replica that joins late begins in the job's epoch, and perhaps in its middle."""
         job, self._in_epoch = self._job, False
-        if self._variables is None:
+        if self._carried is None:
             known = [job.state, *job.state.values(), *self._accelerator._custom_objects, self._accelerator.scaler]
-            self._variables = Variables(job, self._accelerator._modules_by_name(), known, [self._update, self._weight])
+            self._carried = Carried(job, self._accelerator._modules_by_name(), known, [self._update, self._weight])
         job.join()
         if job.released and job.released["in_epoch"] and job.released["epoch"] < job.epoch:
             self.epoch = job.released["epoch"]  # Format 1 was saved before the script had seen the end of a stream.
@@ -72,11 +74,11 @@ class Loop:
 
     def batches(self) -> Iterator[Any]:
         """This replica's batches, up to the epoch's end. Call `accelerator.backward()` once for each."""
-        if self._variables is None:
+        if self._carried is None:
             raise ConfigurationError("iterate over loop.batches() inside `for epoch in loop.epochs():`")
         self._announcing.close()
         self._has_checked = self._job.script.is_per_replica
-        with self._variables.in_epoch():
+        with self._carried.in_epoch():
             while self._in_epoch and self._begin_step_of_epoch():
                 yield from self._batches_of_step()
                 if self._accelerator.sync_gradients and (self._job.epoch > self.epoch or self.step == self._steps):
@@ -143,8 +145,8 @@ class Loop:
             yield from job.idle_passes(is_last=True)
         yield from job.passes(self._slots - 1, self._losses)
         left = [each["left"] for each in job.end_step() if each and each["left"]]
-        if left and self._variables is not None:
-            self._variables.take(left[-1])
+        if left and self._last_batch is not None:
+            self._last_batch.take(left[-1])
         self.loss, self._last_step = self._losses.of_step(), self.step
         self._accelerator.sync_gradients, self._is_apart = True, False
         if self._update is not None:
@@ -158,10 +160,10 @@ class Loop:
             self._pass = None
 
     def _backward(self, backward: Callable[[torch.Tensor], None], loss: torch.Tensor) -> None:
-        if (one := self._pass) is None or not self._owes_backward or self._variables is None:
+        if (one := self._pass) is None or not self._owes_backward or self._carried is None:
             raise ConfigurationError("call accelerator.backward() once for each batch of loop.batches()")
         if not self._has_checked:
-            self._variables.check_targets(self._batch)
+            self._carried.check_targets(self._batch)
         self._owes_backward, self._has_checked, self._batch = False, True, None
         factor, weight = one.share * self._job.size / self._per_step, 1.0  # A short step counts less, as in stock.
         if self._weight is not None and one.number >= 0:
@@ -169,7 +171,9 @@ class Loop:
             factor = 1.0
         backward(loss * (factor * self._accelerator.gradient_accumulation_steps))
         self._losses.add(one, loss, weight)
-        left = self._variables.left_by_pass() if one.is_last and self._job.script.is_shared else None
+        is_needed = one.is_last and self._job.script.is_shared
+        self._last_batch = LastBatch(self._job.script, self._carried.loops) if is_needed else None
+        left = self._last_batch and self._last_batch.own()
         if left or self._job.has_followers:
             self._job.report(one, {"clipping": self._clipping, "left": left})
         if one.is_last:

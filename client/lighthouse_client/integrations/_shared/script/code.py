@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from lighthouse_client.integrations._shared.script.frames import Body, accesses, assign
+from lighthouse_client.integrations._shared.script.frames import Body, accesses, assign, read
 from lighthouse_client.integrations._shared.script.origins import bases_in_script, is_library, until_adoption
 from lighthouse_client.integrations._shared.script.stores import stores_in
 
@@ -34,6 +34,8 @@ class Code:
         """The entries that a function looks up before it assigns them, by container and key."""
         self.variables: dict[tuple[str, int], Any] = {}
         """The holders of those that it names and that outlast a call: a module's dict, a cell or a loop's frame."""
+        self.of_functions: set[tuple[str, int]] = set()
+        """Those that a function names, and not only a loop's body."""
         self.kinds = dict.fromkeys(kinds)
         """With the script's classes that it names."""
         self._seen: set[FunctionType] = set()
@@ -49,7 +51,9 @@ class Code:
             if not (waiting := [each for each in dict.fromkeys(waiting) if each not in self._seen]):
                 return
             self._seen.update(waiting)
-            waiting = [called for each in waiting for called in self._read(*_contents(each))]
+            contents = list(map(_contents, waiting))
+            self.of_functions.update((name, id(holder)) for _, found in contents for name, holder in found)
+            waiting = [called for each in contents for called in self._read(*each)]
 
     def _read(self, steps: list[dis.Instruction], found: list[tuple[str, Any]]) -> Iterator[FunctionType]:
         """`found` are the variables, each with its holder."""
@@ -94,7 +98,7 @@ class Code:
 def value_of(name: str, holder: Any, default: object) -> Any:
     """Of a variable in a dict, a class, a frame or a cell."""
     if isinstance(holder, FrameType):
-        return holder.f_locals.get(name, default)
+        return read(holder, name, default)
     if isinstance(holder, dict | type):
         return (holder if isinstance(holder, dict) else vars(holder)).get(name, default)
     try:

@@ -4,11 +4,25 @@ import bisect
 import ctypes
 import dis
 import functools
+import inspect
 import re
 import sys
+import traceback
+from collections.abc import Container, Iterator
+from datetime import date
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
+from lighthouse_client.integrations._shared.script.origins import is_library
+
+CLOCKS = ("time", "monotonic", "perf_counter")
+_ABOUT_A_PROCESS = {
+    *(*CLOCKS, "now", "getpid", "gethostname", "get_rank"),
+    *("process_index", "local_process_index", "is_main_process", "is_local_main_process"),
+}
+_NO_CALLERS = ("lighthouse_client.", "contextlib")
 _ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FAST|NAME|DEREF|GLOBAL|CLOSURE)")
 _NEVER_GOES_ON = re.compile(r"JUMP_(FORWARD|BACKWARD)|RETURN_(VALUE|CONST)|RAISE_VARARGS|RERAISE")
 _BINDS_TARGETS = re.compile(r"STORE_|UNPACK_|EXTENDED_ARG")
@@ -32,6 +46,16 @@ class Flow:
                 for at in range(self.index_of(entry.start), self.index_of(entry.end - 1) + 1):
                     self._following[at].append(handler)
         self.live = self._find_live()
+        stores = [(name, at) for at, each in enumerate(steps) for name, is_read in accesses(each) if not is_read]
+        computed = [(name, _line_of(steps[at])) for name, at in stores if steps[at - 1].opname != "LOAD_CONST"]
+        asking = {_line_of(each) for each in steps if each.opcode in dis.hasname and each.argval in _ABOUT_A_PROCESS}
+        self.assigned = {name for name, _ in stores}
+        self.of_process = {name for name, _ in computed} - {name for name, line in computed if line not in asking}
+        """Those that it computes only in lines that ask about the process."""
+
+    def live_after(self, frame: FrameType) -> frozenset[str]:
+        """The call or the loop's item that it waits for."""
+        return self.live[self.index_of(frame.f_lasti) + 1]
 
     def index_of(self, offset: int) -> int:
         return bisect.bisect_right(self._offsets, offset) - 1
@@ -72,10 +96,14 @@ class Body:
         self.outlasting = flow.live[head]
         """With those that are read after the loop."""
         first = next(at for at in places if not _BINDS_TARGETS.match(flow.steps[at].opname)) if is_for else 0
-        bound = [name for step in flow.steps[head + 1 : first] for name, is_read in accesses(step) if not is_read]
-        self.targets = [name for name in bound if uses.count((name, False)) == 1]
-        """Those that only the `for` statement assigns."""
-        self.read = {name for name, is_read in uses if is_read}
+        self.targets = [
+            name for step in flow.steps[head + 1 : first] for name, is_read in accesses(step) if not is_read
+        ]
+        used = flow.live[first].union(name for name, is_read in accesses(flow.steps[first - 1]) if is_read)
+        self.kept_targets = [name for name in self.targets if name in used and uses.count((name, False)) == 1]
+        """Those that are read, and that only the `for` statement assigns."""
+        header = (each for each in flow.steps[:head] if _line_of(each) >= _line_of(flow.steps[head]))
+        self.zips = any(each.argval == "zip" for each in header)
 
     def holder_of(self, name: str) -> FrameType | dict[str, Any]:
         return holder_of(self.frame, name)
@@ -94,7 +122,54 @@ def holder_of(frame: FrameType, name: str) -> FrameType | dict[str, Any]:
     return frame if name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars) else frame.f_globals
 
 
+def read(frame: FrameType, name: str, default: object) -> Any:
+    value = (variables := frame.f_locals).get(name, default)
+    if sys.version_info < (3, 13) and variables is not frame.f_globals:
+        variables.clear()  # There it is a copy, which would keep a batch's tensors alive.
+    return value
+
+
 def assign(frame: FrameType, name: str, value: object) -> None:
-    frame.f_locals[name] = value
-    if sys.version_info < (3, 13):  # There `f_locals` is a copy.
+    (variables := frame.f_locals)[name] = value
+    if sys.version_info < (3, 13) and variables is not frame.f_globals:
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+        variables.clear()
+
+
+def is_of_process(frame: FrameType, name: str) -> bool:
+    """Such as a clock's reading, a rank or a device, which no other process's may replace."""
+    value = read(frame, name, None) if holder_of(frame, name) is frame else frame.f_globals.get(name)
+    is_plain = isinstance(value, int | float | str | date | None)
+    return isinstance(value, torch.device) or (is_plain and name in Flow(frame.f_code).of_process)
+
+
+def script_frames(last: Container[FrameType]) -> list[FrameType]:
+    """The script's callers, up to the first of these. There are none if that is not among the callers."""
+    found: list[FrameType] = []
+    for frame in _callers():
+        if frame in last:
+            return [*found, frame]
+        if not is_library(frame.f_globals.get("__name__", "")):
+            found.append(frame)
+    return []
+
+
+def waiting_loops() -> list[Body]:
+    """The loop that has asked for an item, and the script's generators through which it has."""
+    loops = []
+    for frame in _callers():
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+        if not (is_generator and is_library(frame.f_globals.get("__name__", ""))):
+            loops.append(Body(frame))
+        if not is_generator:
+            break
+    return loops
+
+
+def _callers() -> Iterator[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return (each for each in frames if not each.f_globals.get("__name__", "").startswith(_NO_CALLERS))
+
+
+def _line_of(step: dis.Instruction) -> int:
+    return (step.positions and step.positions.lineno) or 0

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.reports import can_be_sent
+from lighthouse_client.integrations._shared.script.frames import CLOCKS
 from lighthouse_client.integrations._shared.script.marks import glances
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
 from lighthouse_client.integrations._shared.script.teachers import Teachers
@@ -15,7 +16,6 @@ from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.training.state.tree import Path
 
 _FREE_TRIALS = 8  # And one more whenever the number of steps has doubled, since each costs six passes.
-_CLOCKS = ("time", "monotonic", "perf_counter")
 
 
 class Keeper:
@@ -112,7 +112,7 @@ class Keeper:
         with self.turns.as_before(batch + 1) as undone, self.teachers.noting() as moved:
             yield
             paths = [each.path for each in self.watch.changes()]
-        has_clocks = not self.places.of_hooks.reads.isdisjoint(_CLOCKS)
+        has_clocks = not self.places.of_hooks.reads.isdisjoint(CLOCKS)
         of_other_hooks = {each.path for each in undone if not (has_clocks and type(each.before) is float)}
         for path in (*moved, *paths):
             if path in of_other_hooks or (self._is_input(path) and (len(path) == 1 or not self.is_per_replica)):

@@ -14,7 +14,7 @@ from datetime import date, timedelta
 from enum import Enum
 from pathlib import PurePath
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ class Reader:
                 yield path, value
             elif not depth or id(value) in seen or id(value) in self._known:
                 return
-            elif isinstance(value, torch.nn.Module):
+            elif isinstance(value, torch.nn.Module) and not is_metric(value):
                 tensors = [*value.named_parameters(), *value.named_buffers()] if self.has_own_state(value) else ()
                 yield from (((*path, name), each) for name, each in tensors if is_plain(each))
             elif isinstance(value, CONTAINERS) or all_objects or self.is_open(value) or self.has_own_state(value):
@@ -93,7 +93,7 @@ class Reader:
         """As a library's moving average has. The job has optimizers, schedulers and the place in the data already."""
         kind: type = type(value)
         if isinstance(value, torch.nn.Module):
-            return not any(id(each) in self._known for each in value.modules())
+            return not (is_metric(value) or any(id(each) in self._known for each in value.modules()))
         has_methods = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
         is_inherited = is_from_the_script(value) and "state_dict" not in dict(methods_of(kind))
         return has_methods and not (is_inherited or isinstance(value, Dataset) or self._is_elsewhere(value))
@@ -101,7 +101,7 @@ class Reader:
     def is_open(self, value: Any) -> bool:
         """An object whose state is in its attributes: the script's, or a library's that holds nothing but values."""
         if isinstance(value, torch.nn.Module | Enum | type | torch.Tensor) or self._is_elsewhere(value):
-            return False
+            return is_metric(value) and id(value) not in self._known
         return is_from_the_script(value) or isinstance(value, NAMESPACES) or _is_record(value)
 
     def digest_of_closed(self, value: Any) -> int | None:
@@ -122,6 +122,12 @@ class Reader:
         return id(value) in self._known or isinstance(value, torch.optim.Optimizer | DataLoader) or is_scheduler
 
 
+def is_metric(value: object) -> bool:
+    """Its state is in plain attributes, and not in its `state_dict()`."""
+    bases = (base.__module__ for base in type(value).__mro__)
+    return isinstance(value, torch.nn.Module) and any(each.startswith("torchmetrics.") for each in bases)
+
+
 def is_a_resource(value: Any) -> bool:
     """Each process has its own, as of a progress bar or a tracker, also while that is closed or turned off."""
     return any(hasattr(type(value), name) for name in ("close", "flush", "__exit__"))
@@ -137,7 +143,7 @@ def _is_record(value: Any) -> bool:
     level = [value] if _has_fields(value) else []
     for _ in range(_RECORD_DEPTH * bool(level)):
         objects = [each for each in level if not isinstance(each, CONTAINERS)]
-        if not all(_has_fields(each) and type(each).__new__ is object.__new__ for each in objects):
+        if not all(_has_fields(each) and cast(Any, type(each)).__new__ is object.__new__ for each in objects):
             return False
         items = (item for each in level for _, item in itertools.islice(items_of(each), _ITEMS))
         level = [each for each in items if not (isinstance(each, _IN_A_RECORD) or inspect.isroutine(each))]

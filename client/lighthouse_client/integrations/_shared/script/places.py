@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 from lighthouse_client.integrations._shared.script import code
 from lighthouse_client.integrations._shared.script.code import Code
 from lighthouse_client.integrations._shared.script.frames import Body
-from lighthouse_client.integrations._shared.script.marks import NAMESPACES, SCALARS, Reader, box_of
+from lighthouse_client.integrations._shared.script.marks import NAMESPACES, SCALARS, Reader, box_of, is_metric
 from lighthouse_client.integrations._shared.script.origins import adopt_caller, is_from_the_script, is_of_frameworks
 from lighthouse_client.integrations._shared.script.stores import ANY_KEY
 from lighthouse_client.integrations._shared.script.variables import Variables
@@ -85,7 +85,7 @@ class Places:
         modules = [each for name, model in models.items() for each in model.named_modules(prefix=name)]
         self.reader = Reader({*(id(each) for _, each in (*modules, *others.items())), *map(id, known)})
         self.owners = {
-            name: Owner(each, vars(each), passed_over, is_from_the_script(each) or _is_metric(each))
+            name: Owner(each, vars(each), passed_over, is_from_the_script(each) or is_metric(each))
             for name, each in {id(each): (name, each) for name, each in reversed(modules)}.values()
             if not has_own_books(each)
         }
@@ -212,10 +212,6 @@ def put(box: Any, key: Any, value: Any) -> None:
 def _name_in(key: object) -> str:
     """A variable's key may have more after a space."""
     return str(key).partition(" ")[0]
-
-
-def _is_metric(module: object) -> bool:
-    return type(module).__module__.startswith("torchmetrics.")
 
 
 def _is_hook(name: str) -> bool:

@@ -69,7 +69,7 @@ class Traces:
             path: each for path, each in present if each is not ABSENT and (outputs[path] or self._has_twin(path, each))
         }
         stand_ins = {
-            path: withheld(path, _outline(each)) if outputs[path] else _TWINS[type(each)](each)
+            path: _withheld(path, _outline(each)) if outputs[path] else _TWINS[type(each)](each)
             for path, each in kept.items()
         }
         self._put(stand_ins)
@@ -92,7 +92,7 @@ class Traces:
             left += self.left_by(changes)
             # The rest of a loop's body also runs if the commit fails, and no hook comes between its passes.
             hidden = (each for each in changes if outputs.get(each.path) and not places.has_own_loop)
-            self._put({each.path: withheld(each.path, _outline(each.now)) for each in hidden})
+            self._put({each.path: _withheld(each.path, _outline(each.now)) for each in hidden})
         elif is_shared:
             self._watch.undo(each for each in changes if places.owners[each.path[0]].is_the_scripts)
 
@@ -161,7 +161,7 @@ class Traces:
         for path, kind, value in left:
             if (name := name_of(path)) not in self._tried and len(self.untried) < _MAX_NAMES:
                 self.untried.setdefault(name, Change(path, places.box_at(path), places.get(path)))
-            value = ABSENT if kind == "gone" else withheld(path, value) if kind == "withheld" else value
+            value = ABSENT if kind == "gone" else _withheld(path, value) if kind == "withheld" else value
             self._of_step.setdefault(path, []).append(ABSENT if kind == "withheld" else value)
             if kind != "once" or len(self._of_step[path]) == 1:
                 places.put(path, value)
@@ -226,7 +226,7 @@ def _outline(value: Any) -> Any:
     return len(value) if type(value) is list else None
 
 
-def withheld(path: Path, outline: Any = None) -> Any:
+def _withheld(path: Path, outline: Any) -> Any:
     one = Withheld(
         f"the script reads {name_of(path)}, which a training pass has set, and each process runs only some of "
         "the passes. Such a value reaches the others at the step's end, if it consists of tensors and plain values and "

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Collection, Iterator, MutableMapping
+from types import FrameType
 from typing import Any
 
 from lighthouse_client.integrations._shared.script.code import Code, put_value, value_of
-from lighthouse_client.integrations._shared.script.frames import Body
+from lighthouse_client.integrations._shared.script.frames import holder_of
 from lighthouse_client.integrations._shared.script.origins import bases_in_script
 
 
@@ -21,22 +22,28 @@ class Variables(MutableMapping[str, Any]):
             if name in whole.reads and not (name.startswith("__") or callable(value) or hasattr(type(value), "__get__"))
         }
         self._holders: dict[str, tuple[str, Any]] = {}
+        self._of_functions = whole.of_functions
         for (name, _), holder in (whole.variables | of_classes).items():
             self._holders[f"{name} {len(self._holders)}" if name in self._holders else name] = name, holder
 
     @contextlib.contextmanager
-    def following(self, loop: Body, names: set[str]) -> Iterator[None]:
-        """It has these variables of the loop too, for that long."""
-        new = names.difference(self._holders[key][0] for key in self._keys(loop, names))
-        self._holders |= {f"{name} in {loop.frame.f_code.co_qualname}": (name, loop.holder_of(name)) for name in new}
+    def following(self, frame: FrameType, names: set[str]) -> Iterator[None]:
+        """It has these variables of the frame too, for that long."""
+        new = names.difference(self._holders[key][0] for key in self._keys(frame, names))
+        added = {f"{name} in {frame.f_code.co_qualname}": (name, holder_of(frame, name)) for name in new}
+        self._holders |= added
         try:
             yield
         finally:
-            self.forget(loop, new)
+            for key in added:
+                self._holders.pop(key, None)
 
-    def forget(self, loop: Body, names: Collection[str]) -> None:
-        for key in self._keys(loop, names):
-            del self._holders[key]
+    def forget(self, frame: FrameType, names: Collection[str]) -> None:
+        """Unless a function names them too."""
+        for key in self._keys(frame, names):
+            name, holder = self._holders[key]
+            if (name, id(holder)) not in self._of_functions:
+                del self._holders[key]
 
     def __getitem__(self, key: str) -> Any:
         return value_of(*self._holders[key], None)
@@ -53,7 +60,5 @@ class Variables(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._holders)
 
-    def _keys(self, loop: Body, names: Collection[str]) -> list[str]:
-        return [
-            key for key, (name, holder) in self._holders.items() if name in names and holder is loop.holder_of(name)
-        ]
+    def _keys(self, frame: FrameType, names: Collection[str]) -> list[str]:
+        return [key for key, (name, its) in self._holders.items() if name in names and its is holder_of(frame, name)]
