@@ -13,7 +13,7 @@ completed, history = 0, []
 def note_step():
     global completed
     completed += 1
-    accelerator.log({"loss": loss.item()}, step=completed)
+    accelerator.log({"length": length}, step=completed)
     scenarios.after_step(completed)
 
 
@@ -22,6 +22,7 @@ with job_of(accelerator, loader, options) as loop:
         total = 0
         for batch in loop.batches():
             trap("pass", completed)
+            length = batch[0].shape[1]
             with accelerator.accumulate(model):
                 loss = scenarios.token_loss(model, [batch[at] for at in (0, 1)]) / (1 + completed)
                 accelerator.backward(loss)

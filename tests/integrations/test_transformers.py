@@ -183,6 +183,7 @@ def test_replicas_of_two_ranks_train_as_one_process_through_a_kill(scenario, ran
         assert_close(outcome, expected)
     assert steps(processes[-1]) and not any("replicas differ" in each.log() for each in scenario.processes)
     assert "a training pass" not in scenario.logs()
+    assert [steps(each, "pass").count(1) for each in scenario.processes[:4]] == [1] * 4, "a step is not divided"
     assert {"checkpoint-4/model.safetensors", "checkpoint-8/rng_state_1.pth"} <= set(files(scenario.output))
 
 

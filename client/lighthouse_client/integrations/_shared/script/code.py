@@ -43,6 +43,7 @@ class Code:
 
     def add_loop(self, body: Body, variables: Collection[str]) -> None:
         """Of its frame's variables, only these count."""
+        self.sets |= body.assigned  # A function may read a global one that is not bound yet.
         self._follow(list(self._read(body.steps, [(name, body.holder_of(name)) for name in sorted(variables)])))
 
     def _follow(self, waiting: list[FunctionType]) -> None:
