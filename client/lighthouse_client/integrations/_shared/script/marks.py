@@ -1,47 +1,34 @@
 """What a script's value consists of, and marks of it, which differ once it has changed."""
 
-import contextlib
-import inspect
-import io
 import itertools
-import pickle
-import random
-import zlib
-from argparse import Namespace
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
-from datetime import date, timedelta
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
-from pathlib import PurePath
-from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.distributions import Distribution
 from torch.utils.data import DataLoader, Dataset
 
 from lighthouse_client.integrations._shared.script.code import methods_of
-from lighthouse_client.integrations._shared.script.origins import is_from_the_script, is_of_frameworks
+from lighthouse_client.integrations._shared.script.kinds import (
+    CONTAINERS,
+    LEAVES,
+    NAMESPACES,
+    SCALARS,
+    box_of,
+    digest_of,
+    has_fields,
+    is_metric,
+    is_record,
+    items_of,
+)
+from lighthouse_client.integrations._shared.script.origins import is_from_the_script
 from lighthouse_client.training.state.fingerprints import fingerprints
 from lighthouse_client.training.state.tensors import local
 from lighthouse_client.training.state.tree import Path
 
-CONTAINERS = (dict, list, tuple, set, deque)
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-NAMESPACES = (Namespace, SimpleNamespace)
-TEXTS = (PurePath, date, timedelta)
-SCALARS = {int, float, bool, str}
 GLANCED_VALUES = 64
 _DEPTH, _ITEMS, _ARRAY_VALUES = 5, 100, 1 << 16  # How far a mark looks into what a value holds.
-_LEAVES = (int, float, str, type(None), np.generic, np.ndarray, Enum, *TEXTS)
-_RECORD_DEPTH = 4
-_IN_A_RECORD = (
-    *_LEAVES,
-    *GENERATORS,
-    *(torch.Tensor, torch.device, torch.dtype, torch.nn.Module, torch.optim.Optimizer, type),
-)
-
 K = TypeVar("K")
 
 
@@ -59,7 +46,7 @@ class Reader:
             if isinstance(value, torch.Tensor):
                 if is_plain(value) and not isinstance(value, torch.nn.Parameter):
                     yield path, value
-            elif isinstance(value, _LEAVES):
+            elif isinstance(value, LEAVES):
                 yield path, value
             elif not depth or id(value) in seen or id(value) in self._known:
                 return
@@ -102,89 +89,16 @@ class Reader:
         """An object whose state is in its attributes: the script's, or a library's that holds nothing but values."""
         if isinstance(value, torch.nn.Module | Enum | type | torch.Tensor) or self._is_elsewhere(value):
             return is_metric(value) and id(value) not in self._known
-        return is_from_the_script(value) or isinstance(value, NAMESPACES) or _is_record(value)
+        return is_from_the_script(value) or isinstance(value, NAMESPACES) or is_record(value)
 
     def digest_of_closed(self, value: Any) -> int | None:
-        """Of a library's object that is not open, such as a table or a configuration. The pickle is never loaded."""
-        if not _has_fields(value) or self.is_open(value) or self.has_own_state(value) or self._is_elsewhere(value):
-            return None
-        pickler: Any = pickle.Pickler(data := io.BytesIO())
-        pickler.persistent_id = lambda each: (
-            0 if id(each) in self._known or isinstance(each, torch.nn.Parameter) else None
-        )
-        with contextlib.suppress(Exception):
-            pickler.dump(value)
-            return zlib.crc32(data.getbuffer())
-        return None
+        """Of a library's object that is not open, such as a table or a configuration."""
+        is_closed = has_fields(value) and not (self.is_open(value) or self.has_own_state(value))
+        return digest_of(value, self._known) if is_closed and not self._is_elsewhere(value) else None
 
     def _is_elsewhere(self, value: Any) -> bool:
         is_scheduler = hasattr(type(value), "get_last_lr")
         return id(value) in self._known or isinstance(value, torch.optim.Optimizer | DataLoader) or is_scheduler
-
-
-def is_metric(value: object) -> bool:
-    """Its state is in plain attributes, and not in its `state_dict()`."""
-    bases = (base.__module__ for base in type(value).__mro__)
-    return isinstance(value, torch.nn.Module) and any(each.startswith("torchmetrics.") for each in bases)
-
-
-def is_a_resource(value: Any) -> bool:
-    """Each process has its own, as of a progress bar or a tracker, also while that is closed or turned off."""
-    return any(hasattr(type(value), name) for name in ("close", "flush", "__exit__"))
-
-
-def _has_fields(value: Any) -> bool:
-    is_of_a_library = isinstance(value, Distribution) or not is_of_frameworks(type(value))
-    return is_of_a_library and hasattr(value, "__dict__") and not is_a_resource(value)
-
-
-def _is_record(value: Any) -> bool:
-    """A library's object that holds a modest number of values, and no file, thread or compiled code."""
-    level = [value] if _has_fields(value) else []
-    for _ in range(_RECORD_DEPTH * bool(level)):
-        objects = [each for each in level if not isinstance(each, CONTAINERS)]
-        if not all(_has_fields(each) and cast(Any, type(each)).__new__ is object.__new__ for each in objects):
-            return False
-        items = (item for each in level for _, item in itertools.islice(items_of(each), _ITEMS))
-        level = [each for each in items if not (isinstance(each, _IN_A_RECORD) or inspect.isroutine(each))]
-        if not 0 < len(level) <= _ITEMS:
-            return not level
-    return False
-
-
-def box_of(value: Any) -> Any:
-    """The container that holds what it holds."""
-    if isinstance(value, CONTAINERS):
-        return value
-    return vars(value) if hasattr(value, "__dict__") else _Slots(value) if is_from_the_script(value) else {}
-
-
-class _Slots(MutableMapping[str, Any]):
-    def __init__(self, thing: object) -> None:
-        members = (each for base in type(thing).__mro__ for each in vars(base).items())
-        self._thing, self._names = thing, [name for name, each in members if inspect.ismemberdescriptor(each)]
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self._thing, name, None)
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        object.__setattr__(self._thing, name, value)
-
-    def __delitem__(self, name: str) -> None:
-        object.__delattr__(self._thing, name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
-def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
-    """Of a dataset only the settings, since the rest is data or caches."""
-    box = box_of(value)
-    items = box.items() if isinstance(box, Mapping) else enumerate(box)
-    return (each for each in items if type(each[1]) in SCALARS) if isinstance(value, Dataset) else items
 
 
 def changed(before: Mapping[K, list[Any]], after: Mapping[K, list[Any]]) -> list[K]:

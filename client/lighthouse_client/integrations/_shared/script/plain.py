@@ -11,7 +11,7 @@ from typing import Any, cast
 import torch
 
 from lighthouse_client.integrations._shared.reports import can_be_sent
-from lighthouse_client.integrations._shared.script.marks import (
+from lighthouse_client.integrations._shared.script.kinds import (
     CONTAINERS,
     GENERATORS,
     NAMESPACES,

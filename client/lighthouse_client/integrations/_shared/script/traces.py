@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from lighthouse_client.integrations._shared.reports import copy_to_send
-from lighthouse_client.integrations._shared.script.marks import SCALARS, changed
+from lighthouse_client.integrations._shared.script.kinds import SCALARS
+from lighthouse_client.integrations._shared.script.marks import changed
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, name_of
 from lighthouse_client.integrations._shared.script.trial import (
     ACCEPTING,

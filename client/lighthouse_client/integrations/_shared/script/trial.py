@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.integrations._shared.script.marks import SCALARS
+from lighthouse_client.integrations._shared.script.kinds import SCALARS
 from lighthouse_client.integrations._shared.script.places import ABSENT, Places, name_of
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.integrations._shared.script.withheld import Withheld
