@@ -79,14 +79,16 @@ def train(directory, options, stop_at=None, by_token=False, with_update=False, s
 
     def update():
         if accelerator.sync_gradients:
-            accelerator.clip_grad_norm_(model.parameters(), 0.5)
+            first, *others = model.parameters()
+            accelerator.clip_grad_norm_(others, 0.5)
+            accelerator.clip_grad_norm_([first], 0.01)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
 
     def held_out_loss(batch):
         journal.write("held out", step=loop.step)
-        return token_loss(model, batch)[None]
+        return accelerator.gather_for_metrics(token_loss(model, batch)[None])
 
     if options is None:
         job = contextlib.nullcontext(StockLoop(loader))
@@ -115,8 +117,8 @@ def train(directory, options, stop_at=None, by_token=False, with_update=False, s
                 if shares and options:
                     losses = loop.evaluate(held_out_loss, held_out)
                 else:
-                    losses = [accelerator.gather_for_metrics(held_out_loss(batch)) for batch in held_out]
-            accelerator.log({"held_out": torch.cat(losses).mean().item()}, step=loop.step)
+                    losses = [held_out_loss(batch) for batch in held_out]
+            accelerator.log({"held_out": torch.cat(losses).sum().item() / 4}, step=loop.step)
             if loop.step == stop_at:
                 break
     scenarios.report(

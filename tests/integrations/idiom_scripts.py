@@ -184,6 +184,9 @@ def harmless(directory, options):
             weight = settings.weight * self.stage["weight"] * self.weights[150] * self.warmth / (1 + self.counts.steps)
             return loss + weight * attended.square().mean()
 
+        def on_after_backward(self):
+            self.network[0].weight.grad[:, :3] = 0
+
         def on_train_batch_start(self, batch, batch_idx):
             self.since = time.time()
 
@@ -339,3 +342,30 @@ def refused(directory, options, kind):
     with pytest.raises(ConfigurationError, match=re.escape(REFUSED[kind])):
         data = loader(sequences(80), 2)
         fit(directory, options, Building(kind), data, [Late()], max_epochs=1, accumulate_grad_batches=4)
+
+
+def with_experts(directory, options):
+    """Only a step's first batch uses a parameter. Its passes set an attribute, so some are run and thrown away."""
+
+    class Routing(Module):
+        def __init__(self):
+            super().__init__()
+            self.network[2].expert = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx) * (1 if batch_idx % 2 else self.network[2].expert)
+            self.last = loss.detach()
+            return loss
+
+        def on_after_backward(self):
+            assert self.network[0].weight.grad is not None
+
+    fit(directory, options, Routing(), loader(sequences(16), 2), max_epochs=1, accumulate_grad_batches=2)
+
+
+def clamping(directory, options):
+    class Clamping(Module):
+        def on_after_backward(self):
+            self.network[0].weight.grad.data.clamp_(-1, 1)
+
+    fit(directory, options, Clamping(), loader(sequences(16), 2), max_epochs=1, accumulate_grad_batches=2)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import math
 import os
 import re
 import runpy
@@ -117,6 +118,7 @@ REFUSED = {
     "list": "changes the variable losses further",
     "handler": "changes the variable skipped further",
     "enumerate": "gets `number` beside each batch",
+    "clipping": "clips, scales or drops the gradients",
     "zip": "gets `other` beside each batch",
     "metric": "changes the variable mean.",
     "logits": "reads the variable logits after backward()",
@@ -140,6 +142,7 @@ def refused(directory, options, kind):
             for batch in loop.batches():
                 loss, logits = token_loss(model, batch), torch.zeros(2_000_000)
                 accelerator.backward(loss)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0 if kind == "clipping" else math.inf)
                 optimizer.step()
                 if accelerator.sync_gradients:
                     scenarios.after_step(loop.step)

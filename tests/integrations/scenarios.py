@@ -191,8 +191,8 @@ class Scenario(Run):
         b[0].clear_trap("step")
         return [*b, *again]
 
-    def freeze_and_thaw(self, script, frozen_at, back_at, arguments=None):
-        """The writer falls behind, and is healed in the middle of its loop."""
+    def freeze(self, script, frozen_at, back_at, arguments=None):
+        """The writer falls behind, and then goes on."""
         a, b = self.pair(script, arguments, [("a", "step", "hang", frozen_at), ("b", "step", "hang", back_at)])
         a.await_trap()
         self.configure_job(join_timeout_s=3)
@@ -201,6 +201,11 @@ class Scenario(Run):
         a.clear_trap("step")
         self.await_asking(a)
         b.clear_trap("step")
+        return a, b
+
+    def freeze_and_thaw(self, script, frozen_at, back_at, arguments=None):
+        """The writer is healed in the middle of its loop."""
+        a, b = self.freeze(script, frozen_at, back_at, arguments)
         assert [a.exit_code(), b.exit_code()] == [0, 0], self.logs()
         assert back_at not in steps(a) and steps(a)[-1] == steps(b)[-1]
         return a, b

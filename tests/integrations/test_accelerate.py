@@ -13,9 +13,13 @@ script = scripts_of("accelerate_scripts")
 
 def assert_as_stock(scenario, train, *replicas):
     outcome = scenario.assert_as_stock(train, *replicas)
+    assert_same_logs(scenario)
+    return outcome
+
+
+def assert_same_logs(scenario):
     logs = ((directory / "log").read_text().splitlines() for directory in (scenario.output, scenario.stock_output))
     assert_close(*(list(map(json.loads, lines)) for lines in logs))
-    return outcome
 
 
 @pytest.mark.parametrize("kind", [{}, {"by_token": True, "with_update": True, "shares": True}])
@@ -42,12 +46,15 @@ def test_the_save_that_a_killed_writer_owed_is_made(scenario):
 def test_a_replica_that_has_no_batches_or_falls_behind_stays_level(scenario):
     train = script("train", accumulation=1, stop_at=30)
     scenario.assert_as_stock(train, *scenario.freeze_and_thaw(train, frozen_at=4, back_at=10))
+    assert "make the batch size 2 times smaller, and gradient_accumulation_steps as many times" in scenario.logs()
 
 
 @pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_replicas_of_two_ranks_train_as_one_process_through_a_kill(scenario, sharded):
     ranks = scenario.kill_and_restart_ranks(train := script("train", sharded=sharded, shares=True))
     assert_close(list(map(result, ranks)), [scenario.stock(train)] * 4)
+    assert "stand idle" not in scenario.logs()
+    assert_same_logs(scenario)
     assert [steps(each, "pass").count(19) for each in ranks] == [1] * 4, "the ranks do not divide the step"
     assert len(list((scenario.output / "checkpoints").iterdir())) == 4
 

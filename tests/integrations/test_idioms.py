@@ -31,6 +31,11 @@ def test_both_hold_in_replicas_of_two_ranks(scenario, name):
     assert_close(outcomes, [scenario.stock(script(name))] * 4)
 
 
+def test_ddp_does_not_wait_for_a_parameter_that_only_a_discarded_pass_has_used(scenario):
+    ranks = scenario.start_ranks("a", 2, script("with_experts"), scenario.output, {})
+    assert_close(list(map(result, ranks)), [scenario.stock(script("with_experts"))] * 2)
+
+
 @pytest.mark.parametrize("fault", ["kill", pytest.param("preemption", marks=long)])
 def test_what_does_no_harm_is_not_refused(scenario, fault):
     train = script("harmless")
@@ -69,3 +74,8 @@ def test_state_that_begins_to_build_up_late_is_refused_within_two_steps(scenario
 def test_a_write_that_only_a_reading_of_all_values_shows_is_refused_by_the_next_power_of_two(scenario):
     replicas = list(scenario.pair(script("refused", kind="sparse"), {}, []))
     assert any(each.exit_code() == 0 and 5 < steps(each)[-1] <= 8 for each in replicas), scenario.logs()
+
+
+def test_a_clamp_of_the_gradients_after_each_batch_is_refused_before_the_first_step(scenario):
+    for replica in scenario.pair(script("clamping"), {}, []):
+        assert replica.exit_code() == 1 and "clips, scales or drops" in replica.log() and not steps(replica)

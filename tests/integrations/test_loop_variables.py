@@ -33,15 +33,7 @@ def test_so_do_replicas_of_two_ranks(scenario):
 
 
 def test_a_replica_that_falls_behind_by_an_epoch_asks_to_be_started_again(scenario):
-    train = script("in_one_function")
-    a, b = scenario.pair(train, {}, [("a", "step", "hang", 4), ("b", "step", "hang", 8)])
-    a.await_trap()
-    scenario.configure_job(join_timeout_s=3)
-    b.await_trap()
-    scenario.configure_job(join_timeout_s=60)
-    a.clear_trap("step")
-    scenario.await_asking(a)
-    b.clear_trap("step")
+    a, b = scenario.freeze(train := script("in_one_function"), 4, 8)
     assert a.exit_code() == 1 and "this loop is in epoch 0, and the job has gone to 1" in a.log()
     scenario.assert_as_stock(train, b)
 

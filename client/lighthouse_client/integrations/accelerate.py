@@ -98,7 +98,7 @@ class LighthouseAccelerator(Accelerator):
             directory=self.project_dir or ".",
             batches_per_step=per_step,
             config={"mixed_precision": self.mixed_precision},
-            advice="gradient_accumulation_steps or global_batch_size",
+            accumulation="gradient_accumulation_steps",
             follow=lambda: loop._follow(),
             start=_start_at(first_step, whole, per_step) if first_step else None,
             steps=steps,
@@ -149,9 +149,12 @@ class LighthouseAccelerator(Accelerator):
         backward(loss) if self._lighthouse_loop is None else self._lighthouse_loop._backward(backward, loss)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        if self._lighthouse_loop is not None:
-            self._lighthouse_loop._clipping = [float(max_norm), float(norm_type)]
-        return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        return super().clip_grad_norm_(
+            self._noted("clip_grad_norm_", parameters, max_norm, norm_type), max_norm, norm_type
+        )
+
+    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        super().clip_grad_value_(self._noted("clip_grad_value_", parameters, clip_value), clip_value)
 
     def print(self, *arguments: Any, **keywords: Any) -> None:
         if self._lighthouse_job is None or self._lighthouse_job.is_writer:
@@ -191,6 +194,13 @@ class LighthouseAccelerator(Accelerator):
         is_written = job.write(functools.partial(self._unnoticed, write))
         project.iteration += 1
         return folder if is_written else None
+
+    def _noted(self, method: str, parameters: Any, *limits: float) -> list[torch.Tensor]:
+        """A replica that is catching up clips as the others did in the step before."""
+        listed = [parameters] if torch.is_tensor(parameters) else list(parameters)
+        if self._lighthouse_loop is not None and self.sync_gradients:
+            self._lighthouse_loop._clippings.append((method, listed, list(map(float, limits))))
+        return listed
 
     def _modules_by_name(self) -> dict[str, torch.nn.Module]:
         """Without the wrappers of DDP and torch.compile, whose attributes are about the process."""

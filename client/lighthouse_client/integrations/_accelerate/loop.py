@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from accelerate.utils import send_to_device
@@ -18,6 +19,8 @@ from lighthouse_client.integrations._shared import (
     seeds_drawn,
 )
 from lighthouse_client.training import ReplicaError
+
+_JOINING = ("gather", "gather_for_metrics", "pad_across_processes", "reduce")
 
 
 class Loop:
@@ -48,7 +51,7 @@ class Loop:
         self._pass: Pass | None = None  # Whose batch the script has, or gets next.
         self._owes_backward = self._has_stepped = self._is_apart = self._has_checked = False
         self._losses = MeanLoss(job)
-        self._clipping: list[float] | None = None
+        self._clippings: list[tuple[str, list[torch.Tensor], list[float]]] = []  # Since the last commit.
         self._watch, self._announcing = contextlib.ExitStack(), contextlib.ExitStack()
 
     @property
@@ -97,7 +100,9 @@ class Loop:
         def run(number: int, batch: Any) -> Any:
             return function(send_to_device(batch, accelerator.device) if accelerator.device_placement else batch)
 
-        return self._job.sharing.each_batch(run, whole, "evaluate")
+        # The job joins the ranks' results, so `function` must not.
+        with patch.dict(vars(accelerator), dict.fromkeys(_JOINING, lambda own, *arguments, **keywords: own)):
+            return self._job.sharing.each_batch(run, whole, "evaluate")
 
     def _begin_step(self) -> bool:
         while not self._job.is_over:
@@ -148,7 +153,7 @@ class Loop:
         if left and self._last_batch is not None:
             self._last_batch.take(left[-1])
         self.loss, self._last_step = self._losses.of_step(), self.step
-        self._accelerator.sync_gradients, self._is_apart = True, False
+        self._accelerator.sync_gradients, self._is_apart, self._clippings = True, False, []
         if self._update is not None:
             self._update()
 
@@ -175,7 +180,7 @@ class Loop:
         self._last_batch = LastBatch(self._job.script, self._carried.loops) if is_needed else None
         left = self._last_batch and self._last_batch.own()
         if left or self._job.has_followers:
-            self._job.report(one, {"clipping": self._clipping, "left": left})
+            self._job.report(one, {"clippings": self._describe_clippings() if not one.number else [], "left": left})
         if one.is_last:
             self._watch.close()  # The rest of the loop's body runs on every member.
             self._advance()
@@ -183,14 +188,28 @@ class Loop:
     def _follow(self) -> None:
         """Without `update`, what most loops do. If this one does more, the heal notices, and blocks in the end."""
         accelerator = self._accelerator
-        accelerator.sync_gradients = True
+        accelerator.sync_gradients, self._clippings = True, []
         if self._update is not None:
             self._update()
             return
-        if clipping := next((each["clipping"] for each in self._job.reports() if each and each["clipping"]), None):
-            accelerator.clip_grad_norm_([each for one in accelerator._models for each in one.parameters()], *clipping)
+        parameters = self._parameters()
+        for report in self._job.reports()[:1]:
+            for method, places, limits in report["clippings"]:
+                getattr(accelerator, method)([parameters[at] for at in places], *limits)
         for optimizer in accelerator._optimizers:
             optimizer.step()
+
+    def _describe_clippings(self) -> list[Any]:
+        if not self._job.has_followers:
+            return []
+        places = {id(each): at for at, each in enumerate(self._parameters())}
+        return [
+            [method, [places[id(each)] for each in clipped if id(each) in places], limits]
+            for method, clipped, limits in self._clippings
+        ]
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [each for model in self._accelerator._models for each in model.parameters()]
 
     def _note_optimizer_step(self, *arguments: object) -> None:
         self._has_stepped = True

@@ -98,7 +98,7 @@ class Fit:
             directory=trainer.default_root_dir,
             batches_per_step=trainer.accumulate_grad_batches,
             config=_config(trainer),
-            advice="accumulate_grad_batches or global_batch_size",
+            accumulation="accumulate_grad_batches",
             follow=lambda: self._steps.follow(),
             on_writer=self._files.on_writer,
             start=self._start,

@@ -103,7 +103,8 @@ class Steps:
         progress.reset_on_run()
         progress.current.increment_by(job.batch + self._books.slot)
         for one in filter(self._has_batch, job.checks(self._losses)):
-            self._module.zero_grad()
+            if one.is_audit:
+                self._module.zero_grad()
             self._run_further_pass(one)
         self._is_open, self._first = True, job.batch
         self._hooks.find_late()

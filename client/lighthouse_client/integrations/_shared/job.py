@@ -36,6 +36,7 @@ from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.arguments import folder_of_job, for_replica
 from lighthouse_client.integrations._shared.batches import Batches, Draws, Pass
 from lighthouse_client.integrations._shared.script.attributes import Attributes
+from lighthouse_client.integrations._shared.script.gradients import try_edits
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.sharing import Sharing
@@ -72,7 +73,7 @@ class Job:
     `state` may be captured within a step, and must then describe the step's beginning. Its entries whose names begin
     with "_" are not compared among members, and those in `added` may be missing from a save.
     `follow` does the framework's update for a newcomer that is catching up. Without it, the others wait for each heal.
-    `advice` names the settings that give a step more batches.
+    `accumulation` names the framework's setting that gives a step more batches.
     `released_place()` gives the epoch and the batch of a save of release 0.1.0, if its epochs were not the data's.
     """
 
@@ -88,7 +89,7 @@ class Job:
         directory: str,
         batches_per_step: int,
         config: Mapping[str, Any] | None = None,
-        advice: str = "global_batch_size",
+        accumulation: str,
         follow: Callable[[], object] | None = None,
         on_writer: Callable[[bool], None] = lambda is_writer: None,
         start: Start | None = None,
@@ -108,7 +109,8 @@ class Job:
         """The job has finished, and the model holds its result."""
         self.released: dict[str, Any] | None = None
         """This entry of a save that release 0.1.0 wrote, if the job has just resumed from one."""
-        self._per_step, self._advice, self._follow = batches_per_step, advice, follow
+        self._per_step, self._follow = batches_per_step, follow
+        self._advice = "" if arguments.get("global_batch_size") else f", and {accumulation} as many times larger"
         self._steps, self._epochs, self._slots = steps, epochs, 0
         self._is_open = False  # A step has begun, and has not been committed.
         self._is_committing = self._has_moved = self._has_advised = False
@@ -231,10 +233,13 @@ class Job:
             # the last shows whether that is done for every batch. A lone replica's steps of one slot have none.
             has_others = self._slots > 1 or self.devices > self.ranks
             has_moved = self.script.places.has_own_loop and has_others and self.script.has_more_moved()
-            wants_trial, has_moved = context.ranks.any(self.script.wants_trial, has_moved)
+            may_edit = self._slots > 1 and self.script.may_have_new_edits()
+            wants_trial, has_moved, may_edit = context.ranks.any(self.script.wants_trial, has_moved, may_edit)
             if wants_trial:
                 yield from self.idle_passes(self.script.trial())
-            if has_moved:
+            if may_edit:
+                yield from self.idle_passes(try_edits(context.state.parameters))
+            elif has_moved:
                 yield from self.idle_passes()
 
     def in_pass(self, one: Pass, *, is_late: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -265,7 +270,7 @@ class Job:
         context.sync.buffers.remember()
         for _ in turns:
             seed_all(0, with_gpu=True)
-            with self.replica.no_sync():
+            with self.replica.no_sync(), context.sync.ddp.unnoticed():
                 yield Pass(self.any_batch(), 0.0, counts=False, is_last=is_last, number=-1)
         chance.restore()
         context.sync.buffers.restore()
@@ -335,12 +340,13 @@ class Job:
         self._attributes.check()
         self.script.is_divided |= self.devices > 1
         self.size, self._passes = self._batches.begin(), self._batches.passes()
-        if self._per_step < (wanted := self.devices) and self.is_writer and not self._has_advised:
+        is_first = self.is_writer and not self.replica._context.ranks.rank
+        if self._per_step < self.devices and is_first and not self._has_advised:
             self._has_advised = True
             logger.warning(
-                "a step has %d batches for %d devices, so some stand idle. To put all to work, give it %d or a "
-                "multiple of that: lower the batch size, and raise %s",
-                *(self._per_step, wanted, wanted, self._advice),
+                "a step has %d batches for %d devices, so some stand idle. To put all to work, make the batch size %d "
+                "times smaller%s",
+                *(self._per_step, self.devices, self.devices // math.gcd(self._per_step, self.devices), self._advice),
             )
 
     def _attempt(self, work: Work) -> Generator[Pass, None, None]:

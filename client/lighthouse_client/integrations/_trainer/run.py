@@ -149,7 +149,7 @@ class Run:
             directory=args.output_dir,
             batches_per_step=batches,
             config=config_of(args, trainer.model),
-            advice="gradient_accumulation_steps or global_batch_size",
+            accumulation="gradient_accumulation_steps",
             follow=self._follow,
             on_writer=self._reporters.follow,
             start=start if state.global_step else None,

@@ -5,10 +5,12 @@ buckets are filled from DDP's, as each of those is finished, and both averages o
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from lighthouse_client.connection import logger
@@ -86,6 +88,28 @@ class DdpWrappers:
         with contextlib.ExitStack() as stack:
             for wrapper in self._wrappers:
                 stack.enter_context(wrapper.no_sync())
+            yield
+
+    @contextlib.contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """For passes under `no_sync` whose gradients are dropped.
+
+        DDP would count their parameters as used in the step, and fail on one that no later pass uses. It does not
+        count one that has no gradient while its own hook runs, which is between these two.
+        """
+        hidden: dict[int, torch.Tensor | None] = {}
+
+        def hide(parameter: torch.Tensor) -> None:
+            hidden[id(parameter)], parameter.grad = parameter.grad, None
+
+        def show(parameter: torch.Tensor, *gradients: object) -> None:
+            parameter.grad = hidden.pop(id(parameter), parameter.grad)
+
+        with contextlib.ExitStack() as hooks:
+            for wrapper in (each for each in self._wrappers if each.find_unused_parameters):
+                for each in (each for each in wrapper.parameters() if each.requires_grad):
+                    hooks.enter_context(each.register_post_accumulate_grad_hook(hide))
+                    hooks.enter_context(get_gradient_edge(each).node.register_hook(functools.partial(show, each)))
             yield
 
     def _average(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.frames import CLOCKS
+from lighthouse_client.integrations._shared.script.gradients import may_edit_gradients
 from lighthouse_client.integrations._shared.script.marks import glances
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
 from lighthouse_client.integrations._shared.script.teachers import Teachers
@@ -29,7 +30,7 @@ class Keeper:
         self.announced = -1
         """The last epoch whose beginning the script has seen, in this process or where its state comes from."""
         self._moved: set[str] = set()
-        self._steps = self._trials = self._probed = 0
+        self._steps = self._trials = self._probed = self._edits_tried = 0
         self._has_counted = False  # A pass of this step.
 
     @contextlib.contextmanager
@@ -75,6 +76,11 @@ class Keeper:
         """From one step to the next, since this was last asked."""
         before, self._probed = self._probed, len(self._moved) + len(self.teachers.moved)
         return self._probed > before
+
+    def may_have_new_edits(self) -> bool:
+        """Of the gradients. If passes name those, it says so whenever the number of steps has doubled."""
+        before, self._edits_tried = self._edits_tried, self._steps.bit_length()
+        return self._edits_tried > before and self.is_shared and may_edit_gradients(self.places.of_passes)
 
     @contextlib.contextmanager
     def in_pass(self, report: Callable[[Left], None] | None, *, is_late: bool) -> Iterator[None]:
