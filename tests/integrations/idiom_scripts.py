@@ -16,6 +16,7 @@ import lightning
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 from transformers.activations import ACT2FN
 
 from lighthouse_client import ConfigurationError
@@ -369,3 +370,18 @@ def clamping(directory, options):
             self.network[0].weight.grad.data.clamp_(-1, 1)
 
     fit(directory, options, Clamping(), loader(sequences(16), 2), max_epochs=1, accumulate_grad_batches=2)
+
+
+def kept_by_rank_zero(directory, options):
+    class Books(lightning.Callback):
+        def __init__(self):
+            self.epochs, self.best = [], {"score": 0.0}
+
+        @rank_zero_only
+        def on_train_epoch_end(self, trainer, module):
+            self.epochs.append(trainer.current_epoch)
+            self.best["score"] = max(self.best["score"], 1 / (1 + trainer.current_epoch))
+
+    module, books = Module(), Books()
+    fit(directory, options, module, loader(sequences(16), 2), [books], max_epochs=3, accumulate_grad_batches=2)
+    scenarios.report(module, kept=[books.epochs, books.best])

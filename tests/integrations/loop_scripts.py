@@ -170,3 +170,24 @@ def frugal(directory, options):
                 completed += accelerator.sync_gradients
                 alive, logits = weakref.ref(logits), None
                 assert alive() is None
+
+
+def keeping_the_best(directory, options):
+    """Only the main process keeps books. No later epoch beats the first."""
+    accelerator, model, optimizer, _, loader, _ = prepare(directory, options)
+    completed, best, history = 0, None, []
+    with job_of(accelerator, loader, options) as loop:
+        for epoch in loop.epochs():
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    accelerator.backward(token_loss(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(completed := completed + 1)
+            if accelerator.is_main_process:
+                history.append(score := 1 / (1 + epoch))
+                if best is None or score > best:
+                    best = score
+                    accelerator.save({"epoch": epoch}, directory / f"best-{epoch}")
+    scenarios.report(model, kept=[best, history])

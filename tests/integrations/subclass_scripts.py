@@ -49,6 +49,21 @@ def adversarial(directory, options, compiled=False):
     train_with(Adversarial, directory, options, **({"torch_compile_backend": "eager"} if compiled else {}))
 
 
+def attacking(directory, options):
+    """Its second loss is at weights that it has moved along the gradients."""
+
+    class Attacking:
+        def training_step(self, model, *given):
+            loss, weight = super().training_step(model, *given), self.model.get_input_embeddings().weight
+            before = weight.data.clone()
+            weight.data.add_(0.01 * weight.grad.sign())
+            super().training_step(model, *given)
+            weight.data = before
+            return loss
+
+    train_with(Attacking, directory, options)
+
+
 def scoring(directory, options):
     """Its evaluation adds to an array and to a metric, in place."""
 

@@ -79,3 +79,8 @@ def test_a_write_that_only_a_reading_of_all_values_shows_is_refused_by_the_next_
 def test_a_clamp_of_the_gradients_after_each_batch_is_refused_before_the_first_step(scenario):
     for replica in scenario.pair(script("clamping"), {}, []):
         assert replica.exit_code() == 1 and "clips, scales or drops" in replica.log() and not steps(replica)
+
+
+def test_the_next_writer_has_what_a_hook_for_rank_zero_has_kept(scenario):
+    _, survivor = scenario.pair(script("kept_by_rank_zero"), {}, [("a", "step", "kill", 6)])
+    scenario.assert_as_stock(script("kept_by_rank_zero"), survivor)

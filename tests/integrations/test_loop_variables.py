@@ -54,3 +54,8 @@ def test_what_would_cover_only_this_replicas_batches_is_refused_at_once(scenario
 def test_looking_at_the_variables_keeps_no_tensor_alive(scenario):
     for replica in scenario.pair(script("frugal"), {}, []):
         assert replica.exit_code() == 0, replica.log()
+
+
+def test_the_next_writer_has_what_only_the_last_had_kept(scenario):
+    _, survivor = scenario.pair(script("keeping_the_best"), {}, [("a", "step", "kill", 8)])
+    scenario.assert_as_stock(script("keeping_the_best"), survivor)

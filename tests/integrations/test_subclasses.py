@@ -20,3 +20,8 @@ def test_under_auto_a_flag_accepts_what_passes_build_up(scenario, flags):
     for replica in scenario.pair(script("counting", flags=flags), {}, []):
         assert replica.exit_code() == (0 if flags else 1), replica.log()
         assert ("--auto --per-replica-state" in replica.log()) == (not flags)
+
+
+def test_a_loss_that_depends_on_the_gradients_so_far_is_refused(scenario):
+    for replica in scenario.pair(script("attacking"), {}, []):
+        assert replica.exit_code() == 1 and "computes a loss from the gradients so far" in replica.log()

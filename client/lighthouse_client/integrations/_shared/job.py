@@ -36,7 +36,6 @@ from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.arguments import folder_of_job, for_replica
 from lighthouse_client.integrations._shared.batches import Batches, Draws, Pass
 from lighthouse_client.integrations._shared.script.attributes import Attributes
-from lighthouse_client.integrations._shared.script.gradients import try_edits
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.sharing import Sharing
@@ -238,18 +237,22 @@ class Job:
             if wants_trial:
                 yield from self.idle_passes(self.script.trial())
             if may_edit:
-                yield from self.idle_passes(try_edits(context.state.parameters))
+                yield from self.idle_passes(self.script.try_edits(context.state.parameters))
             elif has_moved:
                 yield from self.idle_passes()
 
     def in_pass(self, one: Pass, *, is_late: bool = False) -> contextlib.AbstractContextManager[None]:
         """Around the script's code. `is_late`: the hooks of later batches have run already."""
         is_kept = one.counts and not one.is_audit
+        if is_kept and one.is_last and self._leads and self.devices > self.ranks:
+            self.script.turns.note()
+            if changes := self.script.lead.changes():
+                self._report(one, lead=changes)
         report = (lambda left: self._report(one, left=left)) if is_kept else None
         return self.script.in_pass(report, is_late=is_late and is_kept)
 
     def note_loss(self, loss: torch.Tensor) -> None:
-        """Of each pass, before it is weighed."""
+        """Of each backward pass, before it is weighed."""
         self.script.traces.note_loss(loss)
 
     def end_step(self, after_batch: Callable[[int, list[Any]], None] = lambda place, reports: None) -> list[Any]:
@@ -257,6 +260,8 @@ class Job:
         self.script.end_step()
         reports = self._batches.reports.read()
         trees = [each.get("tree") for each in reports]
+        is_first_rank = not self.replica._context.ranks.rank
+        self.script.lead.follow([each for one in reports if is_first_rank for each in one.get("lead", ())])
         for place, report in enumerate(reports):
             self.script.traces.set(report.get("left", []))
             after_batch(place, trees)
@@ -327,6 +332,11 @@ class Job:
         self.released, self._has_moved = state if state["format"] == 1 else None, True
         self._writer.forget()
 
+    @property
+    def _leads(self) -> bool:
+        """This is the writer's first rank."""
+        return self.is_writer and not self.replica._context.ranks.rank
+
     def _next_step(self) -> None:
         self._passes.close()
         reshard(self._sharded)
@@ -340,8 +350,7 @@ class Job:
         self._attributes.check()
         self.script.is_divided |= self.devices > 1
         self.size, self._passes = self._batches.begin(), self._batches.passes()
-        is_first = self.is_writer and not self.replica._context.ranks.rank
-        if self._per_step < self.devices and is_first and not self._has_advised:
+        if self._per_step < self.devices and self._leads and not self._has_advised:
             self._has_advised = True
             logger.warning(
                 "a step has %d batches for %d devices, so some stand idle. To put all to work, make the batch size %d "

@@ -65,6 +65,7 @@ class Passes:
         count = None if job.count is None else self._constant(_whole_if_it_is(job.count), None, ())
         trainer.current_gradient_accumulation_steps, self._factor = job.size, job.size * one.share
         self._logged: list[Any] = []
+        self._note_loss = job.note_loss
         with self._in_pass, _NOTHING if one.is_last else self._no_sync(model), Apart(trainer, "train") as metrics:
             batch = one.batch if device.type == "cpu" else send_to_device(one.batch, device)
             if self._may_change_batches:
@@ -75,7 +76,6 @@ class Passes:
             sums["tokens"] = trainer.state.num_input_tokens_seen
             if self._has_trl_tokens:
                 sums["TRL's tokens"] = getattr(trainer, stock.TRL_TOKENS)
-        job.note_loss(sums["loss"])
         if self._logged:
             if (calls := copy_to_send(self._logged, MAX_BYTES)) is None:
                 raise ConfigurationError(
@@ -108,6 +108,7 @@ class Passes:
                 metrics["train"][_TRL_TOKENS_LOGGED] = [getattr(trainer, stock.TRL_TOKENS)]
 
     def _scaled_backward(self, loss: torch.Tensor, **keywords: Any) -> None:
+        self._note_loss(loss)
         if "gradient" in keywords:
             self._backward(loss * self._factor, **keywords)
         else:

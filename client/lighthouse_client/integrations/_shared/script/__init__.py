@@ -3,5 +3,5 @@
 `places` finds it, from what `origins`, `code`, `stores` and `frames` read in the script, and `watch` notices changes.
 `attributes` makes it part of the job's state. A hook runs on every member and a pass on one, so `traces` brings what
 passes set to all members, and `trial` refuses what they build up. `turns` and `teachers` look after passes and hooks
-that run later than they would in one process.
+that run later than they would in one process, `gradients` after passes that touch those, and `lead` after the writer.
 """

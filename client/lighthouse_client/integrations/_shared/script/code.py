@@ -12,6 +12,7 @@ from lighthouse_client.integrations._shared.script.frames import Body, accesses,
 from lighthouse_client.integrations._shared.script.origins import bases_in_script, is_library, until_adoption
 from lighthouse_client.integrations._shared.script.stores import stores_in
 
+_DECORATORS = {"rank_zero_only"}  # They count as read by all functions of a file that has imported them.
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -52,6 +53,7 @@ class Code:
             if not (waiting := [each for each in dict.fromkeys(waiting) if each not in self._seen]):
                 return
             self._seen.update(waiting)
+            self.reads.update(name for each in waiting for name in _DECORATORS & each.__globals__.keys())
             contents = list(map(_contents, waiting))
             self.of_functions.update((name, id(holder)) for _, found in contents for name, holder in found)
             waiting = [called for each in contents for called in self._read(*each)]

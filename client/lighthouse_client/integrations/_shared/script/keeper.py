@@ -1,12 +1,15 @@
 """The script's own state in the course of a step."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.frames import CLOCKS
-from lighthouse_client.integrations._shared.script.gradients import may_edit_gradients
+from lighthouse_client.integrations._shared.script.gradients import may_edit_gradients, try_edits
+from lighthouse_client.integrations._shared.script.lead import Lead
 from lighthouse_client.integrations._shared.script.marks import glances
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
 from lighthouse_client.integrations._shared.script.teachers import Teachers
@@ -25,6 +28,7 @@ class Keeper:
     def __init__(self, places: Places, *, is_per_replica: bool) -> None:
         self.places, self.watch, self.is_per_replica = places, Watch(places), is_per_replica
         self.traces, self.turns, self.teachers = Traces(places, self.watch), Turns(self.watch), Teachers(places)
+        self.lead = Lead(places, self.watch, self.traces)
         self.is_divided = False
         """Several processes have had a part in this step, or hooks wait for its reports as if they had."""
         self.announced = -1
@@ -81,6 +85,9 @@ class Keeper:
         """Of the gradients. If passes name those, it says so whenever the number of steps has doubled."""
         before, self._edits_tried = self._edits_tried, self._steps.bit_length()
         return self._edits_tried > before and self.is_shared and may_edit_gradients(self.places.of_passes)
+
+    def try_edits(self, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+        return try_edits(parameters, self.places.of_passes, lambda: self.traces.loss)
 
     @contextlib.contextmanager
     def in_pass(self, report: Callable[[Left], None] | None, *, is_late: bool) -> Iterator[None]:

@@ -5,7 +5,6 @@ and for good if it is too large, a value that depends on the batch is withheld, 
 """
 
 import contextlib
-import math
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
@@ -49,7 +48,8 @@ class Traces:
         self._tried: set[str] = set()
         self._in_trial: Outputs | None = None
         self._last: list[Change] = []  # Of the last pass.
-        self._loss = math.nan  # The same, in a trial.
+        self._losses: list[torch.Tensor] = []
+        self._counts = True
         self._reads_all, self._next_reading = False, 0.0
         self._even: dict[Path, bool] = {}  # Whether all processes have set it to the same value in each step.
         self._of_step: dict[Path, list[Any]] = {}  # The values that the step's batches have reported.
@@ -62,7 +62,7 @@ class Traces:
         Only reading all values finds a write to a few, through `.data` or in an array. That is done with `reads_all`,
         and otherwise whenever it has had less than its share of the time.
         """
-        places, left = self._places, Left()
+        places, left, self._counts, self._losses = self._places, Left(), counts, []
         if (outputs := self._in_trial) is None:
             outputs = {path: each and not self._even.get(path) for path, each in self.outputs.items() if is_shared}
         present = ((path, places.get(path)) for path in outputs)
@@ -109,8 +109,13 @@ class Traces:
         self._marks = self._read_values() if self._values else {}
 
     def note_loss(self, loss: torch.Tensor) -> None:
-        if self._in_trial is not None:
-            self._loss = float(loss.detach().float().sum())
+        if not self._counts:
+            self._losses.append(loss.detach())
+
+    @property
+    def loss(self) -> float:
+        """Of all backward passes in the last pass, if that was thrown away."""
+        return sum(float(each.float().sum()) for each in self._losses)
 
     def is_harmless(self, change: Change, others: list[Change]) -> bool:
         """A trial has shown that passes assign it, or keep a cache in it."""
@@ -206,12 +211,12 @@ class Traces:
         return is_whole and places.bears_on_passes(path) and not places.is_named_by(places.of_hooks, path)
 
     def _run(self, outputs: Outputs) -> Generator[None, None, tuple[list[Change], float]]:
-        self._in_trial, self._last, self._loss = outputs, [], math.nan
+        self._in_trial, self._last = outputs, []
         try:
             yield
         finally:
             self._in_trial = None
-        return self._last, self._loss
+        return self._last, self.loss
 
     def _put(self, values: dict[Path, Any]) -> None:
         for path, value in values.items():

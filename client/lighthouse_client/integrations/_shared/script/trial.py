@@ -105,10 +105,15 @@ def trial(
     reset = undo([each._replace(before=_fresh(each.before)) for each in rare])
     made, former_loss = yield from run(doubtful)
     undo([*reset, *made])
-    if reset and abs(former_loss - loss) > 10 * abs(same_loss - loss) + _ROUNDING * abs(loss):
+    if reset and stands_out(former_loss, loss, same_loss):
         names = " or ".join(sorted({name_of(each.path) for each in reset}))
         raise refusal(places, f"a training pass sets {names}, which changes the loss of later ones")
     return outputs
+
+
+def stands_out(loss: float, usual: float, again: float) -> bool:
+    """From those of two passes that were alike."""
+    return abs(loss - usual) > 10 * abs(again - usual) + _ROUNDING * abs(usual)
 
 
 def is_set_once(places: Places, change: Change) -> bool:
