@@ -70,9 +70,7 @@ def test_attributes_come_back_from_a_save_to_the_device_that_they_were_on():
     device = "cuda" if ON_GPU else "cpu"
     giver, taker = (Network(2, 2, device=device) for _ in range(2))
     giver.centre, taker.centre = (torch.zeros(3, device=device) for _ in range(2))
-    given, taken = (
-        Attributes(Keeper(Places({"model": each}, {}), "", is_per_replica=False)) for each in (giver, taker)
-    )
+    given, taken = (Attributes(Keeper(Places({"model": each}, {}), is_per_replica=False)) for each in (giver, taker))
     giver.centre.data.add_(1)
     giver.norms, giver.on_host = [torch.ones(2, device=device)], torch.ones(2)
     skeleton, tensors = split_state(given.state_dict())

@@ -60,9 +60,9 @@ def test_a_replica_does_not_train_on_without_a_change_that_cannot_be_sent(scenar
     assert accepted.exit_code() == 0 and steps(accepted)[-1] == 6
 
 
-QUICK = ["rare count", "previous", "global", "teacher", "late teacher", "flag", "rare entry"]
+QUICK = ["rare count", "previous", "global", "teacher", "flag"]
 OTHERS = ["count", "maximum", "meter", "entry", "bank", "queue", "teacher in the last batch", "large", "late heat"]
-OTHERS += ["iterator", "first batch", "table"]
+OTHERS += ["iterator", "first batch", "table", "late teacher", "rare entry"]
 
 
 @pytest.mark.parametrize("kind", [*QUICK, *(pytest.param(each, marks=long) for each in OTHERS)])
@@ -71,16 +71,19 @@ def test_state_that_begins_to_build_up_late_is_refused_within_two_steps(scenario
     assert any(each.exit_code() == 0 and steps(each)[-1] in (5, 6, 7) for each in replicas), scenario.logs()
 
 
+@long
 def test_a_write_that_only_a_reading_of_all_values_shows_is_refused_by_the_next_power_of_two(scenario):
     replicas = list(scenario.pair(script("refused", kind="sparse"), {}, []))
     assert any(each.exit_code() == 0 and 5 < steps(each)[-1] <= 8 for each in replicas), scenario.logs()
 
 
+@long
 def test_a_clamp_of_the_gradients_after_each_batch_is_refused_before_the_first_step(scenario):
     for replica in scenario.pair(script("clamping"), {}, []):
         assert replica.exit_code() == 1 and "clips, scales or drops" in replica.log() and not steps(replica)
 
 
+@long
 def test_the_next_writer_has_what_a_hook_for_rank_zero_has_kept(scenario):
     _, survivor = scenario.pair(script("kept_by_rank_zero"), {}, [("a", "step", "kill", 6)])
     scenario.assert_as_stock(script("kept_by_rank_zero"), survivor)

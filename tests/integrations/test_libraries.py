@@ -3,22 +3,23 @@ import pytest
 from tests.integrations.scenarios import scripts_of, steps
 
 script = scripts_of("library_scripts")
+long = pytest.mark.long
 
 
-@pytest.mark.parametrize("name", ["borrowing", "installed", "installed_for_trainer"])
+@pytest.mark.parametrize(
+    "name", ["borrowing", *(pytest.param(each, marks=long) for each in ("installed", "installed_for_trainer"))]
+)
 def test_what_hooks_change_inside_an_installed_package_is_healed(scenario, name):
     scenario.assert_as_stock(script(name), *scenario.kill_and_restart(script(name), 3, 5))
 
 
-@pytest.mark.parametrize("kind", ["meter", "centre", pytest.param("queue", marks=pytest.mark.long)])
+@pytest.mark.parametrize("kind", ["meter", *(pytest.param(each, marks=long) for each in ("centre", "queue"))])
 def test_what_passes_build_up_there_is_refused(scenario, kind):
     for replica in scenario.pair(script("refused", kind=kind), {}, []):
         assert replica.exit_code() == 0 and steps(replica) == [1], scenario.logs()
 
 
-@pytest.mark.parametrize(
-    "kind", ["weights", *(pytest.param(each, marks=pytest.mark.long) for each in ("history", None))]
-)
+@pytest.mark.parametrize("kind", ["weights", *(pytest.param(each, marks=long) for each in ("history", None))])
 def test_a_resume_is_refused_if_a_hook_has_changed_an_object_that_cannot_be_sent(scenario, kind):
     (first := scenario.replica("a", train := script("tabulating", kind=kind))).set_trap("step", "terminate", 3)
     assert first.exit_code() == 75

@@ -8,12 +8,13 @@ long = pytest.mark.long
 FORMS = ["in_one_function", "in_methods", "in_a_module"]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [*FORMS[:2], pytest.param(FORMS[2], marks=long)])
 def test_a_newcomer_gets_what_the_loop_has_kept_of_the_run_and_of_the_epoch(scenario, form):
     assert_as_stock(scenario, script(form), *scenario.kill_and_restart(script(form), 4, 7))
 
 
-@pytest.mark.parametrize("form", [FORMS[0], *(pytest.param(each, marks=long) for each in FORMS[1:])])
+@long
+@pytest.mark.parametrize("form", FORMS)
 def test_the_rest_of_the_body_reads_the_last_batchs_values_though_it_ran_early(scenario, form):
     _, survivor = scenario.pair(script(form), {}, [("a", "pass", "kill", 4)])
     assert_as_stock(scenario, script(form), survivor)
@@ -32,6 +33,7 @@ def test_so_do_replicas_of_two_ranks(scenario):
     assert_close(outcomes, [scenario.stock(script("in_methods"))] * 4)
 
 
+@long
 def test_a_replica_that_falls_behind_by_an_epoch_asks_to_be_started_again(scenario):
     a, b = scenario.freeze(train := script("in_one_function"), 4, 8)
     assert a.exit_code() == 1 and "this loop is in epoch 0, and the job has gone to 1" in a.log()

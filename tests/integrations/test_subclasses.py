@@ -5,16 +5,19 @@ from tests.integrations.scenarios import scripts_of
 script = scripts_of("subclass_scripts")
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("compiled", [False, True])
 def test_a_pass_may_move_a_weight_and_put_it_back(scenario, compiled):
     train = script("adversarial", compiled=compiled)
     scenario.assert_as_stock(train, *scenario.kill_and_restart(train, 3, 4))
 
 
+@pytest.mark.long
 def test_an_evaluation_that_adds_to_an_array_and_a_metric_is_stocks(scenario):
     scenario.assert_as_stock(script("scoring"), *scenario.pair(script("scoring"), {}, []))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["--per-replica-state"]])
 def test_under_auto_a_flag_accepts_what_passes_build_up(scenario, flags):
     for replica in scenario.pair(script("counting", flags=flags), {}, []):
