@@ -193,7 +193,7 @@ class Loop:
             self._update()
             return
         parameters = self._parameters()
-        for report in self._job.reports()[:1]:
+        for report in filter(None, self._job.reports()[:1]):
             for method, places, limits in report["clippings"]:
                 getattr(accelerator, method)([parameters[at] for at in places], *limits)
         for optimizer in accelerator._optimizers:
