@@ -11,6 +11,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from sklearn.tree import DecisionTreeRegressor
 
 from lighthouse_client import ConfigurationError
 from tests.integrations import scenarios, trainer_scripts
@@ -88,13 +89,18 @@ def tabulating(directory, options, kind):
         def __init__(self):
             super().__init__()
             self.weights, self.history = pd.DataFrame({"loss": [1.0]}), pd.DataFrame({"step": [0]})
+            self.tree = DecisionTreeRegressor().fit([[0]], [1.0])
 
         def training_step(self, batch, batch_idx):
-            return super().training_step(batch, batch_idx) * float(self.weights["loss"].mean())
+            return super().training_step(batch, batch_idx) * float(
+                self.weights["loss"].mean() * self.tree.predict([[0]])[0]
+            )
 
         def on_before_optimizer_step(self, optimizer):
             if kind == "weights":
                 self.weights["loss"] *= 0.9
+            if kind == "tree":
+                self.tree.fit([[0]], [0.5])
             if kind == "history":
                 self.history = pd.concat([self.history, pd.DataFrame({"step": [self.global_step]})])
 

@@ -41,6 +41,7 @@ def test_what_does_no_harm_is_not_refused(scenario, fault):
     train = script("harmless")
     replicas = scenario.kill_and_restart(train, 4, 6) if fault == "kill" else [scenario.preempt_and_resume(train, at=5)]
     scenario.assert_as_stock(train, *replicas)
+    assert "a training pass names `grad`" in scenario.logs()
 
 
 @pytest.mark.parametrize("from_epoch", [pytest.param(0, marks=long), 2])

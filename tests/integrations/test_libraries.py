@@ -19,7 +19,7 @@ def test_what_passes_build_up_there_is_refused(scenario, kind):
         assert replica.exit_code() == 0 and steps(replica) == [1], scenario.logs()
 
 
-@pytest.mark.parametrize("kind", ["weights", *(pytest.param(each, marks=long) for each in ("history", None))])
+@pytest.mark.parametrize("kind", ["weights", *(pytest.param(each, marks=long) for each in ("history", "tree", None))])
 def test_a_resume_is_refused_if_a_hook_has_changed_an_object_that_cannot_be_sent(scenario, kind):
     (first := scenario.replica("a", train := script("tabulating", kind=kind))).set_trap("step", "terminate", 3)
     assert first.exit_code() == 75

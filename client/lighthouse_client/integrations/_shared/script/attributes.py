@@ -55,7 +55,8 @@ class Attributes:
         values = {path: each for path, each in values.items() if not is_left_out(each)}
         opened = [path for path in paths if path not in values]
         lost = [*(path for path in opened if self._is_input(path)), *places.iterators(places.of_hooks)]
-        lost += [path for path, each in self._digests(rest).items() if self._first_digests.get(path, each) != each]
+        digests = self._digests({path: each for path, each in self._first.items() if rest.get(path) is each})
+        lost += [path for path, each in digests.items() if self._first_digests.get(path) != each]
         replaced = [path for path in values if path in self._first and rest[path] is not self._first[path]]
         values |= self._scalars_to_send(scalars, {path[0] for path in opened}) | self._waiting
         return {
@@ -143,9 +144,10 @@ class Attributes:
         return path[1] in hooks.builds or ((owner.is_module or callable(first)) and places.bears_on_passes(path))
 
     def _digests(self, values: Mapping[Path, Any]) -> dict[Path, int]:
-        """Of what the script assigns something in, and cannot be sent."""
+        """Of what cannot be sent, if the script assigns something in it, or both its hooks and its passes use it."""
         places = self._places
-        paths = (path for path in values if places.is_the_scripts(path) and places.is_assigned_in(path))
+        own = (path for path in values if places.is_the_scripts(path) and path not in self._keeper.traces.attributes)
+        paths = (path for path in own if places.is_assigned_in(path) or places.joins_hooks_and_passes(path))
         found = {path: places.reader.digest_of_closed(values[path]) for path in paths}
         return {path: each for path, each in found.items() if each is not None}
 

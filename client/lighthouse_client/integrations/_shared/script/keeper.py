@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from lighthouse_client import ConfigurationError
+from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.frames import CLOCKS
 from lighthouse_client.integrations._shared.script.gradients import may_edit_gradients, try_edits
@@ -36,6 +37,7 @@ class Keeper:
         self._moved: set[str] = set()
         self._steps = self._trials = self._probed = self._edits_tried = 0
         self._has_counted = False  # A pass of this step.
+        self._has_warned = False
 
     @contextlib.contextmanager
     def announcing(self, epoch: int) -> Iterator[None]:
@@ -87,6 +89,12 @@ class Keeper:
         return self._edits_tried > before and self.is_shared and may_edit_gradients(self.places.of_passes)
 
     def try_edits(self, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+        if "grad" in self.places.of_passes.reads and not (self.places.has_own_loop or self._has_warned):
+            self._has_warned = True
+            logger.warning(
+                "a training pass names `grad`, which there holds only this process's batches, so a norm that it logs "
+                "is not that of one process. Read the gradients in a hook before the optimizer's step"
+            )
         return try_edits(parameters, self.places.of_passes, lambda: self.traces.loss)
 
     @contextlib.contextmanager

@@ -162,6 +162,9 @@ class Places:
         """The script's passes or hooks assign to an attribute or an entry of it."""
         return _name_in(path[1]) in self.of_passes.sets_in | self.of_hooks.sets_in
 
+    def joins_hooks_and_passes(self, path: Path) -> bool:
+        return self.is_named_by(self.of_hooks, path) and self.is_named_by(self.of_passes, path)
+
     def iterators(self, reader: Code) -> list[Path]:
         """Those that this code may take items from."""
         owners = [each for each in self.owners.items() if each[1].is_the_scripts and "next" in reader.reads]
