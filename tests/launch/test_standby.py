@@ -65,7 +65,8 @@ def start(launch, tmp_path):
 
 
 def seen(launcher, count):
-    return json.loads(launcher.await_lines("seen (.*)\n", count)[count - 1])
+    """The pattern has the line's end, since the log may hold half a line of the output and then one of the errors."""
+    return json.loads(launcher.await_lines(r'seen (.*"pid": \d+\})\n', count)[count - 1])
 
 
 def standby_of(launcher):

@@ -20,7 +20,7 @@ from lighthouse_client.net.address import ENVIRONMENT_VARIABLE, join_address, sp
 _SCHEME = "torchrun://"
 _PRESENT = "present/"
 _PORT_KEY = "port"
-_GONE_KEY = "gone"
+_GONE = "gone/"
 _GIVEN_UP_KEY = "given_up"
 _LINGER_S = 5.0
 _CHECKS_PER_S = 1000  # By all nodes together.
@@ -107,10 +107,12 @@ class Round:
         if self._store.finished and not self._link.over():
             # The store stays until the others have seen the exit barrier open.
             deadline, size = time.monotonic() + _LINGER_S, self.quorum.replica_world_size
+            keys = [f"{_GONE}{rank}" for rank in range(size)]
             with contextlib.suppress(RoundOverError, TimeoutError):
-                self._link.call(lambda store: store.add(_GONE_KEY, 1), deadline)
+                # `set` gets no answer. The store could close before it had sent one, and torch would complain loudly.
+                self._link.call(lambda store: store.set(keys[self.quorum.replica_rank], "1"), deadline)
                 if self._first and self._store.all_finished:
-                    self._link.until(lambda store: store.add(_GONE_KEY, 0) >= size, deadline)
+                    self._link.until(lambda store: store.check(keys), deadline)
         self._link.close()
 
     def _look_at_store(self, wanted: bool) -> None:
