@@ -11,18 +11,18 @@ from torch.utils.data import Dataset
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared import Job
-from lighthouse_client.integrations._shared.script.code import value_of
-from lighthouse_client.integrations._shared.script.frames import (
+from lighthouse_client.integrations._shared.script.places import Places
+from lighthouse_client.integrations._shared.script.source.code import value_of
+from lighthouse_client.integrations._shared.script.source.frames import (
     Body,
     Flow,
     is_of_process,
     script_frames,
     waiting_loops,
 )
-from lighthouse_client.integrations._shared.script.marks import Reader
-from lighthouse_client.integrations._shared.script.origins import adopt
-from lighthouse_client.integrations._shared.script.places import Places
+from lighthouse_client.integrations._shared.script.source.origins import adopt
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
+from lighthouse_client.integrations._shared.script.values.marks import Reader
 
 
 class Carried:

@@ -13,13 +13,19 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from lighthouse_client.integrations._shared.reports import copy_to_send
-from lighthouse_client.integrations._shared.script.code import put_value, value_of
-from lighthouse_client.integrations._shared.script.frames import Body, Flow, holder_of, is_of_process, script_frames
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import VARIABLES, name_of
+from lighthouse_client.integrations._shared.script.source.code import put_value, value_of
+from lighthouse_client.integrations._shared.script.source.frames import (
+    Body,
+    Flow,
+    holder_of,
+    is_of_process,
+    script_frames,
+)
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
-from lighthouse_client.integrations._shared.script.withheld import Withheld
+from lighthouse_client.integrations._shared.script.values.withheld import Withheld
 
 _DEPTH, _ITEMS = 3, 100  # Of what goes part by part, since a model's output has both a loss and its logits.
 

@@ -14,8 +14,8 @@ from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.effects import Effects
 from lighthouse_client.integrations._lightning.files import Files
 from lighthouse_client.integrations._shared import Start
-from lighthouse_client.integrations._shared.script.origins import adopt
 from lighthouse_client.integrations._shared.script.places import Places
+from lighthouse_client.integrations._shared.script.source.origins import adopt
 
 _LIGHTNINGS_OWN = {*vars(LightningModule()), "_hparams", "_hparams_initial"} - {"training"}
 

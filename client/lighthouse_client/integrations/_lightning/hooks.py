@@ -19,7 +19,7 @@ from lighthouse_client.integrations._shared.reports import copy_to_send
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import name_of
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
-from lighthouse_client.integrations._shared.script.withheld import Withheld
+from lighthouse_client.integrations._shared.script.values.withheld import Withheld
 
 START, END = "on_train_batch_start", "on_train_batch_end"
 _OF_TENSORS = {"data", "grad", "requires_grad"}

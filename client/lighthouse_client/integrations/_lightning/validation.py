@@ -16,7 +16,7 @@ from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.effects import Effects, Report
 from lighthouse_client.integrations._lightning.hooks import hooks_of_script
 from lighthouse_client.integrations._shared import Job, logger
-from lighthouse_client.integrations._shared.script.marks import changed
+from lighthouse_client.integrations._shared.script.values.marks import changed
 from lighthouse_client.integrations._shared.sharing import MAX_GATHERED_BYTES
 
 _TRIES = 2  # The first may fill a cache.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lighthouse_client.integrations._shared.job import reshard
-from lighthouse_client.integrations._shared.script.marks import glances
+from lighthouse_client.integrations._shared.script.values.marks import glances
 from lighthouse_client.training.state.tensors import CPU, local
 
 

@@ -22,8 +22,8 @@ from transformers import Trainer
 from transformers.optimization import GreedyLR
 
 from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, logger
-from lighthouse_client.integrations._shared.script.code import methods_of
 from lighthouse_client.integrations._shared.script.places import Places
+from lighthouse_client.integrations._shared.script.source.code import methods_of
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.arguments import config_of
 from lighthouse_client.integrations._trainer.books import Books, has_hooks_between_batches, held_modules, places_of

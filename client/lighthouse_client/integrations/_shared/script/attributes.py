@@ -10,12 +10,12 @@ from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.keeper import Keeper
-from lighthouse_client.integrations._shared.script.kinds import GENERATORS, SCALARS, is_a_resource
-from lighthouse_client.integrations._shared.script.marks import changed
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, VARIABLES, name_of
 from lighthouse_client.integrations._shared.script.plain import Missing, Restorer, is_left_out, plain
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
+from lighthouse_client.integrations._shared.script.values.kinds import GENERATORS, SCALARS, is_a_resource
+from lighthouse_client.integrations._shared.script.values.marks import changed
 from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.state.tree import Path, rebuild_state, split_state, tensors_by_path
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.integrations._shared.script.code import Code
+from lighthouse_client.integrations._shared.script.source.code import Code
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING, stands_out
 from lighthouse_client.training.state.tensors import local
 

@@ -8,15 +8,15 @@ import torch
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import can_be_sent
-from lighthouse_client.integrations._shared.script.frames import CLOCKS
 from lighthouse_client.integrations._shared.script.gradients import may_edit_gradients, try_edits
 from lighthouse_client.integrations._shared.script.lead import Lead
-from lighthouse_client.integrations._shared.script.marks import glances
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
+from lighthouse_client.integrations._shared.script.source.frames import CLOCKS
 from lighthouse_client.integrations._shared.script.teachers import Teachers
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, Left, Traces
 from lighthouse_client.integrations._shared.script.trial import refusal
 from lighthouse_client.integrations._shared.script.turns import Turns
+from lighthouse_client.integrations._shared.script.values.marks import glances
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.training.state.tree import Path
 

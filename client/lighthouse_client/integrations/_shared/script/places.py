@@ -14,14 +14,18 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import Dataset
 
-from lighthouse_client.integrations._shared.script import code
-from lighthouse_client.integrations._shared.script.code import Code
-from lighthouse_client.integrations._shared.script.frames import Body
-from lighthouse_client.integrations._shared.script.kinds import NAMESPACES, SCALARS, box_of, is_metric
-from lighthouse_client.integrations._shared.script.marks import Reader
-from lighthouse_client.integrations._shared.script.origins import adopt_caller, is_from_the_script, is_of_frameworks
-from lighthouse_client.integrations._shared.script.stores import ANY_KEY
-from lighthouse_client.integrations._shared.script.variables import Variables
+from lighthouse_client.integrations._shared.script.source import code
+from lighthouse_client.integrations._shared.script.source.code import Code
+from lighthouse_client.integrations._shared.script.source.frames import Body
+from lighthouse_client.integrations._shared.script.source.origins import (
+    adopt_caller,
+    is_from_the_script,
+    is_of_frameworks,
+)
+from lighthouse_client.integrations._shared.script.source.stores import ANY_KEY
+from lighthouse_client.integrations._shared.script.source.variables import Variables
+from lighthouse_client.integrations._shared.script.values.kinds import NAMESPACES, SCALARS, box_of, is_metric
+from lighthouse_client.integrations._shared.script.values.marks import Reader
 from lighthouse_client.training.state.tree import Path
 
 ABSENT: Any = object()

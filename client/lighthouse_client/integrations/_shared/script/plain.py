@@ -11,7 +11,8 @@ from typing import Any, cast
 import torch
 
 from lighthouse_client.integrations._shared.reports import can_be_sent
-from lighthouse_client.integrations._shared.script.kinds import (
+from lighthouse_client.integrations._shared.script.places import Places
+from lighthouse_client.integrations._shared.script.values.kinds import (
     CONTAINERS,
     GENERATORS,
     NAMESPACES,
@@ -19,8 +20,7 @@ from lighthouse_client.integrations._shared.script.kinds import (
     box_of,
     items_of,
 )
-from lighthouse_client.integrations._shared.script.places import Places
-from lighthouse_client.integrations._shared.script.withheld import Withheld
+from lighthouse_client.integrations._shared.script.values.withheld import Withheld
 from lighthouse_client.training.state.tensors import local
 from lighthouse_client.training.state.training_state import capture_value, restore_value
 from lighthouse_client.training.state.tree import memory_identity, tensors_by_path

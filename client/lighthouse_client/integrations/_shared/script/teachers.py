@@ -12,8 +12,8 @@ import torch
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
-from lighthouse_client.integrations._shared.script.marks import GLANCED_VALUES, is_plain
 from lighthouse_client.integrations._shared.script.places import Places, name_of
+from lighthouse_client.integrations._shared.script.values.marks import GLANCED_VALUES, is_plain
 from lighthouse_client.integrations._shared.script.watch import Change
 from lighthouse_client.training.state.tensors import local
 from lighthouse_client.training.state.tree import Path

@@ -13,8 +13,6 @@ from typing import Any
 import torch
 
 from lighthouse_client.integrations._shared.reports import copy_to_send
-from lighthouse_client.integrations._shared.script.kinds import SCALARS
-from lighthouse_client.integrations._shared.script.marks import changed
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, name_of
 from lighthouse_client.integrations._shared.script.trial import (
     ACCEPTING,
@@ -24,8 +22,10 @@ from lighthouse_client.integrations._shared.script.trial import (
     may_be_state,
     trial,
 )
+from lighthouse_client.integrations._shared.script.values.kinds import SCALARS
+from lighthouse_client.integrations._shared.script.values.marks import changed
+from lighthouse_client.integrations._shared.script.values.withheld import Withheld
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
-from lighthouse_client.integrations._shared.script.withheld import Withheld
 from lighthouse_client.training.state.tree import Path
 
 MAX_BYTES, UNNAMED_BYTES = 4 << 20, 4 << 10  # The larger limit is for a value that a hook's code names.

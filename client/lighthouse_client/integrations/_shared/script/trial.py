@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from lighthouse_client import ConfigurationError
-from lighthouse_client.integrations._shared.script.kinds import SCALARS
 from lighthouse_client.integrations._shared.script.places import ABSENT, Places, name_of
+from lighthouse_client.integrations._shared.script.values.kinds import SCALARS
+from lighthouse_client.integrations._shared.script.values.withheld import Withheld
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
-from lighthouse_client.integrations._shared.script.withheld import Withheld
 from lighthouse_client.training.state.tree import Path, tensors_by_path
 
 ACCEPTING = "To accept the difference, as under DDP, pass per_replica_state=True, or with --auto --per-replica-state"

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, MutableMapping
 from types import FrameType
 from typing import Any
 
-from lighthouse_client.integrations._shared.script.code import Code, put_value, value_of
-from lighthouse_client.integrations._shared.script.frames import holder_of
-from lighthouse_client.integrations._shared.script.origins import bases_in_script
+from lighthouse_client.integrations._shared.script.source.code import Code, put_value, value_of
+from lighthouse_client.integrations._shared.script.source.frames import holder_of
+from lighthouse_client.integrations._shared.script.source.origins import bases_in_script
 
 
 class Variables(MutableMapping[str, Any]):

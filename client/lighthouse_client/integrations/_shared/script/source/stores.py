@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lighthouse_client.integrations._shared.script.frames import accesses
+from lighthouse_client.integrations._shared.script.source.frames import accesses
 
 ANY_KEY = object()
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from lighthouse_client.integrations._shared.script.origins import is_library
+from lighthouse_client.integrations._shared.script.source.origins import is_library
 
 CLOCKS = ("time", "monotonic", "perf_counter")
 _ABOUT_A_PROCESS = {

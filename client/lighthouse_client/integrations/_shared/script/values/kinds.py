@@ -21,7 +21,7 @@ import torch
 from torch.distributions import Distribution
 from torch.utils.data import Dataset
 
-from lighthouse_client.integrations._shared.script.origins import is_from_the_script, is_of_frameworks
+from lighthouse_client.integrations._shared.script.source.origins import is_from_the_script, is_of_frameworks
 
 CONTAINERS = (dict, list, tuple, set, deque)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lighthouse_client.integrations._shared.script.code import methods_of
-from lighthouse_client.integrations._shared.script.kinds import (
+from lighthouse_client.integrations._shared.script.source.code import methods_of
+from lighthouse_client.integrations._shared.script.source.origins import is_from_the_script
+from lighthouse_client.integrations._shared.script.values.kinds import (
     CONTAINERS,
     LEAVES,
     NAMESPACES,
@@ -22,7 +23,6 @@ from lighthouse_client.integrations._shared.script.kinds import (
     is_record,
     items_of,
 )
-from lighthouse_client.integrations._shared.script.origins import is_from_the_script
 from lighthouse_client.training.state.fingerprints import fingerprints
 from lighthouse_client.training.state.tensors import local
 from lighthouse_client.training.state.tree import Path

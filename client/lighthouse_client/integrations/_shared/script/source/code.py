@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from lighthouse_client.integrations._shared.script.frames import Body, accesses, assign, read
-from lighthouse_client.integrations._shared.script.origins import bases_in_script, is_library, until_adoption
-from lighthouse_client.integrations._shared.script.stores import stores_in
+from lighthouse_client.integrations._shared.script.source.frames import Body, accesses, assign, read
+from lighthouse_client.integrations._shared.script.source.origins import bases_in_script, is_library, until_adoption
+from lighthouse_client.integrations._shared.script.source.stores import stores_in
 
 _DECORATORS = {"rank_zero_only"}  # They count as read by all functions of a file that has imported them.
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
