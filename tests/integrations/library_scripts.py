@@ -1,5 +1,6 @@
 """Scripts whose state is inside an installed package."""
 
+import array
 import functools
 import importlib
 import os
@@ -38,12 +39,18 @@ class Borrowing(Module):
         self.kind, self.criterion, self.bar = kind, toolbox.Criterion(kind), toolbox.Bar()
         self.average, self.meter = toolbox.Average(self.network), toolbox.Meter()
         self.client, self.prior = toolbox.Client(), torch.distributions.Normal(0.0, 1.0)
+        self.tokenizer, self.kept = toolbox.Tokenizer(), {"losses": array.array("f"), "frame": pd.DataFrame(index=[0])}
 
     def training_step(self, batch, batch_idx):
         loss = self.criterion(super().training_step(batch, batch_idx), batch[0].shape[1])
         self.bar.count += 1
-        self.client.count += 1
-        loss = loss * self.prior.scale
+        loss = loss * self.prior.scale * self.tokenizer(batch[0].tolist())
+        if self.kind == "client":
+            self.client.call()
+        if self.kind == "array":
+            self.kept["losses"].append(loss.item())
+        if self.kind == "frame":
+            self.kept["frame"].insert(0, "loss", loss.item(), allow_duplicates=True)
         if self.kind == "meter":
             self.meter.add(loss.detach())
         return loss / (1 + self.meter.total)
@@ -64,6 +71,7 @@ def borrowing(directory, options):
 
 
 REFUSED = {"meter": "self.meter.total", "centre": "self.criterion.centre", "queue": "self.criterion.queue"}
+REFUSED |= {"client": "self.client", "array": "self.kept.losses", "frame": "self.kept.frame"}
 
 
 def refused(directory, options, kind):

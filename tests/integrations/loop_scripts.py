@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import dataclasses
 import math
 import os
 import re
@@ -172,10 +173,17 @@ def frugal(directory, options):
                 assert alive() is None
 
 
-def keeping_the_best(directory, options):
+@dataclasses.dataclass
+class Record:
+    epoch: int
+    scores: list
+
+
+def keeping_the_best(directory, options, kind=None):
     """Only the main process keeps books. No later epoch beats the first."""
     accelerator, model, optimizer, _, loader, _ = prepare(directory, options)
-    completed, best, history = 0, None, []
+    completed, best, history, has_saved, record, weights = 0, None, [], False, None, None
+    average = copy.deepcopy(model)
     with job_of(accelerator, loader, options) as loop:
         for epoch in loop.epochs():
             for batch in loop.batches():
@@ -186,8 +194,61 @@ def keeping_the_best(directory, options):
                 if accelerator.sync_gradients:
                     scenarios.after_step(completed := completed + 1)
             if accelerator.is_main_process:
-                history.append(score := 1 / (1 + epoch))
+                history += [score := 1 / (1 + epoch), has_saved]
                 if best is None or score > best:
-                    best = score
+                    best, has_saved, record = score, True, Record(epoch, [score])
+                    weights = copy.deepcopy(model.state_dict()) | {"more": torch.zeros(20_000)}
                     accelerator.save({"epoch": epoch}, directory / f"best-{epoch}")
-    scenarios.report(model, kept=[best, history])
+            if kind == "average" and accelerator.is_main_process:
+                for own, weight in zip(average.parameters(), model.parameters(), strict=True):
+                    own.data.lerp_(weight.data, 0.1)
+    if kind == "weights":
+        torch.save(weights, directory / "best")
+    scenarios.report(model, kept=[best, history, vars(record)])
+
+
+def keeping_a_history(directory, options):
+    """It outgrows what a commit can carry. Every replica moves the average."""
+    accelerator, model, optimizer, _, loader, _ = prepare(directory, options)
+    completed, history, average = 0, [], copy.deepcopy(model)
+    with job_of(accelerator, loader, options) as loop:
+        for _ in loop.epochs():
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    accelerator.backward(token_loss(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(completed := completed + 1)
+                    for own, weight in zip(average.parameters(), model.parameters(), strict=True):
+                        own.data.lerp_(weight.data, 0.1)
+                    if accelerator.is_main_process:
+                        history.append(str(completed) * 20_000)
+    scenarios.report(average, kept=history)
+
+
+def process_id():
+    """As a script's own clock."""
+    return os.getpid()
+
+
+def score_and_process(score):
+    return score, os.getpid()
+
+
+def asking_through_functions(directory, options):
+    accelerator, model, optimizer, _, loader, _ = prepare(directory, options)
+    completed, settings = 0, locals()
+    with job_of(accelerator, loader, options) as loop:
+        for _ in loop.epochs():
+            process = process_id()
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    accelerator.backward(token_loss(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    completed, _ = score_and_process(completed + 1)
+                    scenarios.after_step(completed)
+                    assert process == os.getpid()
+    scenarios.report(model, kept=[completed, settings["directory"] == directory])

@@ -11,9 +11,12 @@ long = pytest.mark.long
 )
 def test_what_hooks_change_inside_an_installed_package_is_healed(scenario, name):
     scenario.assert_as_stock(script(name), *scenario.kill_and_restart(script(name), 3, 5))
+    assert ("change self.tokenizer with each new batch" in scenario.logs()) == (name == "borrowing")
 
 
-@pytest.mark.parametrize("kind", ["meter", *(pytest.param(each, marks=long) for each in ("centre", "queue"))])
+@pytest.mark.parametrize(
+    "kind", ["meter", "frame", *(pytest.param(each, marks=long) for each in ("centre", "queue", "client", "array"))]
+)
 def test_what_passes_build_up_there_is_refused(scenario, kind):
     for replica in scenario.pair(script("refused", kind=kind), {}, []):
         assert replica.exit_code() == 0 and steps(replica) == [1], scenario.logs()

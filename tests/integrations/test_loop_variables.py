@@ -61,3 +61,33 @@ def test_looking_at_the_variables_keeps_no_tensor_alive(scenario):
 def test_the_next_writer_has_what_only_the_last_had_kept(scenario):
     _, survivor = scenario.pair(script("keeping_the_best"), {}, [("a", "step", "kill", 8)])
     scenario.assert_as_stock(script("keeping_the_best"), survivor)
+    assert "this replica is now the main process" in survivor.log()
+
+
+@long
+def test_it_has_a_long_history_but_for_the_step_in_which_the_last_was_lost(scenario):
+    survivor, writer = scenario.kill_and_restart(script("keeping_a_history"), 7, 9)
+    expected = scenario.stock(script("keeping_a_history"))
+    del expected["kept"][6]
+    assert_close(result(writer), expected)
+    assert "may be missing" in survivor.log() and "on the main process alone" not in scenario.logs()
+
+
+@long
+def test_a_large_value_that_only_the_last_writer_had_is_not_saved_as_the_result(scenario):
+    _, survivor = scenario.pair(script("keeping_the_best", kind="weights"), {}, [("a", "step", "kill", 8)])
+    assert survivor.exit_code() == 1 and "will fail if it uses it" in survivor.log()
+    assert "ConfigurationError: the script changes the variable weights on the main process alone" in survivor.log()
+
+
+@long
+def test_an_average_that_only_the_writer_moves_is_refused(scenario):
+    _, other = scenario.pair(script("keeping_the_best", kind="average"), {}, [])
+    assert other.exit_code() == 1 and "writes into the variable average" in other.log()
+    assert len(steps(other)) < 12
+
+
+@long
+def test_what_a_function_says_of_the_process_stays_its_own(scenario):
+    train = script("asking_through_functions")
+    scenario.assert_as_stock(train, *scenario.kill_and_restart(train, 3, 4))

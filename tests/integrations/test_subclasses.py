@@ -28,3 +28,18 @@ def test_under_auto_a_flag_accepts_what_passes_build_up(scenario, flags):
 def test_a_loss_that_depends_on_the_gradients_so_far_is_refused(scenario):
     for replica in scenario.pair(script("attacking"), {}, []):
         assert replica.exit_code() == 1 and "computes a loss from the gradients so far" in replica.log()
+
+
+@pytest.mark.long
+def test_clipping_that_begins_after_the_last_power_of_two_is_refused_before_the_end(scenario):
+    for replica in scenario.pair(script("clipping_late"), {}, []):
+        assert replica.exit_code() == 1 and "clips, scales or drops the gradients" in replica.log()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("where", ["pass", "hook", "writer"])
+def test_a_file_that_will_not_be_one_processs_is_named(scenario, where):
+    for replica in scenario.pair(script("appending", where=where), {}, []):
+        assert replica.exit_code() == 0, replica.log()
+        assert replica.log().count("a training pass adds to a file") == (where == "pass")
+        assert replica.log().count("adds to a file in code that every replica runs") == (where == "hook")

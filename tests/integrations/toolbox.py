@@ -2,6 +2,8 @@
 
 import copy
 import os
+import random
+import re
 import threading
 
 import lightning
@@ -40,6 +42,20 @@ class Bar:
 class Client:
     def __init__(self):
         self.lock, self.count, self.process = threading.Lock(), 0, os.getpid()
+
+    def call(self):
+        self.count += 1
+
+
+class Tokenizer:
+    """It cannot be sent, and keeps a cache and a generator."""
+
+    def __init__(self):
+        self.pattern, self.cache, self.chance = re.compile(" "), {}, random.Random()
+
+    def __call__(self, tokens):
+        self.chance.random()
+        return self.cache.setdefault(str(tokens), 1.0)
 
 
 class Criterion(torch.nn.Module):

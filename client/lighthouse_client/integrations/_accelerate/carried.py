@@ -12,12 +12,13 @@ from torch.utils.data import Dataset
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared import Job
 from lighthouse_client.integrations._shared.script.places import Places
-from lighthouse_client.integrations._shared.script.source.code import value_of
 from lighthouse_client.integrations._shared.script.source.frames import (
     Body,
     Flow,
+    holder_of,
     is_of_process,
     script_frames,
+    value_of,
     waiting_loops,
 )
 from lighthouse_client.integrations._shared.script.source.origins import adopt
@@ -39,7 +40,7 @@ class Carried:
         reader, objects = Reader(set(map(id, known))), dict[int, tuple[str, Any]]()
         for body, names in loops:
             for name in sorted(names - body.assigned):
-                value = value_of(name, body.holder_of(name), None)
+                value = value_of(name, holder_of(body.frame, name), None)
                 is_whole = reader.has_own_state(value) or isinstance(value, Dataset | torch.nn.Module)
                 if reader.is_open(value) and not is_whole:
                     objects.setdefault(id(value), (name, value))
@@ -66,7 +67,7 @@ class Carried:
         """`enumerate` or `zip` would go on only with this replica's batches."""
         for body in self.loops:
             own = set(map(id, [batch, *(batch if isinstance(batch, list | tuple) else ()), *tree_leaves(batch)]))
-            values = {name: value_of(name, body.holder_of(name), None) for name in body.targets}
+            values = {name: value_of(name, holder_of(body.frame, name), None) for name in body.targets}
             has_batch = body.zips or not own.isdisjoint(map(id, values.values()))
             for name in body.kept_targets if len(values) > 1 else ():
                 if id(values[name]) not in own and (has_batch or type(values[name]) is int):

@@ -15,13 +15,14 @@ from torch.utils._pytree import tree_leaves
 from lighthouse_client.integrations._shared.reports import copy_to_send
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import VARIABLES, name_of
-from lighthouse_client.integrations._shared.script.source.code import put_value, value_of
 from lighthouse_client.integrations._shared.script.source.frames import (
     Body,
     Flow,
     holder_of,
     is_of_process,
+    put_value,
     script_frames,
+    value_of,
 )
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING

@@ -147,7 +147,7 @@ class Loop:
         job = self._job
         yield from job.checks(self._losses)
         if not job.has_pass(self._slots - 1):  # The script must still reach its optimizer's step.
-            yield from job.idle_passes(is_last=True)
+            yield from job.probes.passes(is_last=True)
         yield from job.passes(self._slots - 1, self._losses)
         left = [each["left"] for each in job.end_step() if each and each["left"]]
         if left and self._last_batch is not None:

@@ -59,7 +59,7 @@ class Steps:
         if batch is not None:
             return batch
         if self._latest is None and self._hooks.exist:
-            return job.any_batch()
+            return job.probes.any_batch()
         self._loops.skip_next_transfer()
         return () if self._latest is None else copy.copy(self._latest[0])
 
@@ -181,7 +181,7 @@ class Steps:
     def _rehearse(self, batch: Any) -> None:
         """If the first batches are other members', a hook may look for a logged value before there is one."""
         if self._latest is None and self._hooks.exist:
-            for one in self._job.idle_passes():
+            for one in self._job.probes.passes():
                 self._run_pass(one, batch)
         self._latest = self._latest or ((), ClosureResult(torch.zeros(())))
 

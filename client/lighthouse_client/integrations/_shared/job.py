@@ -20,7 +20,6 @@ slots of their batches. The last slot also deals with every failure, and commits
 """
 
 import contextlib
-import copy
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from pathlib import Path
@@ -35,6 +34,7 @@ from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.arguments import folder_of_job, for_replica
 from lighthouse_client.integrations._shared.batches import Batches, Draws, Pass
+from lighthouse_client.integrations._shared.probes import Probes
 from lighthouse_client.integrations._shared.script.attributes import Attributes
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import Places
@@ -42,7 +42,6 @@ from lighthouse_client.integrations._shared.sharing import Sharing
 from lighthouse_client.integrations._shared.work import Work
 from lighthouse_client.integrations._shared.writer import Writer
 from lighthouse_client.training import Replica, StateError
-from lighthouse_client.training.data.chance import RandomState, seed_all
 from lighthouse_client.training.data.ledger import Ledger
 
 FORMAT_VERSION = 2
@@ -108,7 +107,7 @@ class Job:
         """The job has finished, and the model holds its result."""
         self.released: dict[str, Any] | None = None
         """This entry of a save that release 0.1.0 wrote, if the job has just resumed from one."""
-        self._per_step, self._follow = batches_per_step, follow
+        self._per_step, self._follow, self._on_writer = batches_per_step, follow, on_writer
         self._advice = "" if arguments.get("global_batch_size") else f", and {accumulation} as many times larger"
         self._steps, self._epochs, self._slots = steps, epochs, 0
         self._is_open = False  # A step has begun, and has not been committed.
@@ -119,8 +118,8 @@ class Job:
         self.script = Keeper(places, is_per_replica=bool(arguments.get("per_replica_state")))
         self._attributes = Attributes(self.script)
         self.catch_up_on_variables = self._attributes.catch_up
+        self._has_led = False  # Since the last commit. A newcomer may have become the writer.
         self._is_fresh = False  # The step has had no pass.
-        self._any_batch: Any = None
         state, added = {**state, "_script": self._attributes}, {*added, "_script"}
         folder = folder_of_job(arguments, directory)
         arguments = for_replica(arguments, folder, config or {})
@@ -143,9 +142,9 @@ class Job:
                 group.setdefault("initial_lr", group["lr"])
         self._batches.released_place = released_place
         self._passes = self._batches.passes()
-        self._writer = Writer(self.replica, on_writer, Path(f"{folder}.last-line"))
+        self._writer = Writer(self.replica, self._change_writer, Path(f"{folder}.last-line"))
         self.reporting_progress = self._writer.reporting_progress
-        self.sharing = Sharing(self.replica)
+        self.sharing, self.probes = Sharing(self.replica), Probes(self.replica, self._batches)
 
     def __enter__(self) -> Self:
         self.replica.__enter__()
@@ -228,23 +227,17 @@ class Job:
         while self._batches.is_audit:
             yield from self._attempt(work)
         if is_fresh and self.devices > 1:
-            # In the script's own loop, a step's last pass goes on into what follows the step. Only a pass that is not
-            # the last shows whether that is done for every batch. A lone replica's steps of one slot have none.
-            has_others = self._slots > 1 or self.devices > self.ranks
-            has_moved = self.script.places.has_own_loop and has_others and self.script.has_more_moved()
-            may_edit = self._slots > 1 and self.script.may_have_new_edits()
-            wants_trial, has_moved, may_edit = context.ranks.any(self.script.wants_trial, has_moved, may_edit)
-            if wants_trial:
-                yield from self.idle_passes(self.script.trial())
-            if may_edit:
-                yield from self.idle_passes(self.script.try_edits(context.state.parameters))
-            elif has_moved:
-                yield from self.idle_passes()
+            is_last = (
+                self.replica.step + 1 == self._steps or self._batches.place(after_the_step=True)[0] == self._epochs
+            )
+            yield from self.probes.due(
+                self.script, self._slots, is_alone=self.devices == self.ranks, is_last_step=is_last
+            )
 
     def in_pass(self, one: Pass, *, is_late: bool = False) -> contextlib.AbstractContextManager[None]:
         """Around the script's code. `is_late`: the hooks of later batches have run already."""
         is_kept = one.counts and not one.is_audit
-        if is_kept and one.is_last and self._leads and self.devices > self.ranks:
+        if is_kept and one.is_last and self._has_led and self.devices > self.ranks:
             self.script.turns.note()
             if changes := self.script.lead.changes():
                 self._report(one, lead=changes)
@@ -257,35 +250,15 @@ class Job:
 
     def end_step(self, after_batch: Callable[[int, list[Any]], None] = lambda place, reports: None) -> list[Any]:
         """After the commit, it sets what each batch has left in the script's state, in turn. Returns `reports()`."""
-        self.script.end_step()
         reports = self._batches.reports.read()
         trees = [each.get("tree") for each in reports]
         is_first_rank = not self.replica._context.ranks.rank
-        self.script.lead.follow([each for one in reports if is_first_rank for each in one.get("lead", ())])
+        self.script.end_step([each for one in reports if is_first_rank for each in one.get("lead", ())])
         for place, report in enumerate(reports):
             self.script.traces.set(report.get("left", []))
             after_batch(place, trees)
         self.script.traces.conclude(min(self.size, int(self.reduced[_RANKS])))
         return trees
-
-    def idle_passes(self, turns: Iterable[object] = (None,), *, is_last: bool = False) -> Generator[Pass, None, None]:
-        """Passes of one batch and one seed, which count for nothing. They come before the step's own."""
-        context = self.replica._context
-        chance = RandomState(context.state.device)
-        context.sync.buffers.remember()
-        for _ in turns:
-            seed_all(0, with_gpu=True)
-            with self.replica.no_sync(), context.sync.ddp.unnoticed():
-                yield Pass(self.any_batch(), 0.0, counts=False, is_last=is_last, number=-1)
-        chance.restore()
-        context.sync.buffers.restore()
-        context.sync.weighing.forget_passes()
-        context.state.drop_gradients()
-
-    def any_batch(self) -> Any:
-        if self._any_batch is None:
-            self._any_batch = self._batches.any_batch()
-        return copy.deepcopy(self._any_batch)
 
     def report(self, one: Pass, tree: object) -> None:
         """During a pass. After the commit, `reports()` gives these trees of all the step's batches, on every rank."""
@@ -337,6 +310,12 @@ class Job:
         """This is the writer's first rank."""
         return self.is_writer and not self.replica._context.ranks.rank
 
+    def _change_writer(self, is_writer: bool) -> None:
+        self._has_led |= self._leads
+        if self._leads and not self.replica.stop_reason:
+            self.script.lead.take_over()
+        self._on_writer(is_writer)
+
     def _next_step(self) -> None:
         self._passes.close()
         reshard(self._sharded)
@@ -387,6 +366,7 @@ class Job:
         # A first member that has raised takes part in the commit with nothing, and has not done the step's writes.
         self._writer.follow_members(first=0 if self.replica.reduced[_FIRSTS] else 1)
         self._writer.forget()
+        self._has_led = self._leads
         reshard(self._sharded)
 
     def _update(self) -> None:

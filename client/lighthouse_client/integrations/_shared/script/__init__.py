@@ -1,7 +1,7 @@
 """The state that a script keeps by itself, in attributes and variables, where the framework knows nothing of it.
 
-`places` finds it, from what `origins`, `code`, `stores` and `frames` read in the script, and `watch` notices changes.
-`attributes` makes it part of the job's state. A hook runs on every member and a pass on one, so `traces` brings what
-passes set to all members, and `trial` refuses what they build up. `turns` and `teachers` look after passes and hooks
-that run later than they would in one process, `gradients` after passes that touch those, and `lead` after the writer.
+`places` finds it, from what `source` reads in the script, and `watch` notices changes. `attributes` makes it part of
+the job's state. A hook runs on every member and a pass on one, so `traces` brings what passes set to all members, and
+`trial` refuses what they build up. `turns` and `teachers` look after passes and hooks that run later than they would in
+one process, `gradients` after passes that touch those, and `lead` after what the writer alone changes.
 """

@@ -16,6 +16,7 @@ from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNA
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
 from lighthouse_client.integrations._shared.script.values.kinds import GENERATORS, SCALARS, is_a_resource
 from lighthouse_client.integrations._shared.script.values.marks import changed
+from lighthouse_client.integrations._shared.script.values.withheld import Missed
 from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.state.tree import Path, rebuild_state, split_state, tensors_by_path
 
@@ -53,7 +54,7 @@ class Attributes:
         paths = sorted(moved.difference(places.kept_elsewhere()))
         values = {path: plain(places, rest[path], unchanged) for path in paths if not self._is_made_anew(path)}
         values = {path: each for path, each in values.items() if not is_left_out(each)}
-        opened = [path for path in paths if path not in values]
+        opened = [path for path in paths if path not in values and not isinstance(rest[path], Missed)]
         lost = [*(path for path in opened if self._is_input(path)), *places.iterators(places.of_hooks)]
         digests = self._digests({path: each for path, each in self._first.items() if rest.get(path) is each})
         lost += [path for path, each in digests.items() if self._first_digests.get(path) != each]
@@ -70,6 +71,7 @@ class Attributes:
             "swapped": {
                 path: kind for path, kind in self._children().items() if self._first_children.get(path, kind) != kind
             },
+            "missed": self._keeper.lead.missed(),
             "announced": self._keeper.announced,
             "of_passes": sorted(self._keeper.traces.attributes),
         }
@@ -90,6 +92,7 @@ class Attributes:
         for path in state["deleted"]:
             places.put(path, ABSENT)
         self._keeper.traces.attributes.update(state["of_passes"])
+        self._keeper.lead.note_heal(state["missed"])
         self._start_anew(self._values()[1], values)
 
     def catch_up(self) -> None:
@@ -148,7 +151,7 @@ class Attributes:
         places = self._places
         own = (path for path in values if places.is_the_scripts(path) and path not in self._keeper.traces.attributes)
         paths = (path for path in own if places.is_assigned_in(path) or places.joins_hooks_and_passes(path))
-        found = {path: places.reader.digest_of_closed(values[path]) for path in paths}
+        found = {path: places.reader.digest_of(values[path]) for path in paths}
         return {path: each for path, each in found.items() if each is not None}
 
     def _scalars_to_send(self, scalars: Mapping[Path, Any], partial: Collection[str]) -> dict[Path, Any]:

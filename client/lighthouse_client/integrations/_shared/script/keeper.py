@@ -8,8 +8,9 @@ import torch
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import can_be_sent
+from lighthouse_client.integrations._shared.script.files import warn_of_files
 from lighthouse_client.integrations._shared.script.gradients import may_edit_gradients, try_edits
-from lighthouse_client.integrations._shared.script.lead import Lead
+from lighthouse_client.integrations._shared.script.lead import Changes, Lead
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
 from lighthouse_client.integrations._shared.script.source.frames import CLOCKS
 from lighthouse_client.integrations._shared.script.teachers import Teachers
@@ -21,6 +22,7 @@ from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.training.state.tree import Path
 
 _FREE_TRIALS = 8  # And one more whenever the number of steps has doubled, since each costs six passes.
+_PASSES_BETWEEN_EDITS = 600  # To try for edits of the gradients takes up to three.
 
 
 class Keeper:
@@ -29,15 +31,15 @@ class Keeper:
     def __init__(self, places: Places, *, is_per_replica: bool) -> None:
         self.places, self.watch, self.is_per_replica = places, Watch(places), is_per_replica
         self.traces, self.turns, self.teachers = Traces(places, self.watch), Turns(self.watch), Teachers(places)
-        self.lead = Lead(places, self.watch, self.traces)
+        self.lead = Lead(places, self.watch, self.traces, is_per_replica=is_per_replica)
         self.is_divided = False
         """Several processes have had a part in this step, or hooks wait for its reports as if they had."""
         self.announced = -1
         """The last epoch whose beginning the script has seen, in this process or where its state comes from."""
-        self._moved: set[str] = set()
-        self._steps = self._trials = self._probed = self._edits_tried = 0
+        self._moved: set[str | Path] = set()
+        self._steps = self._trials = self._probed = self._edits_tried = self._untried_passes = 0
         self._has_counted = False  # A pass of this step.
-        self._has_warned = False
+        self._has_warned = self._has_looked_for_files = False
 
     @contextlib.contextmanager
     def announcing(self, epoch: int) -> Iterator[None]:
@@ -64,9 +66,13 @@ class Keeper:
         self.watch.visit(everything=self._steps.bit_count() == 1)
         self.turns.begin_step()
         self._moved.update(name_of(each.path[:2]) for each in self.turns.note() if each.box is not None)
+        self.lead.begin_step()
         if self.is_shared:
             for path in self.places.iterators(self.places.of_passes):
                 raise refusal(self.places, f"a training pass takes items from {name_of(path)}")
+        if self.is_shared and not self._has_looked_for_files:
+            self._has_looked_for_files = True
+            warn_of_files(self.places)
         self.teachers.begin_step(self.watch.values())
 
     @property
@@ -80,15 +86,16 @@ class Keeper:
 
     def has_more_moved(self) -> bool:
         """From one step to the next, since this was last asked."""
-        before, self._probed = self._probed, len(self._moved) + len(self.teachers.moved)
+        before, self._probed = self._probed, len(self._moved)
         return self._probed > before
 
-    def may_have_new_edits(self) -> bool:
-        """Of the gradients. If passes name those, it says so whenever the number of steps has doubled."""
-        before, self._edits_tried = self._edits_tried, self._steps.bit_length()
-        return self._edits_tried > before and self.is_shared and may_edit_gradients(self.places.of_passes)
+    def may_have_new_edits(self, *, is_last_step: bool) -> bool:
+        """Of the gradients, if passes name those: whenever the number of steps has doubled, and now and then."""
+        is_due = self._steps.bit_length() > self._edits_tried or self._untried_passes >= _PASSES_BETWEEN_EDITS
+        return (is_due or is_last_step) and self.is_shared and may_edit_gradients(self.places.of_passes)
 
     def try_edits(self, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+        self._edits_tried, self._untried_passes = self._steps.bit_length(), 0
         if "grad" in self.places.of_passes.reads and not (self.places.has_own_loop or self._has_warned):
             self._has_warned = True
             logger.warning(
@@ -108,6 +115,7 @@ class Keeper:
             yield
             self.teachers.pause()
         if report is not None:
+            self._untried_passes += 1
             self.watch.leave()
             if left:
                 report(left)
@@ -121,11 +129,13 @@ class Keeper:
         self.traces.go_on()
         self.teachers.go_on()
 
-    def end_step(self) -> None:
+    def end_step(self, of_writer: Changes) -> None:
         """Between the commit and the update."""
         self.turns.come_to(None)
         if (written := self.teachers.end_step()) and self.is_shared:
             self.traces.note(written)
+        self._moved |= self.teachers.moved
+        self.lead.follow(of_writer, self.teachers.moved)
 
     @contextlib.contextmanager
     def in_late_hooks(self, batch: int) -> Iterator[None]:

@@ -25,7 +25,7 @@ from lighthouse_client.integrations._shared.script.source.origins import (
 from lighthouse_client.integrations._shared.script.source.stores import ANY_KEY
 from lighthouse_client.integrations._shared.script.source.variables import Variables
 from lighthouse_client.integrations._shared.script.values.kinds import NAMESPACES, SCALARS, box_of, is_metric
-from lighthouse_client.integrations._shared.script.values.marks import Reader
+from lighthouse_client.integrations._shared.script.values.marks import Opaque, Reader
 from lighthouse_client.training.state.tree import Path
 
 ABSENT: Any = object()
@@ -164,17 +164,31 @@ class Places:
 
     def is_assigned_in(self, path: Path) -> bool:
         """The script's passes or hooks assign to an attribute or an entry of it."""
-        return _name_in(path[1]) in self.of_passes.sets_in | self.of_hooks.sets_in
+        return any(_name_in(path[1]) in each.sets_in for each in (self.of_passes, self.of_hooks))
 
     def joins_hooks_and_passes(self, path: Path) -> bool:
         return self.is_named_by(self.of_hooks, path) and self.is_named_by(self.of_passes, path)
 
+    def named_by(self, reader: Code) -> dict[Path, Any]:
+        """The script's attributes and variables that this code names, with their values."""
+        owners = [each for each in self.owners.items() if each[1].is_the_scripts]
+        return {
+            (name, key): value for name, one in owners for key, value in one.items() if _name_in(key) in reader.reads
+        }
+
     def iterators(self, reader: Code) -> list[Path]:
         """Those that this code may take items from."""
-        owners = [each for each in self.owners.items() if each[1].is_the_scripts and "next" in reader.reads]
-        values = {(name, key): value for name, owner in owners for key, value in owner.items()}
-        found = (path for path, each in values.items() if isinstance(each, Iterator) and not isinstance(each, IOBase))
-        return [path for path in found if self.is_named_by(reader, path)]
+        values = self.named_by(reader) if "next" in reader.reads else {}
+        return [path for path, each in values.items() if isinstance(each, Iterator) and not isinstance(each, IOBase)]
+
+    def opaque_in_passes(self) -> dict[Path, Any]:
+        """The objects that passes may use, and that nothing but a digest shows a change in."""
+        parts = (
+            each
+            for at, one in self.named_by(self.of_passes).items()
+            for each in self.reader.parts(one, at, opaque=True)
+        )
+        return {path: each.thing for path, each in parts if isinstance(each, Opaque)}
 
     def bears_on_passes(self, path: Path) -> bool:
         return not self.owners[path[0]].is_the_scripts or self.is_named_by(self.of_passes, path)

@@ -44,7 +44,7 @@ class Teachers:
         self.has_one_moving = False
         """A parameter changes between the batches of a step."""
         self.moved: set[Path] = set()
-        """What has changed from one step to the next."""
+        """What has changed from the last step's beginning to this one's."""
         self.set_by_pass: str | None = None
         """A trained parameter that a pass of the first step has changed."""
         self._places = places
@@ -94,7 +94,7 @@ class Teachers:
                 f"a training pass changes {path[0]}, and each replica runs only some of the passes. "
                 f"Change it {self._places.advice}"
             )
-        self.moved.update(self._earlier.differing(self._first))
+        self.moved = set(self._earlier.differing(self._first))
         within = [path for path in self._first.differing(self._glance()) if path not in by_passes]
         self._looks_at_all |= bool(within)
         self.has_one_moving |= not self._untrained.keys().isdisjoint(within)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import copy_to_send
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, name_of
 from lighthouse_client.integrations._shared.script.trial import (
@@ -31,6 +32,7 @@ from lighthouse_client.training.state.tree import Path
 MAX_BYTES, UNNAMED_BYTES = 4 << 20, 4 << 10  # The larger limit is for a value that a hook's code names.
 _MAX_NAMES = 1000  # The keys of a table could give any number.
 _SHARE_OF_TIME = 0.005
+_OPAQUE_TRIALS = 2  # The first change may only have set the object up.
 _TWINS = {kind: type(kind.__name__, (kind,), {}) for kind in (int, str)}
 
 Left = list[tuple[Path, str, Any]]
@@ -54,13 +56,14 @@ class Traces:
         self._even: dict[Path, bool] = {}  # Whether all processes have set it to the same value in each step.
         self._of_step: dict[Path, list[Any]] = {}  # The values that the step's batches have reported.
         self._with_caches: set[str] = set()  # Owners.
+        self._opaque_changes = Counter[str]()
 
     @contextlib.contextmanager
     def in_pass(self, *, is_shared: bool, counts: bool, reads_all: bool) -> Iterator[Left]:
         """The watch has just been asked.
 
-        Only reading all values finds a write to a few, through `.data` or in an array. That is done with `reads_all`,
-        and otherwise whenever it has had less than its share of the time.
+        Only reading all values finds a write to a few, through `.data`, in an array or in an opaque object. That is
+        done with `reads_all`, and otherwise whenever it has had less than its share of the time.
         """
         places, left, self._counts, self._losses = self._places, Left(), counts, []
         if (outputs := self._in_trial) is None:
@@ -101,12 +104,16 @@ class Traces:
         """Within a pass, for a hook."""
         self._last += self._watch.changes()
         if self._values:
-            written = changed(self._marks, self._read_values())
+            with self._reading():
+                written = changed(self._marks, self._read_values())
             self._last += [Change(path, None, self._values[path]) for path in written]
 
     def go_on(self) -> None:
-        self._values = self._watch.values() | self._watch.tables() if self._reads_all else {}
-        self._marks = self._read_values() if self._values else {}
+        self._values = {}
+        if self._reads_all:
+            with self._reading():
+                self._values = self._watch.values() | self._watch.tables() | self._places.opaque_in_passes()
+                self._marks = self._read_values()
 
     def note_loss(self, loss: torch.Tensor) -> None:
         if not self._counts:
@@ -128,6 +135,8 @@ class Traces:
             if each.path in self.outputs:
                 continue
             is_new = (name := name_of(each.path)) not in self._tried
+            if each.box is None and self._places.reader.is_opaque(each.before):
+                is_new = self._is_worth_a_trial(name)
             if (is_new or may_be_state(self._places, each, changes)) and len(self.untried) < _MAX_NAMES:
                 self.untried.setdefault(name, each)
 
@@ -192,9 +201,24 @@ class Traces:
         self.outputs |= yield from trial(self._places, self._watch, suspects, self._run, weight, even)
 
     def _read_values(self) -> dict[Path, list[Any]]:
-        start, marks = time.monotonic(), self._places.reader.marks(self._values, by_value=True)
+        return self._places.reader.marks(self._values, by_value=True, opaque=True)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
         self._next_reading = max(self._next_reading, start) + (time.monotonic() - start) / _SHARE_OF_TIME
-        return marks
+
+    def _is_worth_a_trial(self, name: str) -> bool:
+        """Of an opaque object that has changed again. A trial cannot tell a cache from a set or a maximum."""
+        self._opaque_changes[name] += 1
+        if self._opaque_changes[name] == _OPAQUE_TRIALS + 1:
+            logger.warning(
+                "training passes change %s with each new batch, and each process runs only some of them. It is taken "
+                "for a cache. If it gathers results, they are not those of one process: add to it %s",
+                *(name, self._places.advice),
+            )
+        return self._opaque_changes[name] <= _OPAQUE_TRIALS
 
     def _has_twin(self, path: Path, value: Any) -> bool:
         """An equal value of another class shows when a pass assigns the same again. torch.compile cannot read one."""

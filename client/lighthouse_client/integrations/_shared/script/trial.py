@@ -36,7 +36,7 @@ def trial(
     """
 
     def marks(values: Mapping[Path, Any]) -> dict[Path, list[Any]]:
-        return places.reader.marks({path: [each] for path, each in values.items()}, by_value=True)
+        return places.reader.marks({path: [each] for path, each in values.items()}, by_value=True, opaque=True)
 
     def now(changes: Collection[Change]) -> dict[Path, Any]:
         return {each.path: places.get(each.path) if each.box is not None else each.before for each in changes}
@@ -59,7 +59,8 @@ def trial(
         grows = each.box is None or path[-1] is None or values.get(path, ABSENT) is ABSENT
         if once.get(path, twice[path]) != twice[path] and (grows or path not in unsteady):
             raise refusal(places, f"each training pass changes {name_of(path)} further")
-        if each.box is None and at_first.get(path, twice[path]) != twice[path]:
+        is_written = each.box is None and not places.reader.is_opaque(each.before)
+        if is_written and at_first.get(path, twice[path]) != twice[path]:
             raise refusal(places, f"each training pass writes into {name_of(path)}")
     outputs = {
         each.path: at_first.get(each.path) != twice[each.path]

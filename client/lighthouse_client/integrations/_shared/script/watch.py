@@ -51,8 +51,10 @@ class Watch:
                 _Group(places, names[at : at + _OWNERS_IN_A_GROUP]) for at in range(0, len(names), _OWNERS_IN_A_GROUP)
             ]
 
-        self.replaced: set[Path] = set()
-        """The places in which it has seen another value, until somebody clears this."""
+        self.replaced: dict[Path, Any] = {}
+        """The places in which it has seen another value, each with the first. `Lead` clears this."""
+        self.written: set[Path] = set()
+        """Likewise, the tensors and arrays that have been written into."""
         self._places = places
         self._close, self._far = groups(of_script=True), groups(of_script=False)
         self._visited = 0  # So many of the far ones, from the first.
@@ -74,8 +76,8 @@ class Watch:
                 self._close.append(group)
                 self._far.remove(group)
                 self._visited -= 1
-        if found:
-            self.replaced.update(each.path for each in found if each.box is not None)
+        for each in found:
+            self.written.add(each.path) if each.box is None else self.replaced.setdefault(each.path, each.before)
         return found
 
     def values(self) -> dict[Path, Any]:

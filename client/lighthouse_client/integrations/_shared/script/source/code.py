@@ -5,14 +5,18 @@ import functools
 import inspect
 import itertools
 from collections.abc import Collection, Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from lighthouse_client.integrations._shared.script.source.frames import Body, accesses, assign, read
+from lighthouse_client.integrations._shared.script.source.frames import Body, accesses, holder_of, value_of
 from lighthouse_client.integrations._shared.script.source.origins import bases_in_script, is_library, until_adoption
 from lighthouse_client.integrations._shared.script.source.stores import stores_in
 
 _DECORATORS = {"rank_zero_only"}  # They count as read by all functions of a file that has imported them.
+_ASKING_FOR_WRITER = {
+    *("is_main_process", "is_local_main_process", "is_world_process_zero", "is_local_process_zero"),
+    *("is_global_zero", "global_rank", *_DECORATORS),
+}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -42,10 +46,14 @@ class Code:
         self._seen: set[FunctionType] = set()
         self._follow(list(functions))
 
+    @property
+    def asks_for_writer(self) -> bool:
+        return not self.reads.isdisjoint(_ASKING_FOR_WRITER)
+
     def add_loop(self, body: Body, variables: Collection[str]) -> None:
         """Of its frame's variables, only these count."""
         self.sets |= body.assigned  # A function may read a global one that is not bound yet.
-        self._follow(list(self._read(body.steps, [(name, body.holder_of(name)) for name in sorted(variables)])))
+        self._follow(list(self._read(body.steps, [(name, holder_of(body.frame, name)) for name in sorted(variables)])))
 
     def _follow(self, waiting: list[FunctionType]) -> None:
         while True:
@@ -96,29 +104,6 @@ class Code:
         for store in stores_in(steps):
             self.sets_in.add(store.holder)
             self.builds_in.update([store[:2]] * store.builds)
-
-
-def value_of(name: str, holder: Any, default: object) -> Any:
-    """Of a variable in a dict, a class, a frame or a cell."""
-    if isinstance(holder, FrameType):
-        return read(holder, name, default)
-    if isinstance(holder, dict | type):
-        return (holder if isinstance(holder, dict) else vars(holder)).get(name, default)
-    try:
-        return holder.cell_contents
-    except ValueError:
-        return default
-
-
-def put_value(name: str, holder: Any, value: object) -> None:
-    if value is value_of(name, holder, None):
-        return
-    if isinstance(holder, dict):
-        holder[name] = value
-    elif isinstance(holder, FrameType):
-        assign(holder, name, value)
-    else:
-        setattr(holder, name if isinstance(holder, type) else "cell_contents", value)
 
 
 @until_adoption

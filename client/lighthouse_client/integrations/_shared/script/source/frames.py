@@ -8,6 +8,7 @@ import inspect
 import re
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from datetime import date
 from types import CodeType, FrameType
@@ -19,9 +20,11 @@ from lighthouse_client.integrations._shared.script.source.origins import is_libr
 
 CLOCKS = ("time", "monotonic", "perf_counter")
 _ABOUT_A_PROCESS = {
-    *(*CLOCKS, "now", "getpid", "gethostname", "get_rank"),
+    *(*CLOCKS, "default_timer", "now", "getpid", "gethostname", "get_rank"),
     *("process_index", "local_process_index", "is_main_process", "is_local_main_process"),
 }
+_TUPLE = "a tuple"
+_OWN_REFERENCES = 4  # To a frame's variables: the frame's, those of two functions here, and getrefcount's.
 _NO_CALLERS = ("lighthouse_client.", "contextlib")
 _ACCESS = re.compile(r"(LOAD|STORE|DELETE)_(?:FAST|NAME|DEREF|GLOBAL|CLOSURE)")
 _NEVER_GOES_ON = re.compile(r"JUMP_(FORWARD|BACKWARD)|RETURN_(VALUE|CONST)|RAISE_VARARGS|RERAISE")
@@ -47,11 +50,16 @@ class Flow:
                     self._following[at].append(handler)
         self.live = self._find_live()
         stores = [(name, at) for at, each in enumerate(steps) for name, is_read in accesses(each) if not is_read]
-        computed = [(name, _line_of(steps[at])) for name, at in stores if steps[at - 1].opname != "LOAD_CONST"]
-        asking = {_line_of(each) for each in steps if each.opcode in dis.hasname and each.argval in _ABOUT_A_PROCESS}
-        self.assigned = {name for name, _ in stores}
-        self.of_process = {name for name, _ in computed} - {name for name, line in computed if line not in asking}
-        """Those that it computes only in lines that ask about the process."""
+        self.assigned, used = {name for name, _ in stores}, defaultdict[int, set[str]](set)
+        for each in steps:
+            if each.opcode in dis.hasname or each.opname == "BUILD_TUPLE":
+                used[_line_of(each)].add(each.argval if each.opcode in dis.hasname else _TUPLE)
+        self.returning = [used[_line_of(each)] for each in steps if each.opname.startswith("RETURN_")]
+        """For each line that returns, the global variables and the attributes that it uses."""
+        self.computing: dict[str, list[set[str]]] = {}
+        """Likewise for the lines that assign more than a constant to a variable."""
+        for name, at in (each for each in stores if steps[each[1] - 1].opname != "LOAD_CONST"):
+            self.computing.setdefault(name, []).append(used[_line_of(steps[at])])
 
     def live_after(self, frame: FrameType) -> frozenset[str]:
         """The call or the loop's item that it waits for."""
@@ -105,9 +113,6 @@ class Body:
         header = (each for each in flow.steps[:head] if _line_of(each) >= _line_of(flow.steps[head]))
         self.zips = any(each.argval == "zip" for each in header)
 
-    def holder_of(self, name: str) -> FrameType | dict[str, Any]:
-        return holder_of(self.frame, name)
-
 
 def accesses(step: dis.Instruction) -> list[tuple[str, bool]]:
     """The variables that it uses, and whether it reads each. A comprehension may have code of its own."""
@@ -122,25 +127,67 @@ def holder_of(frame: FrameType, name: str) -> FrameType | dict[str, Any]:
     return frame if name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars) else frame.f_globals
 
 
-def read(frame: FrameType, name: str, default: object) -> Any:
+def value_of(name: str, holder: Any, default: object) -> Any:
+    """Of a variable in a dict, a class, a frame or a cell."""
+    if isinstance(holder, FrameType):
+        return _read(holder, name, default)
+    if isinstance(holder, dict | type):
+        return (holder if isinstance(holder, dict) else vars(holder)).get(name, default)
+    try:
+        return holder.cell_contents
+    except ValueError:
+        return default
+
+
+def put_value(name: str, holder: Any, value: object) -> None:
+    if value is value_of(name, holder, None):
+        return
+    if isinstance(holder, dict):
+        holder[name] = value
+    elif isinstance(holder, FrameType):
+        _assign(holder, name, value)
+    else:
+        setattr(holder, name if isinstance(holder, type) else "cell_contents", value)
+
+
+def _read(frame: FrameType, name: str, default: object) -> Any:
     value = (variables := frame.f_locals).get(name, default)
-    if sys.version_info < (3, 13) and variables is not frame.f_globals:
-        variables.clear()  # There it is a copy, which would keep a batch's tensors alive.
+    _let_go(variables)
     return value
 
 
-def assign(frame: FrameType, name: str, value: object) -> None:
+def _assign(frame: FrameType, name: str, value: object) -> None:
     (variables := frame.f_locals)[name] = value
-    if sys.version_info < (3, 13) and variables is not frame.f_globals:
+    if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    _let_go(variables)
+
+
+def _let_go(variables: dict[str, Any]) -> None:
+    """Before Python 3.13 they are a copy, which would keep a batch's tensors alive. The script may hold it too."""
+    if sys.version_info < (3, 13) and sys.getrefcount(variables) <= _OWN_REFERENCES:
         variables.clear()
 
 
 def is_of_process(frame: FrameType, name: str) -> bool:
     """Such as a clock's reading, a rank or a device, which no other process's may replace."""
-    value = read(frame, name, None) if holder_of(frame, name) is frame else frame.f_globals.get(name)
-    is_plain = isinstance(value, int | float | str | date | None)
-    return isinstance(value, torch.device) or (is_plain and name in Flow(frame.f_code).of_process)
+    value = value_of(name, holder_of(frame, name), None)
+    if not isinstance(value, int | float | str | date | None):
+        return isinstance(value, torch.device)
+
+    def asks(used: set[str]) -> bool:
+        return any(each in _ABOUT_A_PROCESS or _answers_of_process(frame.f_globals.get(each)) for each in used)
+
+    lines = Flow(frame.f_code).computing.get(name)
+    return lines is not None and all(map(asks, lines))
+
+
+def _answers_of_process(function: Any) -> bool:
+    """A clock under another name, or a function whose only result is computed from one."""
+    if not inspect.isfunction(function):
+        return inspect.isbuiltin(function) and function.__name__ in _ABOUT_A_PROCESS
+    lines = Flow(function.__code__).returning
+    return bool(lines) and all(each & _ABOUT_A_PROCESS and _TUPLE not in each for each in lines)
 
 
 def script_frames(last: Container[FrameType]) -> list[FrameType]:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator, MutableMapping
 from types import FrameType
 from typing import Any
 
-from lighthouse_client.integrations._shared.script.source.code import Code, put_value, value_of
-from lighthouse_client.integrations._shared.script.source.frames import holder_of
+from lighthouse_client.integrations._shared.script.source.code import Code
+from lighthouse_client.integrations._shared.script.source.frames import holder_of, put_value, value_of
 from lighthouse_client.integrations._shared.script.source.origins import bases_in_script
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import inspect
-import io
 import itertools
+import logging
+import math
 import pickle
 import random
+import sys
 import zlib
 from argparse import Namespace
 from collections import deque
@@ -13,7 +15,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, MutableMappi
 from datetime import date, timedelta
 from enum import Enum
 from pathlib import PurePath
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -22,6 +24,7 @@ from torch.distributions import Distribution
 from torch.utils.data import Dataset
 
 from lighthouse_client.integrations._shared.script.source.origins import is_from_the_script, is_of_frameworks
+from lighthouse_client.training.state.tensors import checksum
 
 CONTAINERS = (dict, list, tuple, set, deque)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -45,12 +48,22 @@ def is_metric(value: object) -> bool:
 
 def is_a_resource(value: Any) -> bool:
     """Each process has its own, as of a progress bar or a tracker, also while that is closed or turned off."""
-    return any(hasattr(type(value), name) for name in ("close", "flush", "__exit__"))
+    is_a_log = isinstance(value, logging.Logger | logging.LoggerAdapter)
+    return is_a_log or any(hasattr(type(value), name) for name in ("close", "flush", "__exit__"))
 
 
 def has_fields(value: Any) -> bool:
     is_of_a_library = isinstance(value, Distribution) or not is_of_frameworks(type(value))
     return is_of_a_library and hasattr(value, "__dict__") and not is_a_resource(value)
+
+
+def may_hold_state(value: Any) -> bool:
+    """An object of a library or of Python, such as an `array` or a `Queue`, that is no tensor, code or resource."""
+    is_of_python = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    is_other = isinstance(value, (*_IN_A_RECORD, *CONTAINERS, ModuleType, Iterator, Dataset)) or inspect.isroutine(
+        value
+    )
+    return (is_of_python or not is_of_frameworks(type(value))) and not (is_other or is_a_resource(value))
 
 
 def is_record(value: Any) -> bool:
@@ -102,14 +115,25 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
     return (each for each in items if type(each[1]) in SCALARS) if isinstance(value, Dataset) else items
 
 
-def digest_of(value: Any, known: Container[int]) -> int | None:
-    """Without the objects whose ids are `known`. None if it cannot be pickled. The pickle is never loaded."""
+def digest_of(value: Any, known: Container[int], limit: float = math.inf) -> int:
+    """Of its pickle, as far as that can be made and up to `limit` bytes. The pickle is never loaded.
+
+    It is without the objects whose ids are `known`, and without random generators, which each process has for itself.
+    """
+    digest = size = 0
+
+    def write(data: Any) -> None:
+        nonlocal digest, size
+        digest, size = zlib.crc32(data := pickle.PickleBuffer(data).raw(), digest), size + len(data)
+        if size > limit:
+            raise OverflowError
 
     class Pickler(pickle.Pickler):
-        def persistent_id(self, each: Any) -> int | None:
-            return 0 if id(each) in known or isinstance(each, torch.nn.Parameter) else None
+        def persistent_id(self, each: Any) -> object:
+            if id(each) in known or isinstance(each, (torch.nn.Parameter, *GENERATORS)):
+                return 0
+            return checksum(each) if type(each) is torch.Tensor else None  # Its pickle holds its address.
 
     with contextlib.suppress(Exception):
-        Pickler(data := io.BytesIO()).dump(value)
-        return zlib.crc32(data.getbuffer())
-    return None
+        Pickler(SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL).dump(value)
+    return digest

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ from lighthouse_client.integrations._shared.script.values.kinds import (
     SCALARS,
     box_of,
     digest_of,
-    has_fields,
     is_metric,
     is_record,
     items_of,
+    may_hold_state,
 )
 from lighthouse_client.training.state.fingerprints import fingerprints
 from lighthouse_client.training.state.tensors import local
@@ -29,7 +29,14 @@ from lighthouse_client.training.state.tree import Path
 
 GLANCED_VALUES = 64
 _DEPTH, _ITEMS, _ARRAY_VALUES = 5, 100, 1 << 16  # How far a mark looks into what a value holds.
+_DIGESTED_BYTES = 16 << 20
 K = TypeVar("K")
+
+
+class Opaque(NamedTuple):
+    """A library's object that cannot be sent, such as a table, an index or a metric that writes to a file."""
+
+    thing: Any
 
 
 class Reader:
@@ -38,7 +45,9 @@ class Reader:
     def __init__(self, known: Collection[int]) -> None:
         self._known = known
 
-    def parts(self, value: Any, path: Path = (), *, all_objects: bool = False) -> Iterator[tuple[Path, Any]]:
+    def parts(
+        self, value: Any, path: Path = (), *, all_objects: bool = False, opaque: bool = False
+    ) -> Iterator[tuple[Path, Any]]:
         """Plain values, tensors, containers, and objects' classes and dicts. Libraries keep caches in their objects."""
         seen: set[int] = set()
 
@@ -59,15 +68,17 @@ class Reader:
                 yield from [(path, box)] if box is value else [(path, type(value)), (path, box)]
                 for key, item in list(itertools.islice(items_of(value), _ITEMS)):
                     yield from walk(item, (*path, key), depth - 1)
+            elif opaque and self.is_opaque(value):
+                yield path, Opaque(value)
 
         return walk(value, path, _DEPTH)
 
     def marks(
-        self, values: Mapping[K, Any], *, all_objects: bool = False, by_value: bool = False
+        self, values: Mapping[K, Any], *, all_objects: bool = False, by_value: bool = False, opaque: bool = False
     ) -> dict[K, list[Any]]:
         """A tensor has changed once it has been written or replaced. With `by_value`, only if it then holds others."""
         found = {
-            name: [_mark(each) for _, each in self.parts(value, all_objects=all_objects)]
+            name: [self._mark(each) for _, each in self.parts(value, all_objects=all_objects, opaque=opaque)]
             for name, value in values.items()
         }
         spots = [(one, at) for one in found.values() for at, each in enumerate(one) if isinstance(each, torch.Tensor)]
@@ -91,10 +102,20 @@ class Reader:
             return is_metric(value) and id(value) not in self._known
         return is_from_the_script(value) or isinstance(value, NAMESPACES) or is_record(value)
 
-    def digest_of_closed(self, value: Any) -> int | None:
-        """Of a library's object that is not open, such as a table or a configuration."""
-        is_closed = has_fields(value) and not (self.is_open(value) or self.has_own_state(value))
-        return digest_of(value, self._known) if is_closed and not self._is_elsewhere(value) else None
+    def is_opaque(self, value: Any) -> bool:
+        is_known = self._is_elsewhere(value) or self.is_open(value) or self.has_own_state(value)
+        return may_hold_state(value) and not is_known
+
+    def digest_of(self, value: Any) -> int | None:
+        """Of an opaque object."""
+        return digest_of(value, self._known) if self.is_opaque(value) else None
+
+    def _mark(self, part: Any) -> Any:
+        if not isinstance(part, Opaque):
+            return _mark(part)
+        # Its attributes show what the pickle leaves out or does not reach, and the pickle what compiled code keeps.
+        fields = self.marks({0: part.thing}, all_objects=True, by_value=True)
+        return fields, digest_of(part.thing, self._known, _DIGESTED_BYTES)
 
     def _is_elsewhere(self, value: Any) -> bool:
         is_scheduler = hasattr(type(value), "get_last_lr")

@@ -42,3 +42,12 @@ class Withheld:
 
 for _name in _USES:
     setattr(Withheld, f"__{_name}__", Withheld._refuse)
+
+
+class Missed(Withheld):
+    """For a value that may be the script's result, which must not be saved in its place either."""
+
+    __reduce_ex__ = Withheld._refuse
+
+    def __deepcopy__(self, memo: object) -> "Missed":
+        return self

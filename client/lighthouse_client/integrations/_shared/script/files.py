@@ -1,0 +1,33 @@
+"""Files to which the script's own code adds. They are no part of a replica's state, so the user is told."""
+
+import sys
+from io import IOBase
+
+from lighthouse_client.connection import logger
+from lighthouse_client.integrations._shared.script.places import Places
+from lighthouse_client.integrations._shared.script.source.code import Code
+
+_OPENING, _APPENDING = {"open", "to_csv", "File"}, {"a", "a+", "ab", "at"}
+_WRITING = {"write", "writelines", "print", "dump"}
+
+
+def warn_of_files(places: Places) -> None:
+    """A loop of the script's own has passes and hooks in one body."""
+    if not places.has_own_loop and _adds_to_file(places, places.of_passes):
+        logger.warning(
+            "a training pass adds to a file. Each process runs some of the passes, and some are run again, so the file "
+            "will not be that of one process. Write it in a hook after the step, on the main process"
+        )
+    elif not places.of_hooks.asks_for_writer and _adds_to_file(places, places.of_hooks):
+        logger.warning(
+            "the script adds to a file in code that every replica runs, so the file will not be that of one process. "
+            "Write it on the main process alone"
+        )
+
+
+def _adds_to_file(places: Places, code: Code) -> bool:
+    if (code.reads & _OPENING and code.texts & _APPENDING) or code.reads & {"writerow", "writerows"}:
+        return True
+    held = places.named_by(code).values() if code.reads & _WRITING else ()
+    files = (each for each in held if isinstance(each, IOBase) and each not in (sys.stdout, sys.stderr))
+    return any(not each.closed and each.writable() for each in files)
