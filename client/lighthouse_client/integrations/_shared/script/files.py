@@ -7,7 +7,6 @@ from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.script.source.code import Code
 
-_OPENING, _APPENDING = {"open", "to_csv", "File"}, {"a", "a+", "ab", "at"}
 _WRITING = {"write", "writelines", "print", "dump"}
 
 
@@ -26,7 +25,7 @@ def warn_of_files(places: Places) -> None:
 
 
 def _adds_to_file(places: Places, code: Code) -> bool:
-    if (code.reads & _OPENING and code.texts & _APPENDING) or code.reads & {"writerow", "writerows"}:
+    if code.opens_to_append or code.reads & {"writerow", "writerows"}:
         return True
     held = places.named_by(code).values() if code.reads & _WRITING else ()
     files = (each for each in held if isinstance(each, IOBase) and each not in (sys.stdout, sys.stderr))

@@ -172,7 +172,7 @@ class ElasticLoader(NumberedSource):
             counts = start + place < len(numbers)
             with self._replica.loading():
                 number = numbers[start + place * counts]
-                batch = self._load(epoch, number, self._of_this_rank(numbers[start + places :]))
+                batch = self._load(epoch, number, self._of_this_rank(numbers, start + places))
             self._handed = max(self._handed, min(first + start + places, len(self._own_batches)))
             seed_all(seed_for(self._replica.seed, epoch, number, "pass"), with_gpu=True)
             with self._replica.one_pass(last=start + places >= len(numbers), counts=counts):
@@ -196,9 +196,9 @@ class ElasticLoader(NumberedSource):
             with self._replica.one_pass(last=True):
                 yield batch, 1.0
 
-    def _of_this_rank(self, numbers: list[int]) -> Iterator[int]:
+    def _of_this_rank(self, numbers: list[int], first: int = 0) -> Iterator[int]:
         place, places = self._split
-        return (numbers[at + place * (at + place < len(numbers))] for at in range(0, len(numbers), places))
+        return (numbers[at + place * (at + place < len(numbers))] for at in range(first, len(numbers), places))
 
     def _check_step(self) -> None:
         if self._own_batches is None or self._handed < len(self._own_batches):

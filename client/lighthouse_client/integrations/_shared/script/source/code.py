@@ -17,6 +17,7 @@ _ASKING_FOR_WRITER = {
     *("is_main_process", "is_local_main_process", "is_world_process_zero", "is_local_process_zero"),
     *("is_global_zero", "global_rank", *_DECORATORS),
 }
+_OPENING, _APPENDING = {"open", "to_csv", "File"}, {"a", "a+", "ab"}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -43,6 +44,7 @@ class Code:
         """Those that a function names, and not only a loop's body."""
         self.kinds = dict.fromkeys(kinds)
         """With the script's classes that it names."""
+        self.opens_to_append = False
         self._seen: set[FunctionType] = set()
         self._follow(list(functions))
 
@@ -101,6 +103,7 @@ class Code:
                     self.computes.add(name)
         self.reads |= reads
         self.texts |= texts
+        self.opens_to_append |= bool(_OPENING.intersection(names) and texts & _APPENDING)
         for store in stores_in(steps):
             self.sets_in.add(store.holder)
             self.builds_in.update([store[:2]] * store.builds)
