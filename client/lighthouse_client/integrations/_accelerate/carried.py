@@ -40,7 +40,7 @@ class Carried:
         reader, objects = Reader(set(map(id, known))), dict[int, tuple[str, Any]]()
         for body, names in loops:
             for name in sorted(names - body.assigned):
-                value = value_of(name, holder_of(body.frame, name), None)
+                value = value_of(name, holder_of(body.frame, name))
                 is_whole = reader.has_own_state(value) or isinstance(value, Dataset | torch.nn.Module)
                 if reader.is_open(value) and not is_whole:
                     objects.setdefault(id(value), (name, value))
@@ -67,7 +67,7 @@ class Carried:
         """`enumerate` or `zip` would go on only with this replica's batches."""
         for body in self.loops:
             own = set(map(id, [batch, *(batch if isinstance(batch, list | tuple) else ()), *tree_leaves(batch)]))
-            values = {name: value_of(name, holder_of(body.frame, name), None) for name in body.targets}
+            values = {name: value_of(name, holder_of(body.frame, name)) for name in body.targets}
             has_batch = body.zips or not own.isdisjoint(map(id, values.values()))
             for name in body.kept_targets if len(values) > 1 else ():
                 if id(values[name]) not in own and (has_batch or type(values[name]) is int):

@@ -45,16 +45,16 @@ class LastBatch:
                     self._found[f"{name} in {frame.f_code.co_qualname}"] = name, holder_of(frame, name)
 
     def own(self) -> dict[str, Any]:
-        return {key: self._to_send(value_of(*each, None), MAX_BYTES, _DEPTH) for key, each in self._found.items()}
+        return {key: self._to_send(value_of(*each), MAX_BYTES, _DEPTH) for key, each in self._found.items()}
 
     def take(self, sent: Mapping[str, Any]) -> None:
         for key in self._found.keys() & sent:
             name, holder = self._found[key]
-            put_value(name, holder, _received(value_of(name, holder, None), (VARIABLES, name), *sent[key]))
+            put_value(name, holder, _received(value_of(name, holder), (VARIABLES, name), *sent[key]))
 
     def _is_of_batch(self, frame: FrameType, name: str, *, is_given: bool) -> bool:
         """A function's plain argument may be about this process, and other state may have a second name."""
-        value = value_of(name, holder := holder_of(frame, name), None)
+        value = value_of(name, holder := holder_of(frame, name))
         if (is_given and holder is not frame) or is_of_process(frame, name) or self._script.watch.holds(value):
             return False
         tensors = list(filter(torch.is_tensor, tree_leaves(dict(value) if isinstance(value, Mapping) else value)))

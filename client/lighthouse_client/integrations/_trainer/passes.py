@@ -46,6 +46,9 @@ class Passes:
     def start_again(self) -> None:
         self._sums = defaultdict[str, Any](int, loss=0.0, flos=0.0, tokens=0)
         self._constant = functools.lru_cache(4, typed=True)(self._new_constant)
+        # Trainer would go through all of the model's parameters after each pass.
+        count = getattr(model := self._trainer.model, "num_parameters", None)
+        self._counting_once = stock.replaced(model, {"num_parameters": functools.cache(count)} if count else {})
 
     def sums(self) -> Mapping[str, Any]:
         return dict(self._sums)
@@ -71,7 +74,8 @@ class Passes:
             if self._may_change_batches:
                 (batch,), _ = self._stock["get_batch_samples"](iter([batch]), 1, device)
             sums = {"loss": self._stock["training_step"](model, batch, count)}
-            sums["flos"] = float(self._stock["floating_point_ops"](batch))
+            with self._counting_once:
+                sums["flos"] = float(self._stock["floating_point_ops"](batch))
             self._stock[stock.TRACK_TOKENS](batch)
             sums["tokens"] = trainer.state.num_input_tokens_seen
             if self._has_trl_tokens:

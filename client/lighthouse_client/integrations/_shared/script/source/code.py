@@ -73,7 +73,7 @@ class Code:
         names = [each.argval for each in steps if each.opcode in dis.hasname]
         self._note_names(steps, names, {name for name, _ in found})
         for name, holder in found:
-            value = value_of(name, holder, None)
+            value = value_of(name, holder)
             if isinstance(value, ModuleType):
                 fields = {} if is_library(value.__name__) else vars(value)
                 found += [(each, fields) for each in names if not isinstance(fields.get(each, value), ModuleType)]

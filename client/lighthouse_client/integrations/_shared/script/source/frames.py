@@ -11,7 +11,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from datetime import date
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType
 from typing import Any
 
 import torch
@@ -127,20 +127,22 @@ def holder_of(frame: FrameType, name: str) -> FrameType | dict[str, Any]:
     return frame if name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars) else frame.f_globals
 
 
-def value_of(name: str, holder: Any, default: object) -> Any:
-    """Of a variable in a dict, a class, a frame or a cell."""
-    if isinstance(holder, FrameType):
-        return _read(holder, name, default)
-    if isinstance(holder, dict | type):
-        return (holder if isinstance(holder, dict) else vars(holder)).get(name, default)
-    try:
-        return holder.cell_contents
-    except ValueError:
-        return default
+def value_of(name: str, holder: Any) -> Any:
+    """Of a variable in a dict, a class, a frame or a cell. None if it is not bound."""
+    if type(holder) is CellType:
+        try:
+            return holder.cell_contents
+        except ValueError:
+            return None
+    if type(holder) is FrameType:
+        value = (variables := holder.f_locals).get(name)
+        _let_go(variables)
+        return value
+    return (vars(holder) if isinstance(holder, type) else holder).get(name)
 
 
 def put_value(name: str, holder: Any, value: object) -> None:
-    if value is value_of(name, holder, None):
+    if value is value_of(name, holder):
         return
     if isinstance(holder, dict):
         holder[name] = value
@@ -148,12 +150,6 @@ def put_value(name: str, holder: Any, value: object) -> None:
         _assign(holder, name, value)
     else:
         setattr(holder, name if isinstance(holder, type) else "cell_contents", value)
-
-
-def _read(frame: FrameType, name: str, default: object) -> Any:
-    value = (variables := frame.f_locals).get(name, default)
-    _let_go(variables)
-    return value
 
 
 def _assign(frame: FrameType, name: str, value: object) -> None:
@@ -171,7 +167,7 @@ def _let_go(variables: dict[str, Any]) -> None:
 
 def is_of_process(frame: FrameType, name: str) -> bool:
     """Such as a clock's reading, a rank or a device, which no other process's may replace."""
-    value = value_of(name, holder_of(frame, name), None)
+    value = value_of(name, holder_of(frame, name))
     if not isinstance(value, int | float | str | date | None):
         return isinstance(value, torch.device)
 

@@ -1,7 +1,8 @@
 """A script's variables, as if they were the attributes of one object."""
 
 import contextlib
-from collections.abc import Collection, Iterator, MutableMapping
+import itertools
+from collections.abc import Collection, Iterator, MutableMapping, ValuesView
 from types import FrameType
 from typing import Any
 
@@ -46,7 +47,7 @@ class Variables(MutableMapping[str, Any]):
                 del self._holders[key]
 
     def __getitem__(self, key: str) -> Any:
-        return value_of(*self._holders[key], None)
+        return value_of(*self._holders[key])
 
     def __setitem__(self, key: str, value: Any) -> None:
         put_value(*self._holders[key], value)
@@ -60,5 +61,17 @@ class Variables(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._holders)
 
+    def values(self) -> ValuesView[Any]:
+        return _Values(self)
+
     def _keys(self, frame: FrameType, names: Collection[str]) -> list[str]:
         return [key for key, (name, its) in self._holders.items() if name in names and its is holder_of(frame, name)]
+
+
+class _Values(ValuesView[Any]):
+    """They are read twice for each pass, and this is much quicker than by their keys."""
+
+    _mapping: Variables
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.starmap(value_of, self._mapping._holders.values())
