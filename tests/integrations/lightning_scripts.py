@@ -167,6 +167,15 @@ def plain(directory, options, resume=None, sharded=False, **arguments):
     fit(directory, options, Module(sharded=sharded), loader(sequences(43), 2), saves, resume, **arguments)
 
 
+def stopping_within_a_step(directory, options):
+    """The second validation, after 22 batches in the middle of a step, stops it. Another Trainer then validates."""
+    stopping, module = callbacks.EarlyStopping("val_loss", min_delta=10, patience=1), Module()
+    data, arguments = loader(sequences(96), 2), {"accumulate_grad_batches": 4, "val_check_interval": 11}
+    fit(directory, options, module, data, [stopping], **arguments)
+    strategy = "auto" if options is None else LighthouseStrategy(**options)
+    lightning.Trainer(strategy=strategy, accelerator="cpu", logger=loggers.CSVLogger(directory)).validate(module, data)
+
+
 def twice(directory, options, **arguments):
     """Two fits on one loader, with no new seed. The second model's first weights are drawn between them."""
     modules, data = torch.nn.ModuleList([Module(), Module()]), loader(sequences(43), 2, shuffle=True)

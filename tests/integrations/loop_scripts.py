@@ -227,6 +227,38 @@ def keeping_a_history(directory, options):
     scenarios.report(average, kept=history)
 
 
+def resetting_on_main(directory, options, every, heats=False):
+    """All add up, and the main process alone reads and resets. Asking for it leaves the evaluation's draws counted."""
+    accelerator, model, optimizer, _, loader, held_out = prepare(directory, options)
+    completed, running, means, mean, heat = 0, [], [], torchmetrics.MeanMetric(), 1.0
+    counts = torch.zeros(3)
+
+    @accelerator.on_main_process
+    def note(line):
+        means.append(line)
+
+    with job_of(accelerator, loader, options) as loop:
+        for _ in loop.epochs():
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss := token_loss(model, batch) * heat)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(completed := completed + 1)
+                    running.append(loss.item())
+                    mean.update(loss.detach())
+                    if accelerator.is_main_process and completed % every == 0:
+                        counts[0] += 1
+                        heat *= 0.5 if heats else 1
+                        note([completed, sum(running), mean.compute()])
+                        running.clear()
+                        mean.reset()
+            for _ in tqdm(held_out, disable=not accelerator.is_main_process):
+                pass
+    scenarios.report(model, kept=means, count=counts[0])
+
+
 def process_id():
     """As a script's own clock."""
     return os.getpid()

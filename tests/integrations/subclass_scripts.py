@@ -9,7 +9,7 @@ import transformers
 
 from lighthouse_client.integrations import auto
 from lighthouse_client.integrations.transformers import LighthouseTrainer
-from tests.integrations.scenarios import VOCABULARY
+from tests.integrations.scenarios import VOCABULARY, become_rank
 from tests.integrations.trainer_scripts import arguments, collate, samples, tiny_model, train
 
 
@@ -64,6 +64,22 @@ def attacking(directory, options):
     train_with(Attacking, directory, options)
 
 
+def classifying(directory, options):
+    """The model notes its kind of problem in its configuration, in the first pass."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=VOCABULARY, **sizes))
+    data = [{"input_ids": torch.tensor([1, 2, number]), "labels": number % 2} for number in range(16)]
+    trainer = LighthouseTrainer(model, arguments(directory, max_steps=2), train_dataset=data, lighthouse=options)
+    trainer.train()
+    assert model.config.problem_type == "single_label_classification"
+
+
+def with_a_static_graph(directory, options):
+    become_rank()
+    train_with(type("Plain", (), {}), directory, options, ddp_static_graph=True)
+
+
 def clipping_late(directory, options):
     class Clipping:
         def training_step(self, model, *given):
@@ -94,13 +110,23 @@ def appending(directory, options, where):
             print(logs, file=self.file)
             super().log(logs, *given)
 
+    class ByFlag:
+        def __init__(self, *given, **keywords):
+            super().__init__(*given, **keywords)
+            self.is_main = self.is_world_process_zero()
+
+        def log(self, logs, *given):
+            if self.is_main:
+                append(logs)
+            super().log(logs, *given)
+
     class OnWriter:
         def log(self, logs, *given):
             if self.state.is_world_process_zero:
                 append(logs)
             super().log(logs, *given)
 
-    train_with({"pass": InPass, "hook": InHook, "writer": OnWriter}[where], directory, options)
+    train_with({"pass": InPass, "hook": InHook, "flag": ByFlag, "writer": OnWriter}[where], directory, options)
 
 
 def scoring(directory, options):

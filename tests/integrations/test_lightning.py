@@ -67,6 +67,12 @@ def test_a_spare_takes_over_in_the_middle_of_a_step(scenario, train):
         assert_as_stock(scenario, train, b, spare)
 
 
+@pytest.mark.long
+def test_a_stop_within_a_step_leaves_stocks_metrics_and_another_trainer_writes_once(scenario):
+    train = script("stopping_within_a_step")
+    assert scenario.assert_as_stock(train, *scenario.pair(train, {}, []))["counts"][0] == 5
+
+
 def test_a_validation_is_whole_though_a_replica_dies_in_it(scenario):
     _, survivor = scenario.pair(script("measured", max_epochs=2), {}, [("a", "validation", "kill", 6)])
     assert_as_stock(scenario, script("measured", max_epochs=2), survivor)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.integrations.scenarios import assert_close, result, scripts_of, steps
@@ -91,3 +93,20 @@ def test_an_average_that_only_the_writer_moves_is_refused(scenario):
 def test_what_a_function_says_of_the_process_stays_its_own(scenario):
     train = script("asking_through_functions")
     scenario.assert_as_stock(train, *scenario.kill_and_restart(train, 3, 4))
+
+
+@pytest.mark.parametrize("every", [3, pytest.param(1, marks=long)])
+def test_the_next_writer_has_not_gone_on_adding_to_what_the_last_had_reset(scenario, every):
+    _, survivor = scenario.pair(train := script("resetting_on_main", every=every), {}, [("a", "step", "kill", 8)])
+    outcome, expected = result(survivor), scenario.stock(train)
+    if every == 1:  # The line of step 8 was lost with the writer, so the next has both steps' losses.
+        (_, *lost), (step, *kept) = expected["kept"][7:9]
+        expected["kept"][7:9] = [[step, lost[0] + kept[0], (lost[1] + kept[1]) / 2]]
+        expected["count"] -= 1
+    assert_close(outcome, expected)
+
+
+@long
+def test_a_change_on_the_writer_alone_that_the_loss_depends_on_stops_all_replicas(scenario):
+    for replica in scenario.pair(script("resetting_on_main", every=3, heats=True), {}, []):
+        assert replica.exit_code() == 1 and re.search("variable heat .*and the loss depends", replica.log())

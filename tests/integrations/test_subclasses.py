@@ -1,6 +1,6 @@
 import pytest
 
-from tests.integrations.scenarios import scripts_of
+from tests.integrations.scenarios import OPTIONS, scripts_of
 
 script = scripts_of("subclass_scripts")
 
@@ -37,9 +37,22 @@ def test_clipping_that_begins_after_the_last_power_of_two_is_refused_before_the_
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("where", ["pass", "hook", "writer"])
+@pytest.mark.parametrize("where", ["pass", "hook", "flag", "writer"])
 def test_a_file_that_will_not_be_one_processs_is_named(scenario, where):
     for replica in scenario.pair(script("appending", where=where), {}, []):
         assert replica.exit_code() == 0, replica.log()
         assert replica.log().count("a training pass adds to a file") == (where == "pass")
-        assert replica.log().count("adds to a file in code that every replica runs") == (where == "hook")
+        assert replica.log().count("adds to a file in code that every replica runs") == (where in ("hook", "flag"))
+
+
+@pytest.mark.long
+def test_a_replica_that_only_loads_the_result_has_what_passes_set_in_the_configuration(scenario):
+    assert scenario.replica("a", script("classifying")).exit_code() == 0, scenario.logs()
+    late = scenario.replica("b", script("classifying"))
+    assert late.exit_code() == 0 and "has trained nothing" in late.log(), late.log()
+
+
+@pytest.mark.long
+def test_a_static_graph_with_accumulation_is_refused_by_name(scenario):
+    for rank in scenario.start_ranks("a", 2, script("with_a_static_graph"), scenario.output, OPTIONS):
+        assert rank.exit_code() == 1 and "cannot accumulate gradients with static_graph=True" in rank.log(), rank.log()

@@ -141,6 +141,17 @@ class LighthouseAccelerator(Accelerator):
     def is_local_main_process(self) -> bool:
         return self._may_differ() and bool(self.state.is_local_main_process)
 
+    def on_main_process(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """It asks at each call, since the writer may change."""
+        return functools.wraps(function)(
+            lambda *given, **named: function(*given, **named) if self.is_main_process else None
+        )
+
+    def on_local_main_process(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(function)(
+            lambda *given, **named: function(*given, **named) if self.is_local_main_process else None
+        )
+
     def accumulate(self, *models: Any) -> Any:
         return super().accumulate(*models) if self._lighthouse_loop is None else contextlib.nullcontext()
 
@@ -233,7 +244,7 @@ class LighthouseAccelerator(Accelerator):
     def _may_differ(self) -> bool:
         """Whether this replica is the writer's. A script that asks may go on to do what the other members do not."""
         if self._lighthouse_loop is not None:
-            self._lighthouse_loop._is_apart = True
+            self._lighthouse_loop._guards.note()
         return self._lighthouse_job is None or self._lighthouse_job.is_writer
 
     def _refuse_what_cannot_work(self) -> None:

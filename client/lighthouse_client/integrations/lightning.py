@@ -40,6 +40,7 @@ class LighthouseStrategy(RanksStrategy):
     """
 
     strategy_name = "lighthouse"
+    _was_writer = True  # In this process's last fit. It holds for another Trainer that only tests or predicts.
 
     def __init__(
         self, *, global_batch_size: int | None = None, weight: Callable[[Any], Any] | None = None, **arguments: Any
@@ -52,17 +53,19 @@ class LighthouseStrategy(RanksStrategy):
         self._accumulation: int | None = None
         self._hidden_loggers: list[Any] = []
         self._fitting = contextlib.ExitStack()
-        rank_zero_only.rank = self.rank
+        self._writes, rank_zero_only.rank = self.rank == 0, self.rank
 
     @property
     def is_global_zero(self) -> bool:
         """Whether this process is the writer. Before its replica has joined the job, rank 0 takes itself for that."""
-        return self._files.is_writer if self._files else self.rank == 0
+        return self._files.is_writer if self._files else self._writes
 
     def setup_environment(self) -> None:
         super().setup_environment()
         trainer = self.lightning_module.trainer
         if trainer.state.fn != TrainerFn.FITTING:
+            self._writes = self.rank == 0 and self._was_writer
+            rank_zero_only.rank = self.rank or int(not self.is_global_zero)
             return
         _refuse_what_cannot_work(trainer)
         self._files, rank_zero_only.rank = Files(trainer, self.rank), self.rank
@@ -117,6 +120,7 @@ class LighthouseStrategy(RanksStrategy):
             fit = Fit(trainer, self._loader, self._files, self._weight, self._arguments)
             self._fetcher.fetch = fit.fetch
             fit.run(stock_run)
+            LighthouseStrategy._was_writer = self._files.is_writer
 
 
 def take_over(given: dict[str, Any]) -> None:

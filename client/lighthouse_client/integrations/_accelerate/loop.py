@@ -16,8 +16,10 @@ from lighthouse_client.integrations._shared import (
     MeanLoss,
     Moved,
     Pass,
+    logger,
     seeds_drawn,
 )
+from lighthouse_client.integrations._shared.script.source.guards import Guards
 from lighthouse_client.training import ReplicaError
 
 _JOINING = ("gather", "gather_for_metrics", "pad_across_processes", "reduce")
@@ -49,7 +51,8 @@ class Loop:
         self._last_step = 0  # The job's, when this loop last knew where it was.
         self._passes: Iterator[Pass] = iter(())
         self._pass: Pass | None = None  # Whose batch the script has, or gets next.
-        self._owes_backward = self._has_stepped = self._is_apart = self._has_checked = False
+        self._owes_backward = self._has_stepped = self._has_checked = self._has_warned = False
+        self._guards = Guards()  # Since the last commit.
         self._losses = MeanLoss(job)
         self._clippings: list[tuple[str, list[torch.Tensor], list[float]]] = []  # Since the last commit.
         self._watch, self._announcing = contextlib.ExitStack(), contextlib.ExitStack()
@@ -153,7 +156,7 @@ class Loop:
         if left and self._last_batch is not None:
             self._last_batch.take(left[-1])
         self.loss, self._last_step = self._losses.of_step(), self.step
-        self._accelerator.sync_gradients, self._is_apart, self._clippings = True, False, []
+        self._accelerator.sync_gradients, self._guards, self._clippings = True, Guards(), []
         if self._update is not None:
             self._update()
 
@@ -220,9 +223,15 @@ class Loop:
 
     def _count_draws(self, loader: Any) -> None:
         """An evaluation moves the next epoch's order. One that only some members do must not."""
-        if not self._is_apart:
-            draws = self._accelerator._lighthouse_draws
+        draws = self._accelerator._lighthouse_draws
+        if not self._guards.may_apply():
             draws[self.epoch] += seeds_drawn(loader, is_first=not draws)
+        elif seeds_drawn(loader, is_first=not draws) and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "the script may be reading a DataLoader on the main process alone. In one process that draws a seed, "
+                "so later epochs are shuffled as under another seed. To keep the order, give the loader a generator"
+            )
 
     def _finish(self) -> None:
         step = self.step

@@ -58,6 +58,7 @@ class Fit:
                 epochs, "on_advance_start", lambda stock: self._files.show_epoch() if self._goes_on else stock()
             )
             self._replace(self._loops.batches, "reset", self._reset)
+            self._replace(epochs, "on_advance_end", self._end_epoch)
             self._replace(epochs, "on_run_end", lambda stock: None)
             while self._enter():
                 with contextlib.suppress(Moved):
@@ -141,6 +142,11 @@ class Fit:
         if self._trainer.num_training_batches == (sized_len(self._loader) or math.inf):
             return None
         return epochs.processed, batches.completed * (epochs.started > epochs.processed)
+
+    def _end_epoch(self, stock: Callable[[], None]) -> None:
+        if self._job is not None and self._trainer.should_stop:
+            self._steps.count_unfinished_step()
+        stock()
 
     def _reset(self, stock: Callable[[], None]) -> None:
         if not self._goes_on:

@@ -84,6 +84,17 @@ class Steps:
         self._hooks.after(slot, batch)
         return self._latest[1]
 
+    def count_unfinished_step(self) -> None:
+        """Training stops within a step. The epoch's metrics have that step's batches so far, as in one process."""
+        if not (self._is_open and (done := self._books.slot)):
+            return
+        reports = self._job.unfinished_reports()
+        for slot in sorted(each for each in reports if each < done and reports[each]["effects"]):
+            self._effects.apply(reports[slot]["effects"])
+        self._trainer.callback_metrics.update(self._loops.results.metrics(on_step=True)["callback"])
+        if missing := len(set(range(done)) - reports.keys()):
+            logger.warning("training has stopped within a step, and the epoch's metrics lack %d batches of it", missing)
+
     def leave(self) -> None:
         self._is_open, self._passes = False, None
 

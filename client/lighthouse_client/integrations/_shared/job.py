@@ -237,10 +237,8 @@ class Job:
     def in_pass(self, one: Pass, *, is_late: bool = False) -> contextlib.AbstractContextManager[None]:
         """Around the script's code. `is_late`: the hooks of later batches have run already."""
         is_kept = one.counts and not one.is_audit
-        if is_kept and one.is_last and self._has_led and self.devices > self.ranks:
-            self.script.turns.note()
-            if changes := self.script.lead.changes():
-                self._report(one, lead=changes)
+        if is_kept and one.is_last and self.devices > self.ranks and not self.replica._context.ranks.rank:
+            self._report(one, **self.script.lead.report(has_led=self._has_led))
         report = (lambda left: self._report(one, left=left)) if is_kept else None
         return self.script.in_pass(report, is_late=is_late and is_kept)
 
@@ -252,8 +250,10 @@ class Job:
         """After the commit, it sets what each batch has left in the script's state, in turn. Returns `reports()`."""
         reports = self._batches.reports.read()
         trees = [each.get("tree") for each in reports]
+        self.script.end_step()
         is_first_rank = not self.replica._context.ranks.rank
-        self.script.end_step([each for one in reports if is_first_rank for each in one.get("lead", ())])
+        self.script.lead.follow(reports if is_first_rank else [], is_writer=self._has_led)
+        self._has_led = self._leads
         for place, report in enumerate(reports):
             self.script.traces.set(report.get("left", []))
             after_batch(place, trees)
@@ -271,6 +271,12 @@ class Job:
 
     def reports(self) -> list[Any]:
         return [each.get("tree") for each in self._batches.reports.read()]
+
+    def unfinished_reports(self) -> dict[int, Any]:
+        """By batch, of a step that will have no commit. Those of members that do not call this too are missing."""
+        return self.sharing.union(
+            {at: each["tree"] for at, each in self._batches.reports.own.items() if "tree" in each}
+        )
 
     def finish(self) -> None:
         """The framework has no more steps to do."""
@@ -366,7 +372,6 @@ class Job:
         # A first member that has raised takes part in the commit with nothing, and has not done the step's writes.
         self._writer.follow_members(first=0 if self.replica.reduced[_FIRSTS] else 1)
         self._writer.forget()
-        self._has_led = self._leads
         reshard(self._sharded)
 
     def _update(self) -> None:
@@ -378,7 +383,8 @@ class Job:
             self._follow()
 
     def _report(self, one: Pass, **parts: object) -> None:
-        self._batches.reports.own.setdefault(one.number, {}).update(parts)
+        if parts:
+            self._batches.reports.own.setdefault(one.number, {}).update(parts)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]

@@ -21,7 +21,10 @@ class Probes:
         # the last shows whether that is done for every batch. A lone replica's steps of one slot have none.
         has_moved = script.places.has_own_loop and (slots > 1 or not is_alone) and script.has_more_moved()
         may_edit = slots > 1 and script.may_have_new_edits(is_last_step=is_last_step)
-        wants_trial, has_moved, may_edit = self._context.ranks.any(script.wants_trial, has_moved, may_edit)
+        wishes = (script.wants_trial, bool(script.lead.untried), has_moved, may_edit)
+        wants_trial, has_taken, has_moved, may_edit = self._context.ranks.any(*wishes)
+        if has_taken:
+            yield from self.passes(script.lead.trial())
         if wants_trial:
             yield from self.passes(script.trial())
         if may_edit:

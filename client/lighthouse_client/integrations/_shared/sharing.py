@@ -81,21 +81,32 @@ class Sharing:
                 seed_all(self.seed_for(number), with_gpu=True)
                 yield number // ranks, (number, run(number, batch))
 
-        own = dict(self.gather(rows, name, loader))
-        for data in self._context.ranks.gather_bytes(packed(own)) if ranks > 1 else ():
-            own |= unpacked(data, self._context.state.device)
-        return [own[number] for number in sorted(own)]
+        found = self._of_all_ranks(dict(self.gather(rows, name, loader)))
+        return [found[number] for number in sorted(found)]
+
+    def union(self, own: dict[int, T]) -> dict[int, T]:
+        """With those of all ranks of the members that answer."""
+        return self._of_all_ranks({key: each for one in self._of_members(own, "union") for key, each in one.items()})
 
     def all_agree(self, own: bool) -> bool:
         """Of all members, or after a failure of this replica's ranks."""
-        own, members = not self._context.ranks.any(not own)[0], range(self._replica._deal().size)
-        votes = self.gather(lambda wanted: ((number, own) for number in members if wanted(number)), "agreement")
-        return all(votes) and own
+        own = not self._context.ranks.any(not own)[0]
+        return all(self._of_members(own, "agreement")) and own
 
     def close(self) -> None:
         if self._kept is not None:
             self._kept[-1].group.close()
         self._kept = None
+
+    def _of_members(self, own: T, name: str) -> list[T]:
+        """After a failure, this one's stands for all."""
+        members = range(self._replica._deal().size)
+        return self.gather(lambda wanted: ((number, own) for number in members if wanted(number)), name)
+
+    def _of_all_ranks(self, own: dict[int, T]) -> dict[int, T]:
+        for data in self._context.ranks.gather_bytes(packed(own)) if self._context.ranks.size > 1 else ():
+            own |= unpacked(data, self._context.state.device)
+        return own
 
     def _batches(self, loader: Any, wanted: Callable[[int], bool], limit: float) -> Iterator[tuple[int, Any]]:
         """This rank's of the wanted rows, with their numbers. Other batches are loaded only if they must be."""

@@ -87,6 +87,8 @@ class DdpWrappers:
     def no_sync(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for wrapper in self._wrappers:
+                if not getattr(wrapper, "_static_graph_delay_allreduce_enqueued", True):  # torch fails an assertion.
+                    raise ConfigurationError("DDP cannot accumulate gradients with static_graph=True: turn that off")
                 stack.enter_context(wrapper.no_sync())
             yield
 

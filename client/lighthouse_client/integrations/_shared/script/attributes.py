@@ -146,7 +146,7 @@ class Attributes:
             return callable(first) and path[1] in hooks.sets
         return path[1] in hooks.builds or ((owner.is_module or callable(first)) and places.bears_on_passes(path))
 
-    def _digests(self, values: Mapping[Path, Any]) -> dict[Path, int]:
+    def _digests(self, values: Mapping[Path, Any]) -> dict[Path, tuple[int, int]]:
         """Of what cannot be sent, if the script assigns something in it, or both its hooks and its passes use it."""
         places = self._places
         own = (path for path in values if places.is_the_scripts(path) and path not in self._keeper.traces.attributes)
@@ -163,7 +163,7 @@ class Attributes:
         def describes(path: Path, value: Any) -> bool:
             owner, is_of_passes = self._places.owners[path[0]], path in self._keeper.traces.attributes
             if is_of_passes and not owner.is_the_scripts:
-                return type(value) is str or any(map(torch.is_tensor, owner.fields.values()))
+                return owner.is_module and (type(value) is str or any(map(torch.is_tensor, owner.fields.values())))
             return path[0] in partial and owner.thing is not None and (is_of_passes or type(value) is bool)
 
         first = self._first_scalars

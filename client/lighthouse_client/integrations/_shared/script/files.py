@@ -17,10 +17,11 @@ def warn_of_files(places: Places) -> None:
             "a training pass adds to a file. Each process runs some of the passes, and some are run again, so the file "
             "will not be that of one process. Write it in a hook after the step, on the main process"
         )
-    elif not places.of_hooks.asks_for_writer and _adds_to_file(places, places.of_hooks):
+    elif any(_adds_to_file(places, each) and not each.asks_for_writer for each in places.each_hook()):
         logger.warning(
             "the script adds to a file in code that every replica runs, so the file will not be that of one process. "
-            "Write it on the main process alone"
+            "Test is_main_process, is_world_process_zero or is_global_zero each time. Neither a rank nor "
+            "a flag from before training tells the replicas apart"
         )
 
 

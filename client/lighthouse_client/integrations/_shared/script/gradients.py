@@ -9,6 +9,10 @@ from lighthouse_client.integrations._shared.script.source.code import Code
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING, stands_out
 from lighthouse_client.training.state.tensors import local
 
+MADE_UP = (
+    "This pass was run with very large gradients, to see what it does with them. In a pass, each process has only "
+    "those of its own batches, so check them in a hook before the optimizer's step"
+)
 _NAMES = ("grad", "clip_grad_norm_", "clip_grad_value_", "clip_gradients", "zero_grad")
 _FILLING = 256.0  # More than anybody clips to, and exact in every dtype.
 

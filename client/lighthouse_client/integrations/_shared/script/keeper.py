@@ -9,13 +9,13 @@ from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.files import warn_of_files
-from lighthouse_client.integrations._shared.script.gradients import may_edit_gradients, try_edits
-from lighthouse_client.integrations._shared.script.lead import Changes, Lead
+from lighthouse_client.integrations._shared.script.gradients import MADE_UP, may_edit_gradients, try_edits
+from lighthouse_client.integrations._shared.script.lead import Lead
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
 from lighthouse_client.integrations._shared.script.source.frames import CLOCKS
 from lighthouse_client.integrations._shared.script.teachers import Teachers
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, Left, Traces
-from lighthouse_client.integrations._shared.script.trial import refusal
+from lighthouse_client.integrations._shared.script.trial import ACCEPTING, refusal
 from lighthouse_client.integrations._shared.script.turns import Turns
 from lighthouse_client.integrations._shared.script.values.marks import glances
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
@@ -39,7 +39,7 @@ class Keeper:
         self._moved: set[str | Path] = set()
         self._steps = self._trials = self._probed = self._edits_tried = self._untried_passes = 0
         self._has_counted = False  # A pass of this step.
-        self._has_warned = self._has_looked_for_files = False
+        self._has_warned = self._has_looked_for_files = self._has_made_gradients_up = False
 
     @contextlib.contextmanager
     def announcing(self, epoch: int) -> Iterator[None]:
@@ -66,7 +66,7 @@ class Keeper:
         self.watch.visit(everything=self._steps.bit_count() == 1)
         self.turns.begin_step()
         self._moved.update(name_of(each.path[:2]) for each in self.turns.note() if each.box is not None)
-        self.lead.begin_step()
+        self.lead.begin_step(self.teachers.moved)
         if self.is_shared:
             for path in self.places.iterators(self.places.of_passes):
                 raise refusal(self.places, f"a training pass takes items from {name_of(path)}")
@@ -102,7 +102,9 @@ class Keeper:
                 "a training pass names `grad`, which there holds only this process's batches, so a norm that it logs "
                 "is not that of one process. Read the gradients in a hook before the optimizer's step"
             )
-        return try_edits(parameters, self.places.of_passes, lambda: self.traces.loss)
+        self._has_made_gradients_up = True
+        yield from try_edits(parameters, self.places.of_passes, lambda: self.traces.loss)
+        self._has_made_gradients_up = False
 
     @contextlib.contextmanager
     def in_pass(self, report: Callable[[Left], None] | None, *, is_late: bool) -> Iterator[None]:
@@ -112,7 +114,12 @@ class Keeper:
         reads_all = is_first and self._steps.bit_count() == 1
         with self.traces.in_pass(is_shared=self.is_shared, counts=report is not None, reads_all=reads_all) as left:
             self.teachers.begin_pass(is_first=is_first, is_late=is_late)
-            yield
+            try:
+                yield
+            except Exception as error:
+                if self._has_made_gradients_up:
+                    error.add_note(f"{MADE_UP}. {ACCEPTING}")
+                raise
             self.teachers.pause()
         if report is not None:
             self._untried_passes += 1
@@ -129,13 +136,12 @@ class Keeper:
         self.traces.go_on()
         self.teachers.go_on()
 
-    def end_step(self, of_writer: Changes) -> None:
+    def end_step(self) -> None:
         """Between the commit and the update."""
         self.turns.come_to(None)
         if (written := self.teachers.end_step()) and self.is_shared:
             self.traces.note(written)
         self._moved |= self.teachers.moved
-        self.lead.follow(of_writer, self.teachers.moved)
 
     @contextlib.contextmanager
     def in_late_hooks(self, batch: int) -> Iterator[None]:

@@ -120,7 +120,8 @@ class Places:
                 self.classes[kind.__qualname__] = kind
         in_passes = [hook for _, each in modules for hook in code.hooks_on(each)]
         self.of_passes = self.code_of(things, _IN_A_PASS.__contains__, in_passes)
-        self.of_hooks = with_loops(self.code_of([*models.values(), *others.values()], _is_hook, between))
+        self._with_hooks = [*models.values(), *others.values()]
+        self.of_hooks = with_loops(self.code_of(self._with_hooks, _is_hook, between))
         whole = self.code_of(things, lambda name: not name.endswith(("__init__", *_LOADS_DATA)), in_passes + between)
         self.variables = Variables(with_loops(whole))
         self.owners[VARIABLES] = Owner(None, self.variables, (), True)
@@ -131,6 +132,13 @@ class Places:
         functions = [each for kind in kinds for each in code.methods_of(kind)]
         functions += [each for thing in things for each in code.functions_in(thing)]
         return Code([*(each for name, each in functions if is_wanted(name)), *more], [*kinds, *self.classes.values()])
+
+    def each_hook(self) -> list[Code]:
+        """A loop of the script's own counts as one."""
+        hooks = (
+            (thing, name) for thing in self._with_hooks for name, _ in code.methods_of(type(thing)) if _is_hook(name)
+        )
+        return [self.of_hooks] if self.has_own_loop else [self.code_of([thing], name.__eq__) for thing, name in hooks]
 
     def get(self, path: Path) -> Any:
         return get(self.box_at(path), path[-1])

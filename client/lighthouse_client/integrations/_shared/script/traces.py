@@ -135,7 +135,7 @@ class Traces:
             if each.path in self.outputs:
                 continue
             is_new = (name := name_of(each.path)) not in self._tried
-            if each.box is None and self._places.reader.is_opaque(each.before):
+            if each.is_opaque:
                 is_new = self._is_worth_a_trial(name)
             if (is_new or may_be_state(self._places, each, changes)) and len(self.untried) < _MAX_NAMES:
                 self.untried.setdefault(name, each)

@@ -13,6 +13,7 @@ import torch
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.script.places import ABSENT, Places, name_of
 from lighthouse_client.integrations._shared.script.values.kinds import SCALARS
+from lighthouse_client.integrations._shared.script.values.marks import OpaqueMark
 from lighthouse_client.integrations._shared.script.values.withheld import Withheld
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.training.state.tree import Path, tensors_by_path
@@ -36,7 +37,10 @@ def trial(
     """
 
     def marks(values: Mapping[Path, Any]) -> dict[Path, list[Any]]:
-        return places.reader.marks({path: [each] for path, each in values.items()}, by_value=True, opaque=True)
+        found = places.reader.marks({path: [each] for path, each in values.items()}, by_value=True, opaque=True)
+        return {
+            path: [each.outline if type(each) is OpaqueMark else each for each in one] for path, one in found.items()
+        }
 
     def now(changes: Collection[Change]) -> dict[Path, Any]:
         return {each.path: places.get(each.path) if each.box is not None else each.before for each in changes}
@@ -59,7 +63,7 @@ def trial(
         grows = each.box is None or path[-1] is None or values.get(path, ABSENT) is ABSENT
         if once.get(path, twice[path]) != twice[path] and (grows or path not in unsteady):
             raise refusal(places, f"each training pass changes {name_of(path)} further")
-        is_written = each.box is None and not places.reader.is_opaque(each.before)
+        is_written = each.box is None and not each.is_opaque
         if is_written and at_first.get(path, twice[path]) != twice[path]:
             raise refusal(places, f"each training pass writes into {name_of(path)}")
     outputs = {

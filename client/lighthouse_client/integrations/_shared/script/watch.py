@@ -34,6 +34,13 @@ class Change(NamedTuple):
         return self.before if self.box is None else get(self.box, self.path[-1])
 
     @property
+    def is_opaque(self) -> bool:
+        """Only the digest of a library's object has shown it."""
+        return self.box is None and not isinstance(
+            self.before, torch.Tensor | np.ndarray | Mapping | list | set | deque
+        )
+
+    @property
     def stands(self) -> bool:
         """It has not been taken back since."""
         if self.box is None or self.path[-1] is not None or isinstance(self.box, Mapping):

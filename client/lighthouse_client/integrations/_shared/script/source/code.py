@@ -12,10 +12,9 @@ from lighthouse_client.integrations._shared.script.source.frames import Body, ac
 from lighthouse_client.integrations._shared.script.source.origins import bases_in_script, is_library, until_adoption
 from lighthouse_client.integrations._shared.script.source.stores import stores_in
 
-_DECORATORS = {"rank_zero_only"}  # They count as read by all functions of a file that has imported them.
 _ASKING_FOR_WRITER = {
     *("is_main_process", "is_local_main_process", "is_world_process_zero", "is_local_process_zero"),
-    *("is_global_zero", "global_rank", *_DECORATORS),
+    *("is_global_zero", "rank_zero_only"),
 }
 _OPENING, _APPENDING = {"open", "to_csv", "File"}, {"a", "a+", "ab"}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -63,7 +62,6 @@ class Code:
             if not (waiting := [each for each in dict.fromkeys(waiting) if each not in self._seen]):
                 return
             self._seen.update(waiting)
-            self.reads.update(name for each in waiting for name in _DECORATORS & each.__globals__.keys())
             contents = list(map(_contents, waiting))
             self.of_functions.update((name, id(holder)) for _, found in contents for name, holder in found)
             waiting = [called for each in contents for called in self._read(*each)]
@@ -92,6 +90,8 @@ class Code:
         reads = set() if {"getattr", "hasattr"}.isdisjoint(names) else set(texts)
         for at, each in enumerate(steps):
             uses = [(each.argval, not each.opname.startswith("STORE"))] if each.opcode in dis.hasname else []
+            if each.argval == "grad" and steps[at - 1].argval == "autograd":  # That is no parameter's.
+                continue
             for name, is_read in [one for one in found if one[0] in variables] if (found := accesses(each)) else uses:
                 if is_read:
                     reads.add(name)
@@ -137,6 +137,7 @@ def set_by_libraries(kind: type) -> set[str]:
 
 
 def own_function(member: Any) -> list[FunctionType]:
+    """If it is the script's. A decorator such as `rank_zero_only` counts too."""
     if isinstance(member, property):
         member = member.fget
     elif isinstance(member, functools.partial):
@@ -144,7 +145,10 @@ def own_function(member: Any) -> list[FunctionType]:
     elif isinstance(member, staticmethod | classmethod | MethodType):
         member = member.__func__
     function = inspect.unwrap(member) if inspect.isfunction(member) else None
-    return [function] if inspect.isfunction(function) and not is_library(function.__module__ or "builtins") else []
+    if not inspect.isfunction(function) or is_library(function.__module__ or "builtins"):
+        return []
+    is_guarded = member is not function and not _ASKING_FOR_WRITER.isdisjoint(member.__code__.co_names)
+    return [member, function] if is_guarded else [function]
 
 
 def _contents(function: FunctionType) -> tuple[list[dis.Instruction], list[tuple[str, Any]]]:

@@ -189,7 +189,7 @@ def _answers_of_process(function: Any) -> bool:
 def script_frames(last: Container[FrameType]) -> list[FrameType]:
     """The script's callers, up to the first of these. There are none if that is not among the callers."""
     found: list[FrameType] = []
-    for frame in _callers():
+    for frame in callers():
         if frame in last:
             return [*found, frame]
         if not is_library(frame.f_globals.get("__name__", "")):
@@ -200,7 +200,7 @@ def script_frames(last: Container[FrameType]) -> list[FrameType]:
 def waiting_loops() -> list[Body]:
     """The loop that has asked for an item, and the script's generators through which it has."""
     loops = []
-    for frame in _callers():
+    for frame in callers():
         is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
         if not (is_generator and is_library(frame.f_globals.get("__name__", ""))):
             loops.append(Body(frame))
@@ -209,7 +209,7 @@ def waiting_loops() -> list[Body]:
     return loops
 
 
-def _callers() -> Iterator[FrameType]:
+def callers() -> Iterator[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return (each for each in frames if not each.f_globals.get("__name__", "").startswith(_NO_CALLERS))
 

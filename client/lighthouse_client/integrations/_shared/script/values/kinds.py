@@ -33,6 +33,7 @@ TEXTS = (PurePath, date, timedelta)
 SCALARS = {int, float, bool, str}
 LEAVES = (int, float, str, type(None), np.generic, np.ndarray, Enum, *TEXTS)
 _RECORD_DEPTH, _RECORD_ITEMS = 4, 100
+_BYTES_LIKE_AN_OBJECT = 1000  # They take as long to digest.
 _IN_A_RECORD = (
     *LEAVES,
     *GENERATORS,
@@ -115,12 +116,13 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
     return (each for each in items if type(each[1]) in SCALARS) if isinstance(value, Dataset) else items
 
 
-def digest_of(value: Any, known: Container[int], limit: float = math.inf) -> int:
-    """Of its pickle, as far as that can be made and up to `limit` bytes. The pickle is never loaded.
+def digest_of(value: Any, known: Container[int], limit: float = math.inf) -> tuple[int, int]:
+    """Of its pickle, with the size of that, as far as it can be made and up to `limit` bytes. It is never loaded.
 
     It is without the objects whose ids are `known`, and without random generators, which each process has for itself.
     """
     digest = size = 0
+    objects = itertools.count()
 
     def write(data: Any) -> None:
         nonlocal digest, size
@@ -130,10 +132,12 @@ def digest_of(value: Any, known: Container[int], limit: float = math.inf) -> int
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, each: Any) -> object:
+            if next(objects) * _BYTES_LIKE_AN_OBJECT > limit:
+                raise OverflowError
             if id(each) in known or isinstance(each, (torch.nn.Parameter, *GENERATORS)):
                 return 0
             return checksum(each) if type(each) is torch.Tensor else None  # Its pickle holds its address.
 
     with contextlib.suppress(Exception):
         Pickler(SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL).dump(value)
-    return digest
+    return digest, size

@@ -1,7 +1,7 @@
 """What a script's value consists of, and marks of it, which differ once it has changed."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,6 +37,21 @@ class Opaque(NamedTuple):
     """A library's object that cannot be sent, such as a table, an index or a metric that writes to a file."""
 
     thing: Any
+
+
+class OpaqueMark(NamedTuple):
+    outline: object
+    digest: int
+    """It changes also if compiled code only counts its calls."""
+
+
+class _Size(int):
+    """Of a pickle, in which a counter takes a few more bytes now and then."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, int) and abs(self - other) <= 8
 
 
 class Reader:
@@ -106,7 +121,7 @@ class Reader:
         is_known = self._is_elsewhere(value) or self.is_open(value) or self.has_own_state(value)
         return may_hold_state(value) and not is_known
 
-    def digest_of(self, value: Any) -> int | None:
+    def digest_of(self, value: Any) -> tuple[int, int] | None:
         """Of an opaque object."""
         return digest_of(value, self._known) if self.is_opaque(value) else None
 
@@ -115,7 +130,8 @@ class Reader:
             return _mark(part)
         # Its attributes show what the pickle leaves out or does not reach, and the pickle what compiled code keeps.
         fields = self.marks({0: part.thing}, all_objects=True, by_value=True)
-        return fields, digest_of(part.thing, self._known, _DIGESTED_BYTES)
+        digest, size = digest_of(part.thing, self._known, _DIGESTED_BYTES)
+        return OpaqueMark((fields, isinstance(part.thing, Sized) and len(part.thing), _Size(size)), digest)
 
     def _is_elsewhere(self, value: Any) -> bool:
         is_scheduler = hasattr(type(value), "get_last_lr")
