@@ -73,6 +73,20 @@ def test_a_stop_within_a_step_leaves_stocks_metrics_and_another_trainer_writes_o
     assert scenario.assert_as_stock(train, *scenario.pair(train, {}, []))["counts"][0] == 5
 
 
+@pytest.mark.parametrize("how", ["stop", pytest.param("skip", marks=pytest.mark.long)])
+def test_hooks_and_attributes_have_the_batches_of_a_step_that_is_never_finished(scenario, how):
+    train = scripts_of("stop_scripts")("ending", how=how)
+    scenario.assert_as_stock(train, *scenario.pair(train, {}, []))
+    assert "would have dropped" not in scenario.logs()
+
+
+@pytest.mark.long
+def test_a_stop_that_is_known_only_after_the_commit_is_reported(scenario):
+    for replica in scenario.pair(scripts_of("stop_scripts")("ending", how="outputs"), {}, []):
+        assert result(replica)["counts"][0] == 3
+        assert replica.log().count("after batch 9, from results") == 1 and "takes step 3" in replica.log()
+
+
 def test_a_validation_is_whole_though_a_replica_dies_in_it(scenario):
     _, survivor = scenario.pair(script("measured", max_epochs=2), {}, [("a", "validation", "kill", 6)])
     assert_as_stock(scenario, script("measured", max_epochs=2), survivor)

@@ -52,7 +52,7 @@ class Loop:
         self._passes: Iterator[Pass] = iter(())
         self._pass: Pass | None = None  # Whose batch the script has, or gets next.
         self._owes_backward = self._has_stepped = self._has_checked = self._has_warned = False
-        self._guards = Guards()  # Since the last commit.
+        self._guards = Guards()
         self._losses = MeanLoss(job)
         self._clippings: list[tuple[str, list[torch.Tensor], list[float]]] = []  # Since the last commit.
         self._watch, self._announcing = contextlib.ExitStack(), contextlib.ExitStack()
@@ -156,7 +156,8 @@ class Loop:
         if left and self._last_batch is not None:
             self._last_batch.take(left[-1])
         self.loss, self._last_step = self._losses.of_step(), self.step
-        self._accelerator.sync_gradients, self._guards, self._clippings = True, Guards(), []
+        self._accelerator.sync_gradients, self._clippings = True, []
+        self._guards.begin_step()
         if self._update is not None:
             self._update()
 

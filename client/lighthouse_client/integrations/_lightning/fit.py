@@ -114,6 +114,7 @@ class Fit:
         self._stack.enter_context(job)
         self._stack.enter_context(loops.with_closure(self._steps.run))
         self._replace(loops.validation, "run", validation.run)
+        self._replace(loops.batches, "on_advance_end", self._end_batch)
         self._files.join(job)
         job.join()
         raise Moved
@@ -143,8 +144,13 @@ class Fit:
             return None
         return epochs.processed, batches.completed * (epochs.started > epochs.processed)
 
+    def _end_batch(self, stock: Callable[[private.Fetcher], None], fetcher: private.Fetcher) -> None:
+        if self._trainer.should_stop and self._loops.may_stop_early():  # Lightning validates once more.
+            self._steps.count_unfinished_step()
+        stock(fetcher)
+
     def _end_epoch(self, stock: Callable[[], None]) -> None:
-        if self._job is not None and self._trainer.should_stop:
+        if self._job is not None:
             self._steps.count_unfinished_step()
         stock()
 
@@ -153,9 +159,9 @@ class Fit:
             stock()
         self._goes_on = False
 
-    def _replace(self, loop: Any, name: str, method: Callable[[Any], object]) -> None:
+    def _replace(self, loop: Any, name: str, method: Callable[..., object]) -> None:
         stock = getattr(loop, name)
-        self._stack.enter_context(patch.object(loop, name, lambda: method(stock)))
+        self._stack.enter_context(patch.object(loop, name, functools.partial(method, stock)))
 
 
 def _config(trainer: Trainer) -> dict[str, Any]:

@@ -121,6 +121,10 @@ class Loops:
         yield
         progress.increment_by(batches, is_last_batch=is_last)
 
+    def may_stop_early(self) -> bool:
+        """`min_steps` and `min_epochs` have been reached."""
+        return bool(self.epochs._can_stop_early)
+
     def validated_batches(self) -> Any:
         return self.validation._seen_batches_per_dataloader
 

@@ -20,6 +20,11 @@ from lighthouse_client.integrations._lightning.hooks import START, BatchHooks
 from lighthouse_client.integrations._lightning.private import ClosureResult
 from lighthouse_client.integrations._shared import Job, MeanLoss, Pass, logger
 
+_STOPS_LATE = (
+    "on_train_batch_end has set should_stop after batch %d, from results that come only at the step's end. So the job "
+    "takes step %d, which one process would have dropped. To get the same, stop only when the optimizer has stepped"
+)
+
 
 class Steps:
     def __init__(
@@ -85,14 +90,19 @@ class Steps:
         return self._latest[1]
 
     def count_unfinished_step(self) -> None:
-        """Training stops within a step. The epoch's metrics have that step's batches so far, as in one process."""
+        """The epoch ends within a step. Its batches so far count in metrics and hooks, as in one process."""
         if not (self._is_open and (done := self._books.slot)):
             return
-        reports = self._job.unfinished_reports()
-        for slot in sorted(each for each in reports if each < done and reports[each]["effects"]):
-            self._effects.apply(reports[slot]["effects"])
-        self._trainer.callback_metrics.update(self._loops.results.metrics(on_step=True)["callback"])
-        if missing := len(set(range(done)) - reports.keys()):
+        self._is_open, first_waiting, self._books.waiting = False, done - self._books.waiting, 0
+
+        def after_batch(slot: int, report: Any) -> None:
+            if report["effects"]:
+                self._effects.apply(report["effects"])
+                self._trainer.callback_metrics.update(self._loops.results.metrics(on_step=True)["callback"])
+            if slot >= first_waiting:
+                self._catch_up(slot, self._loops.batches.batch_idx - self._first - slot, report)
+
+        if missing := self._job.end_unfinished_step(done, after_batch):
             logger.warning("training has stopped within a step, and the epoch's metrics lack %d batches of it", missing)
 
     def leave(self) -> None:
@@ -133,8 +143,10 @@ class Steps:
             if reports[slot]["effects"]:
                 self._effects.apply(reports[slot]["effects"])
             if last - waiting <= slot < min(last, len(reports) - 1):
-                with self._loops.earlier_by(len(reports) - 1 - slot), job.script.in_late_hooks(slot):
-                    self._hooks.catch_up(slot, self._first + slot, reports[slot])
+                was_stopping = self._trainer.should_stop
+                self._catch_up(slot, len(reports) - 1 - slot, reports[slot])
+                if self._trainer.should_stop and not was_stopping and self._loops.may_stop_early():
+                    logger.error(_STOPS_LATE, self._first + slot, self._trainer.global_step + 1)
             if slot < len(reports) - 1:
                 self._hooks.check_none_has_missed(has_waited=slot >= last - waiting)
 
@@ -144,6 +156,10 @@ class Steps:
         if progress.is_last_batch:
             self._effects.take_released_totals()
         return ClosureResult(reports[-1]["loss"], extra=extra)
+
+    def _catch_up(self, slot: int, batches_ago: int, report: Any) -> None:
+        with self._loops.earlier_by(batches_ago), self._job.script.in_late_hooks(slot):
+            self._hooks.catch_up(slot, self._first + slot, report)
 
     def _has_batch(self, one: Pass) -> bool:
         """A collator may return None, to have a batch skipped."""

@@ -272,11 +272,19 @@ class Job:
     def reports(self) -> list[Any]:
         return [each.get("tree") for each in self._batches.reports.read()]
 
-    def unfinished_reports(self) -> dict[int, Any]:
-        """By batch, of a step that will have no commit. Those of members that do not call this too are missing."""
-        return self.sharing.union(
-            {at: each["tree"] for at, each in self._batches.reports.own.items() if "tree" in each}
-        )
+    def end_unfinished_step(self, batches: int, after_batch: Callable[[int, Any], None]) -> int:
+        """As `end_step`, for the first batches of a step that will have no commit.
+
+        Returns how many are missing, since their members have not called this too.
+        """
+        own = {at: (each.get("left", []), each.get("tree")) for at, each in self._batches.reports.own.items()}
+        reports = {at: each for at, each in self.sharing.union(own).items() if at < batches}
+        self.script.end_step()
+        for place, (left, tree) in sorted(reports.items()):
+            self.script.traces.set(left)
+            after_batch(place, tree)
+        self.script.traces.forget_step()
+        return batches - len(reports)
 
     def finish(self) -> None:
         """The framework has no more steps to do."""

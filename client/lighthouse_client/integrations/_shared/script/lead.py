@@ -31,8 +31,8 @@ _ADVICE = "Change it on every replica, and leave only the writing of files to th
 _IN_PLACE: Any = object()
 
 Values = dict[Path, tuple[str, Any]]
-"""A kind and a value: "set", "written" in place, "added" and a list's old length and new items, or "large" and whether
-that was in place."""
+"""A kind and a value: "set", "written" in place, "added" and a list's old length and new items, "gone" from a dict,
+or "large" and whether that was in place."""
 
 
 class Lead:
@@ -148,7 +148,10 @@ class Lead:
         for path, before in changed.items():
             if before is _IN_PLACE and path in tensors:
                 by_attribute[path[:2]][path] = "written", tensors[path]
-            elif (value := self._places.get(path)) is not ABSENT and not (type(value) is bool and path[0] in opening):
+            elif (value := self._places.get(path)) is ABSENT:
+                if self._places.is_entry(path) and isinstance(self._places.box_at(path), dict):
+                    by_attribute[path[:2]][path] = "gone", None
+            elif not (type(value) is bool and path[0] in opening):
                 by_attribute[path[:2]] |= self._describe_value(path, before, value)
         for attribute, values in (each for each in by_attribute.items() if each[1]):
             sent = copy_to_send(list(values.items()), _MAX_BYTES) if len(values) <= _MAX_PLACES else None
@@ -170,8 +173,8 @@ class Lead:
             return
         before = places.get(path)
         with contextlib.suppress(Missing):
-            if kind == "set":
-                places.put(path, restorer.restored(before, value))
+            if kind != "added":
+                places.put(path, ABSENT if kind == "gone" else restorer.restored(before, value))
             elif isinstance(items := places.box_at(path), list) and len(items) >= value[0]:
                 items[value[0] :] = restorer.restored(None, value[1])
             else:
@@ -201,7 +204,7 @@ class Lead:
 
     def _warn_of_both(self, path: Path) -> None:
         """The writer's value is from before this step's hooks, so it cannot replace this one."""
-        may_be_a_time = not self._places.of_hooks.reads.isdisjoint(CLOCKS)
+        may_be_a_time = type(self._places.get(path)) is float and not self._places.of_hooks.reads.isdisjoint(CLOCKS)
         if not (may_be_a_time or self._unsure or name_of(path) in self._warned):
             self._warned.add(name_of(path))
             logger.warning(

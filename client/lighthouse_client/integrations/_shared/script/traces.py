@@ -188,10 +188,13 @@ class Traces:
             if self._even.get(path, len(self._even) < _MAX_NAMES):
                 first, *others = self._places.reader.marks(dict(enumerate(values)), by_value=True).values()
                 self._even[path] = bool(first) and len(values) >= processes and all(each == first for each in others)
-        self._of_step = {}
+        self.forget_step()
         for name in self._tried & self.untried.keys():
             if self._even.get(path := self.untried[name].path) and not self._places.is_built_on(path):
                 del self.untried[name]
+
+    def forget_step(self) -> None:
+        self._of_step = {}
 
     def trial(self, weight: str | None) -> Iterator[None]:
         """The caller runs the same batch, with the same seed, at each yield."""

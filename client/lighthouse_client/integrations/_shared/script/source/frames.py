@@ -50,16 +50,21 @@ class Flow:
                     self._following[at].append(handler)
         self.live = self._find_live()
         stores = [(name, at) for at, each in enumerate(steps) for name, is_read in accesses(each) if not is_read]
-        self.assigned, used = {name for name, _ in stores}, defaultdict[int, set[str]](set)
+        self.assigned, naming = {name for name, _ in stores}, defaultdict[int, list[dis.Instruction]](list)
         for each in steps:
             if each.opcode in dis.hasname or each.opname == "BUILD_TUPLE":
-                used[_line_of(each)].add(each.argval if each.opcode in dis.hasname else _TUPLE)
-        self.returning = [used[_line_of(each)] for each in steps if each.opname.startswith("RETURN_")]
+                naming[_line_of(each)].append(each)
+
+        def used(step: dis.Instruction, column: int = 0) -> set[str]:
+            found = (each for each in naming[_line_of(step)] if _column_of(each) >= column)
+            return {each.argval if each.opcode in dis.hasname else _TUPLE for each in found}
+
+        self.returning = [used(each) for each in steps if each.opname.startswith("RETURN_")]
         """For each line that returns, the global variables and the attributes that it uses."""
         self.computing: dict[str, list[set[str]]] = {}
-        """Likewise for the lines that assign more than a constant to a variable."""
+        """Likewise for the lines that assign more than a constant to a variable, without an `if` in front of that."""
         for name, at in (each for each in stores if steps[each[1] - 1].opname != "LOAD_CONST"):
-            self.computing.setdefault(name, []).append(used[_line_of(steps[at])])
+            self.computing.setdefault(name, []).append(used(steps[at], _column_of(steps[at])))
 
     def live_after(self, frame: FrameType) -> frozenset[str]:
         """The call or the loop's item that it waits for."""
@@ -216,3 +221,7 @@ def callers() -> Iterator[FrameType]:
 
 def _line_of(step: dis.Instruction) -> int:
     return (step.positions and step.positions.lineno) or 0
+
+
+def _column_of(step: dis.Instruction) -> int:
+    return (step.positions and step.positions.col_offset) or 0
