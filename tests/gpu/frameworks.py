@@ -8,6 +8,7 @@ import os
 
 import torch
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.utils.data import DataLoader
 
 from tests.gpu.jobs import ON_GPU
@@ -23,11 +24,27 @@ def run(directory, options, *, script, backend, precision=None):
     if ON_GPU:  # Every replica has the first two GPUs, as if it were alone on its machine.
         os.environ.update(sharing_a_gpu())
     options = options and {"options": dataclasses.replace(options["options"], backend=backend, bucket_mb=0.02)}
+    if ON_GPU and os.environ.get("RANK") == "1":
+        delay_unused_prefetches()
     directory.mkdir(exist_ok=True)
     model = script(directory, options, ranks, precision)
     scenarios.report(
         model, on_gpu=next(model.parameters()).is_cuda, sharded=hasattr(next(model.parameters()), "placements")
     )
+
+
+def delay_unused_prefetches():
+    """After an evaluation, FSDP2 prefetches the head for nothing. It must not land in the next pass's weights."""
+    unshard = FSDPParamGroup.unshard
+
+    def delayed(group, *arguments):
+        is_head = "lm_head" in (group._module_fqn or "")
+        if not group.is_unsharded and group._training_state.name == "PRE_BACKWARD" and is_head:
+            with torch.cuda.stream(group.comm_ctx.all_gather_stream):
+                torch.cuda._sleep(10**9)
+        unshard(group, *arguments)
+
+    FSDPParamGroup.unshard = delayed
 
 
 def adam(model):

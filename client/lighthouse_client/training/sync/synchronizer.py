@@ -13,6 +13,7 @@ from lighthouse_client.protocol.ballot import Ballot
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import ModuleBuffers
 from lighthouse_client.training.sync.ddp import DdpWrappers
+from lighthouse_client.training.sync.prefetches import wait_for_prefetches
 from lighthouse_client.training.sync.speed import Speed
 from lighthouse_client.training.sync.weighing import Weighing
 
@@ -40,6 +41,7 @@ class Synchronizer(ABC):
         self.gradients_seen = 0
         self.speed = Speed()
         self._hooks: dict[int, RemovableHandle] = {}
+        self._waits = wait_for_prefetches(state.modules().values())
 
     def watch_gradients(self) -> None:
         """Hook the parameters that are trained, including any that have been unfrozen since the last call."""
@@ -63,7 +65,7 @@ class Synchronizer(ABC):
         """Take everything off the model."""
         self.weighing.close()
         self.ddp.close()
-        for hook in self._hooks.values():
+        for hook in (*self._hooks.values(), *self._waits):
             hook.remove()
 
     @contextlib.contextmanager
