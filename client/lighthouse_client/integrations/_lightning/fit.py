@@ -145,7 +145,7 @@ class Fit:
         return epochs.processed, batches.completed * (epochs.started > epochs.processed)
 
     def _end_batch(self, stock: Callable[[private.Fetcher], None], fetcher: private.Fetcher) -> None:
-        if self._trainer.should_stop and self._loops.may_stop_early():  # Lightning validates once more.
+        if self._loops.is_stopping():  # Lightning validates once more.
             self._steps.count_unfinished_step()
         stock(fetcher)
 

@@ -121,9 +121,9 @@ class Loops:
         yield
         progress.increment_by(batches, is_last_batch=is_last)
 
-    def may_stop_early(self) -> bool:
-        """`min_steps` and `min_epochs` have been reached."""
-        return bool(self.epochs._can_stop_early)
+    def is_stopping(self) -> bool:
+        """Lightning ignores `should_stop` until `min_steps` and `min_epochs` have been reached."""
+        return bool(self._trainer.should_stop and self.epochs._can_stop_early)
 
     def validated_batches(self) -> Any:
         return self.validation._seen_batches_per_dataloader

@@ -145,7 +145,7 @@ class Steps:
             if last - waiting <= slot < min(last, len(reports) - 1):
                 was_stopping = self._trainer.should_stop
                 self._catch_up(slot, len(reports) - 1 - slot, reports[slot])
-                if self._trainer.should_stop and not was_stopping and self._loops.may_stop_early():
+                if not was_stopping and self._loops.is_stopping():
                     logger.error(_STOPS_LATE, self._first + slot, self._trainer.global_step + 1)
             if slot < len(reports) - 1:
                 self._hooks.check_none_has_missed(has_waited=slot >= last - waiting)

@@ -1,11 +1,10 @@
 """The replica as its source of data sees it: `Consumer` in data/source.py says what each member is for."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 
 from lighthouse_client.training.driver.driver import Driver
-from lighthouse_client.training.state.tensors import is_dtensor
+from lighthouse_client.training.state.tensors import is_dtensor, is_fully_sharded
 from lighthouse_client.training.sync.weighing import Share
 
 
@@ -68,9 +67,9 @@ class DriverAsConsumer:
 
     def _is_only_fully_sharded(self) -> bool:
         """By FSDP2 or HSDP over all ranks. With tensor parallelism too, a mesh's first dimension is the sharded one."""
-        state, sharded = self._context.state, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+        state = self._context.state
         layouts = [(each.device_mesh, each.placements) for each in state.parameters if is_dtensor(each)]  # type: ignore[attr-defined]
-        return any(isinstance(module, sharded) for module in state.model.modules()) and all(
+        return any(is_fully_sharded(module) for module in state.model.modules()) and all(
             mesh.size() == self._context.ranks.size and all(each.is_replicate() for each in placements[:-1])
             for mesh, placements in layouts
         )

@@ -21,6 +21,11 @@ def is_dtensor(value: object) -> bool:
     return kind is not None and isinstance(value, kind)
 
 
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    """By FSDP2, whose import is slow too."""
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's shard on this rank, sharing its memory, or any other tensor itself."""
     if not is_dtensor(tensor):

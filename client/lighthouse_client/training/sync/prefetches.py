@@ -5,20 +5,20 @@ never uses. FSDP2 then frees that memory after a wait that does nothing, since i
 `torch.accelerator`. A rank whose prefetch is late spoils the weights of the next forward pass, and nothing shows it.
 """
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from lighthouse_client.training.state.tensors import is_fully_sharded
+
 
 def wait_for_prefetches(modules: Iterable[torch.nn.Module]) -> list[RemovableHandle]:
     """Hooks the outermost modules that FSDP2 shards. The wait is between two streams, and does not stop the host."""
-    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     handles = []
     for module in modules:
-        if isinstance(module, sharded):
+        if is_fully_sharded(module):
             handles.append(module.register_forward_pre_hook(torch.compiler.disable(_wait), prepend=True))
         else:
             handles += wait_for_prefetches(module.children())

@@ -7,7 +7,6 @@ The ranks of a replica share one reference, which stays near the counts so that 
 """
 
 import math
-import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from lighthouse_client.errors import ConfigurationError
-from lighthouse_client.training.state.tensors import is_dtensor
+from lighthouse_client.training.state.tensors import is_dtensor, is_fully_sharded
 from lighthouse_client.training.state.training_state import TrainingState
 from lighthouse_client.training.sync.buckets import plain
 from lighthouse_client.training.sync.ddp import after_backward
@@ -244,9 +243,8 @@ class _Leaves:
         self._handles: list[RemovableHandle] = []
         self._hidden: dict[tuple[torch.nn.Module, str], torch.Tensor] = {}
         self._found: dict[int, Any] = {}  # By id, since a tied weight shows in several places.
-        sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
         for module in (each for root in state.modules().values() for each in root.modules()):
-            if isinstance(module, sharded):
+            if is_fully_sharded(module):
                 self._look_during_forward(module)
 
     def watch(self) -> None:
