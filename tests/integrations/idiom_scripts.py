@@ -251,7 +251,7 @@ class Building(Module):
         self.kind, self.teacher = kind, copy.deepcopy(self.network).requires_grad_(False)
         self.count, self.longest, self.previous, self.heat, self.table = 0, 0, torch.zeros(()), 1.0, [0] * 500
         self.meter, self.stats, self.bank, self.queue = Meter(), {"mean": 0.0}, np.zeros(100), torch.zeros(3)
-        self.has_spiked, self.wide = False, torch.zeros(1000)
+        self.has_spiked, self.wide, self.long = False, torch.zeros(1000), np.zeros(100_000)
 
     def move_teacher(self):
         self.teacher[1].bias.data = 0.9 * self.teacher[1].bias.data + 0.1 * self.network[1].bias.data
@@ -296,6 +296,10 @@ class Building(Module):
                 self.has_spiked = True
             case "sparse":
                 self.wide.data[-1] += 1
+            case "rare sparse" if batch_idx == 23:
+                self.long[-1] += 1
+            case "sparse by a method":
+                self.wide.data.index_add_(0, torch.tensor([999]), torch.ones(1))
             case "large":
                 self.logits = torch.rand(2_000_000) * loss
         return loss * self.heat / (1 + self.has_spiked)
@@ -333,6 +337,8 @@ REFUSED = {
     "rare entry": "sets self.stats.mean from its batch",
     "flag": "sets self.has_spiked, which changes the loss",
     "sparse": "changes self.wide further",
+    "rare sparse": "writes into self.long",
+    "sparse by a method": "changes self.wide further",
     "large": "reads self.logits",
     "late teacher": "a hook changes self.teacher.1.bias after each batch",
     "late heat": "a hook changes self.heat after each batch",
@@ -343,6 +349,35 @@ def refused(directory, options, kind):
     with pytest.raises(ConfigurationError, match=re.escape(REFUSED[kind])):
         data = loader(sequences(80), 2)
         fit(directory, options, Building(kind), data, [Late()], max_epochs=1, accumulate_grad_batches=4)
+
+
+def writing_once(directory, options, where):
+    """Near an array's end, in a step in which not all values are read."""
+
+    class Writing(Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = np.ones(100_000)
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 21 and where == "by another name":
+                np.put(self.weights, -1, 0.5)
+            return super().training_step(batch, batch_idx) * self.weights[-1]
+
+    class InHook(Writing):
+        def on_before_optimizer_step(self, optimizer):
+            if self.global_step == 1:
+                self.weights[-1] = 0.5
+
+    class InPass(Writing):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 21:
+                self.weights[-1] = 0.5
+            return super().training_step(batch, batch_idx)
+
+    module = {"in a pass": InPass, "in a hook": InHook}.get(where, Writing)()
+    fit(directory, options, module, loader(sequences(56), 2), max_epochs=1, accumulate_grad_batches=4)
+    scenarios.report(module)
 
 
 def with_experts(directory, options):

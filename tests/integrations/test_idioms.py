@@ -61,9 +61,9 @@ def test_a_replica_does_not_train_on_without_a_change_that_cannot_be_sent(scenar
     assert accepted.exit_code() == 0 and steps(accepted)[-1] == 6
 
 
-QUICK = ["rare count", "previous", "global", "teacher", "flag"]
+QUICK = ["rare count", "previous", "global", "teacher", "flag", "rare sparse"]
 OTHERS = ["count", "maximum", "meter", "entry", "bank", "queue", "teacher in the last batch", "large", "late heat"]
-OTHERS += ["iterator", "first batch", "table", "late teacher", "rare entry"]
+OTHERS += ["iterator", "first batch", "table", "late teacher", "rare entry", "sparse", "sparse by a method"]
 
 
 @pytest.mark.parametrize("kind", [*QUICK, *(pytest.param(each, marks=long) for each in OTHERS)])
@@ -72,10 +72,18 @@ def test_state_that_begins_to_build_up_late_is_refused_within_two_steps(scenario
     assert any(each.exit_code() == 0 and steps(each)[-1] in (5, 6, 7) for each in replicas), scenario.logs()
 
 
+@pytest.mark.parametrize("where", ["by another name", pytest.param("in a pass", marks=long)])
+def test_a_single_write_by_a_pass_near_the_end_of_a_long_array_is_named(scenario, where):
+    assert [each.exit_code() for each in scenario.pair(script("writing_once", where=where), {}, [])] == [0, 0]
+    assert scenario.logs().count("training passes seem to write into self.weights") == 1, scenario.logs()
+
+
 @long
-def test_a_write_that_only_a_reading_of_all_values_shows_is_refused_by_the_next_power_of_two(scenario):
-    replicas = list(scenario.pair(script("refused", kind="sparse"), {}, []))
-    assert any(each.exit_code() == 0 and 5 < steps(each)[-1] <= 8 for each in replicas), scenario.logs()
+def test_one_by_a_hook_is_healed(scenario):
+    scenario.assert_as_stock(
+        train := script("writing_once", where="in a hook"), *scenario.kill_and_restart(train, 2, 3)
+    )
+    assert "seem to write" not in scenario.logs()
 
 
 @long

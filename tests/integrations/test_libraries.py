@@ -11,7 +11,7 @@ long = pytest.mark.long
 )
 def test_what_hooks_change_inside_an_installed_package_is_healed(scenario, name):
     scenario.assert_as_stock(script(name), *scenario.kill_and_restart(script(name), 3, 5))
-    assert ("change self.tokenizer with each new batch" in scenario.logs()) == (name == "borrowing")
+    assert ("seem to write into self.tokenizer" in scenario.logs()) == (name == "borrowing")
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from lighthouse_client.training import Options
@@ -12,6 +14,10 @@ def test_a_killed_writer_changes_neither_weights_nor_logs_nor_checkpoints(scenar
     outcome = scenario.assert_as_stock(script("indexed"), survivor, newcomer)
     assert outcome["steps"] == 24 and outcome["best"] == "checkpoint-24"
     assert "checkpoint-8/optimizer.pt" in files(scenario.output), "nobody took over the dead writer's save"
+    for path in scenario.stock_output.glob("*/trainer_state.json"):
+        ours, stocks = (json.loads(each.read_text()) for each in (scenario.output / path.parent.name / path.name, path))
+        for name in stocks.keys() - {"log_history", "best_metric", "best_model_checkpoint"}:
+            assert ours[name] == stocks[name], (path, name)
     assert steps(newcomer)[0] > 12, "the survivor did not train during the heal"
     assert steps(survivor, "step_begin") == list(range(24))
     assert steps(survivor, "epoch_end") == [6, 12, 18, 24]

@@ -1,8 +1,11 @@
 """Scripts that ask for the main process in less direct ways."""
 
+import array
+import csv
 import time
 
 import lightning
+import pandas as pd
 import torch
 
 from tests.integrations import scenarios
@@ -62,3 +65,44 @@ class Speed(lightning.Callback):
 
 def measuring_speed(directory, options):
     fit(directory, options, Module(), loader(sequences(48), 2), [Speed()], max_epochs=2, accumulate_grad_batches=4)
+
+
+def appending(directory, options, kind):
+    """A loop that also asks for the main process, in the right way."""
+    accelerator, model, optimizer, _, data, _ = prepare(directory, options)
+    directory.mkdir(exist_ok=True)
+    path, completed, is_main = directory / "lines", 0, accelerator.is_main_process
+    with path.open("w" if kind == "held for writing" else "a") as held, job_of(accelerator, data, options) as loop:
+        table = csv.writer(held)
+        for epoch in loop.epochs():
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    if kind == "pass":
+                        with path.open("a") as file:
+                            print(epoch, file=file)
+                    accelerator.backward(token_loss(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(completed := completed + 1)
+            if accelerator.is_main_process:
+                table.writerow([epoch])
+                with open(directory / "epochs", "a") as file:
+                    print(epoch, file=file)
+            if kind == "flag" and is_main:
+                pd.DataFrame([epoch]).to_csv(path, mode="a")
+            if kind == "held" and accelerator.process_index == 0:
+                table.writerow([epoch])
+
+
+class Gathering(lightning.Callback):
+    def __init__(self):
+        self.norms, self.settings = array.array("f"), pd.Series({"every": 1})
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if trainer.is_global_zero and trainer.global_step % self.settings.get("every") == 0:
+            self.norms.append(module.network[0].weight.norm().item())
+
+
+def gathering(directory, options):
+    fit(directory, options, Module(), loader(sequences(48), 2), [Gathering()], max_epochs=1, accumulate_grad_batches=4)

@@ -41,7 +41,7 @@ from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.sharing import Sharing
 from lighthouse_client.integrations._shared.work import Work
 from lighthouse_client.integrations._shared.writer import Writer
-from lighthouse_client.training import Replica, StateError
+from lighthouse_client.training import Replica, StateError, Stopped
 from lighthouse_client.training.data.ledger import Ledger
 
 FORMAT_VERSION = 2
@@ -115,10 +115,11 @@ class Job:
         self._is_whole = True  # False from a commit until the framework is through with that step.
         self._sharded = [each for each in model.modules() if isinstance(each, FSDPModule)]
         reshard(self._sharded)
-        self.script = Keeper(places, is_per_replica=bool(arguments.get("per_replica_state")))
+        self.script = Keeper(places, lambda: self._leads, is_per_replica=bool(arguments.get("per_replica_state")))
         self._attributes = Attributes(self.script)
         self.catch_up_on_variables = self._attributes.catch_up
         self._has_led = False  # Since the last commit. A newcomer may have become the writer.
+        self._stack = contextlib.ExitStack()
         self._is_fresh = False  # The step has had no pass.
         state, added = {**state, "_script": self._attributes}, {*added, "_script"}
         folder = folder_of_job(arguments, directory)
@@ -147,13 +148,12 @@ class Job:
         self.sharing, self.probes = Sharing(self.replica), Probes(self.replica, self._batches)
 
     def __enter__(self) -> Self:
-        self.replica.__enter__()
+        self._stack.enter_context(self.replica)
+        self._stack.push(self._leave)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._passes.close()
-        self.sharing.close()
-        self.replica.__exit__(*error)
+        self._stack.__exit__(*error)
 
     @property
     def reduced(self) -> Mapping[str, Any]:
@@ -187,11 +187,12 @@ class Job:
 
     def look_after(self, places: Places) -> None:
         """Before `join`, in place of those that the job was made with."""
-        self.script = Keeper(places, is_per_replica=self.script.is_per_replica)
+        self.script = Keeper(places, lambda: self._leads, is_per_replica=self.script.is_per_replica)
         self._attributes.begin(self.script)
 
     def join(self) -> None:
         self._next_step()
+        self._stack.enter_context(self.script.files.noticing())
 
     def begin_step(self, epoch: int) -> int:
         """Returns the step's number of slots, or 0 if `epoch` is over. A later epoch than the job's ends the job's."""
@@ -221,15 +222,13 @@ class Job:
     def checks(self, work: Work) -> Generator[Pass, None, None]:
         """The first of `passes`, which are thrown away: an audit's, and those that try what a pass leaves behind."""
         is_fresh, self._is_fresh, context = self._is_fresh, False, self.replica._context
+        is_last = is_fresh and self._is_last_step()
         if is_fresh:  # What the hooks at the step's beginning have done must outlast passes that are thrown away.
             context.sync.buffers.remember()
-            self.script.begin_step()
+            self.script.begin_step(is_last=is_last)
         while self._batches.is_audit:
             yield from self._attempt(work)
         if is_fresh and self.devices > 1:
-            is_last = (
-                self.replica.step + 1 == self._steps or self._batches.place(after_the_step=True)[0] == self._epochs
-            )
             yield from self.probes.due(
                 self.script, self._slots, is_alone=self.devices == self.ranks, is_last_step=is_last
             )
@@ -324,10 +323,19 @@ class Job:
         """This is the writer's first rank."""
         return self.is_writer and not self.replica._context.ranks.rank
 
+    def _leave(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._passes.close()
+        self.sharing.close()
+        if error is None or isinstance(error, Stopped):
+            self.script.finish()
+
+    def _is_last_step(self) -> bool:
+        return self.replica.step + 1 == self._steps or self._batches.place(after_the_step=True)[0] == self._epochs
+
     def _change_writer(self, is_writer: bool) -> None:
         self._has_led |= self._leads
         if self._leads and not self.replica.stop_reason:
-            self.script.lead.take_over()
+            self.script.lead.take_over(has_trained=self.replica.step > 0)
         self._on_writer(is_writer)
 
     def _next_step(self) -> None:

@@ -64,7 +64,8 @@ class Reporters:
 
 def save_checkpoint(trainer: Any, job: Job, save: Callable[[], object]) -> None:
     """Every replica keeps the books that Trainer keeps while it saves, since any may be the next writer."""
-    state = trainer.state
+    # The checkpoint holds the control's flags, which have changed by the time that the next writer makes up for it.
+    state, control = trainer.state, trainer.control if job.is_writer else copy.copy(trainer.control)
     folder = os.path.join(trainer.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
     trainer.store_flos()
     if state.best_global_step == state.global_step:
@@ -73,7 +74,8 @@ def save_checkpoint(trainer: Any, job: Job, save: Callable[[], object]) -> None:
     def save_whole() -> None:
         is_new = not os.path.exists(folder)
         try:
-            with _ranks_in_step(trainer) if trainer.args.world_size > 1 else contextlib.nullcontext():
+            in_step = _ranks_in_step(trainer) if trainer.args.world_size > 1 else contextlib.nullcontext()
+            with in_step, stock.replaced(trainer, {"control": control}):
                 save()
         except BaseException:
             if is_new and trainer.args.should_save:  # Or a resume would take it for the last checkpoint.

@@ -1,8 +1,8 @@
 """The state that a script keeps by itself, in attributes and variables, where the framework knows nothing of it.
 
-`places` finds it, from what `source` reads in the script, `values` tells its kinds apart, and `watch` notices
-changes. `attributes` makes it part of the job's state. A hook runs on every member and a pass on one, so `traces`
-brings what passes set to all members, and `trial` refuses what they build up. `turns` and `teachers` look after passes
-and hooks that run later than they would in one process, `gradients` after passes that touch those, `lead` after what
-the writer alone changes, and `files` warns of files that every member would add to.
+`places` finds it, from what `source` reads in the script, `values` tells its kinds apart, and `watch` and `readings`
+notice changes. `attributes` makes it part of the job's state. A hook runs on every member and a pass on one, so
+`traces` brings what passes set to all members, and `trial` refuses what they build up. `turns` and `teachers` look
+after passes and hooks that run later than they would in one process, `gradients` after passes that touch those, `lead`
+after what the writer alone changes, and `files` warns of files that would not be those of one process.
 """

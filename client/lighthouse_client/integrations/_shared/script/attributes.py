@@ -47,7 +47,7 @@ class Attributes:
         moved |= {
             path for path, each in rest.items() if isinstance(each, GENERATORS) or each is not self._first.get(path)
         }
-        moved = moved.union(changed(self._first_marks, places.reader.marks(rest)), self._loaded & {*rest, *buffers})
+        moved = moved.union(changed(self._first_marks, places.marks_of(rest)), self._loaded & {*rest, *buffers})
         rest |= buffers
         marks = places.reader.marks(self._large)
         unchanged = {key for key, mark in self._large_marks.items() if marks[key] == mark}
@@ -92,6 +92,7 @@ class Attributes:
         for path in state["deleted"]:
             places.put(path, ABSENT)
         self._keeper.traces.attributes.update(state["of_passes"])
+        self._keeper.traces.readings.forget()
         self._keeper.lead.note_heal(state["missed"])
         self._start_anew(self._values()[1], values)
 
@@ -171,7 +172,7 @@ class Attributes:
         return {path: each for path, each in moved if not describes(path, each)}
 
     def _start_anew(self, rest: Mapping[Path, Any], loaded: Collection[Path]) -> None:
-        self._loaded, self._first_marks = set(loaded), self._places.reader.marks(rest)
+        self._loaded, self._first_marks = set(loaded), self._places.marks_of(rest)
         self._first_buffers = {path: _version_of(each) for path, each in self._unsaved_buffers().items()}
 
     def _children(self) -> dict[Path, str]:

@@ -8,7 +8,7 @@ import torch
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import can_be_sent
-from lighthouse_client.integrations._shared.script.files import warn_of_files
+from lighthouse_client.integrations._shared.script.files import Files
 from lighthouse_client.integrations._shared.script.gradients import MADE_UP, may_edit_gradients, try_edits
 from lighthouse_client.integrations._shared.script.lead import Lead
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
@@ -26,12 +26,13 @@ _PASSES_BETWEEN_EDITS = 600  # To try for edits of the gradients takes up to thr
 
 
 class Keeper:
-    """`is_per_replica`: the user accepts that each replica keeps what its own passes leave."""
+    """`leads()`: this is the main process. `is_per_replica`: each replica may keep what its own passes leave."""
 
-    def __init__(self, places: Places, *, is_per_replica: bool) -> None:
+    def __init__(self, places: Places, leads: Callable[[], bool], *, is_per_replica: bool) -> None:
         self.places, self.watch, self.is_per_replica = places, Watch(places), is_per_replica
         self.traces, self.turns, self.teachers = Traces(places, self.watch), Turns(self.watch), Teachers(places)
         self.lead = Lead(places, self.watch, self.traces, is_per_replica=is_per_replica)
+        self.files = Files(leads, lambda: self._is_in_pass and self.is_shared)
         self.is_divided = False
         """Several processes have had a part in this step, or hooks wait for its reports as if they had."""
         self.announced = -1
@@ -39,7 +40,8 @@ class Keeper:
         self._moved: set[str | Path] = set()
         self._steps = self._trials = self._probed = self._edits_tried = self._untried_passes = 0
         self._has_counted = False  # A pass of this step.
-        self._has_warned = self._has_looked_for_files = self._has_made_gradients_up = False
+        self._is_in_pass = self._reads_all = False
+        self._has_warned = self._has_made_gradients_up = False
 
     @contextlib.contextmanager
     def announcing(self, epoch: int) -> Iterator[None]:
@@ -61,18 +63,19 @@ class Keeper:
                     "would be done twice. Change it when the epoch ends"
                 )
 
-    def begin_step(self) -> None:
+    def begin_step(self, *, is_last: bool) -> None:
         self._steps, self._has_counted = self._steps + 1, False
-        self.watch.visit(everything=self._steps.bit_count() == 1)
+        self._reads_all = is_last or self._steps.bit_count() == 1
+        self.watch.visit(everything=self._reads_all)
+        if self._reads_all:
+            self.files.find(self.places)
+        self.files.look()
         self.turns.begin_step()
         self._moved.update(name_of(each.path[:2]) for each in self.turns.note() if each.box is not None)
         self.lead.begin_step(self.teachers.moved)
         if self.is_shared:
             for path in self.places.iterators(self.places.of_passes):
                 raise refusal(self.places, f"a training pass takes items from {name_of(path)}")
-        if self.is_shared and not self._has_looked_for_files:
-            self._has_looked_for_files = True
-            warn_of_files(self.places)
         self.teachers.begin_step(self.watch.values())
 
     @property
@@ -111,15 +114,18 @@ class Keeper:
         """Without `report`, the pass is thrown away."""
         self.turns.note()
         is_first, self._has_counted = not self._has_counted, self._has_counted or report is not None
-        reads_all = is_first and self._steps.bit_count() == 1
+        reads_all = is_first and self._reads_all
         with self.traces.in_pass(is_shared=self.is_shared, counts=report is not None, reads_all=reads_all) as left:
             self.teachers.begin_pass(is_first=is_first, is_late=is_late)
             try:
+                self._is_in_pass = True
                 yield
             except Exception as error:
                 if self._has_made_gradients_up:
                     error.add_note(f"{MADE_UP}. {ACCEPTING}")
                 raise
+            finally:
+                self._is_in_pass = False
             self.teachers.pause()
         if report is not None:
             self._untried_passes += 1
@@ -131,9 +137,11 @@ class Keeper:
         """Every member runs it."""
         self.teachers.pause()
         self.traces.pause()
+        self._is_in_pass = False
         hook()
+        self._is_in_pass = True
         self.turns.note()
-        self.traces.go_on()
+        self.traces.readings.go_on()
         self.teachers.go_on()
 
     def end_step(self) -> None:
@@ -142,6 +150,11 @@ class Keeper:
         if (written := self.teachers.end_step()) and self.is_shared:
             self.traces.note(written)
         self._moved |= self.teachers.moved
+
+    def finish(self) -> None:
+        """This process leaves the job."""
+        self.files.look()
+        self.traces.finish()
 
     @contextlib.contextmanager
     def in_late_hooks(self, batch: int) -> Iterator[None]:

@@ -106,8 +106,17 @@ class Lead:
                 f"and the loss depends on that. {_ADVICE}. {ACCEPTING}"
             )
 
-    def take_over(self) -> None:
-        """This replica has become the writer."""
+    def take_over(self, *, has_trained: bool) -> None:
+        """This replica has become the writer. `has_trained`: the job has."""
+        hooks = self._places.of_hooks
+        if unseen := has_trained and self._traces.readings.changed_unseen_by(
+            hooks, with_long_ones=hooks.asks_for_writer
+        ):
+            logger.warning(
+                "this replica is now the main process, and may lack what the script has written into %s so far, which "
+                "could not be sent to it. Keep such results in plain values, on every replica",
+                " and ".join(sorted(set(map(name_of, unseen)))),
+            )
         if self._has_followed:
             logger.warning(
                 "this replica is now the main process. If the last one has failed, the files and the values that the "

@@ -120,8 +120,7 @@ class Places:
                 self.classes[kind.__qualname__] = kind
         in_passes = [hook for _, each in modules for hook in code.hooks_on(each)]
         self.of_passes = self.code_of(things, _IN_A_PASS.__contains__, in_passes)
-        self._with_hooks = [*models.values(), *others.values()]
-        self.of_hooks = with_loops(self.code_of(self._with_hooks, _is_hook, between))
+        self.of_hooks = with_loops(self.code_of([*models.values(), *others.values()], _is_hook, between))
         whole = self.code_of(things, lambda name: not name.endswith(("__init__", *_LOADS_DATA)), in_passes + between)
         self.variables = Variables(with_loops(whole))
         self.owners[VARIABLES] = Owner(None, self.variables, (), True)
@@ -132,13 +131,6 @@ class Places:
         functions = [each for kind in kinds for each in code.methods_of(kind)]
         functions += [each for thing in things for each in code.functions_in(thing)]
         return Code([*(each for name, each in functions if is_wanted(name)), *more], [*kinds, *self.classes.values()])
-
-    def each_hook(self) -> list[Code]:
-        """A loop of the script's own counts as one."""
-        hooks = (
-            (thing, name) for thing in self._with_hooks for name, _ in code.methods_of(type(thing)) if _is_hook(name)
-        )
-        return [self.of_hooks] if self.has_own_loop else [self.code_of([thing], name.__eq__) for thing, name in hooks]
 
     def get(self, path: Path) -> Any:
         return get(self.box_at(path), path[-1])
@@ -174,6 +166,14 @@ class Places:
         """The script's passes or hooks assign to an attribute or an entry of it."""
         return any(_name_in(path[1]) in each.sets_in for each in (self.of_passes, self.of_hooks))
 
+    def is_written_by(self, writer: Code, path: Path) -> bool:
+        """That code assigns into it, or calls a method of it and drops the result, as in `self.table.add(row)`."""
+        return any(name in writer.sets_in or name in writer.acts_on for name in _names_in(path))
+
+    def is_added_to(self, path: Path) -> bool:
+        """A pass looks up an entry of it, and then assigns that."""
+        return not _names_in(path).isdisjoint(name for name, _ in self.of_passes.builds_in)
+
     def joins_hooks_and_passes(self, path: Path) -> bool:
         return self.is_named_by(self.of_hooks, path) and self.is_named_by(self.of_passes, path)
 
@@ -189,17 +189,19 @@ class Places:
         values = self.named_by(reader) if "next" in reader.reads else {}
         return [path for path, each in values.items() if isinstance(each, Iterator) and not isinstance(each, IOBase)]
 
-    def opaque_in_passes(self) -> dict[Path, Any]:
-        """The objects that passes may use, and that nothing but a digest shows a change in."""
-        parts = (
-            each
-            for at, one in self.named_by(self.of_passes).items()
-            for each in self.reader.parts(one, at, opaque=True)
-        )
+    def opaque(self, reader: Code) -> dict[Path, Any]:
+        """The objects that this code may use, and that nothing but a digest shows a change in."""
+        parts = (each for at, one in self.named_by(reader).items() for each in self.reader.parts(one, at, opaque=True))
         return {path: each.thing for path, each in parts if isinstance(each, Opaque)}
 
     def bears_on_passes(self, path: Path) -> bool:
         return not self.owners[path[0]].is_the_scripts or self.is_named_by(self.of_passes, path)
+
+    def marks_of(self, values: Mapping[Path, Any], **how: bool) -> dict[Path, list[Any]]:
+        """A list or an array may be all of the data, so it is read to its end only if the script writes into it."""
+        codes = (self.of_passes, self.of_hooks)
+        whole = {path for path in values if any(self.is_written_by(each, path) for each in codes)}
+        return self.reader.marks(values, whole, **how)
 
     def marks(self) -> dict[str, list[Any]]:
         """Of the variables, and of all the modules' attributes and buffers, whoever has written those."""
@@ -242,6 +244,11 @@ def put(box: Any, key: Any, value: Any) -> None:
 def _name_in(key: object) -> str:
     """A variable's key may have more after a space."""
     return str(key).partition(" ")[0]
+
+
+def _names_in(path: Path) -> set[str]:
+    """By which code comes to that place. A loop's `self` leads to all of them."""
+    return {_name_in(key) for key in path[1:] if type(key) is str} - {"self"}
 
 
 def _is_hook(name: str) -> bool:

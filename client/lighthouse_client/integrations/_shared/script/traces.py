@@ -5,33 +5,32 @@ and for good if it is too large, a value that depends on the batch is withheld, 
 """
 
 import contextlib
-import time
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
-from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import copy_to_send
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, name_of
+from lighthouse_client.integrations._shared.script.readings import Readings
 from lighthouse_client.integrations._shared.script.trial import (
     ACCEPTING,
     Outputs,
     is_set_once,
     may_be_a_cache,
     may_be_state,
+    refusal,
     trial,
 )
 from lighthouse_client.integrations._shared.script.values.kinds import SCALARS
-from lighthouse_client.integrations._shared.script.values.marks import changed
 from lighthouse_client.integrations._shared.script.values.withheld import Withheld
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.training.state.tree import Path
 
 MAX_BYTES, UNNAMED_BYTES = 4 << 20, 4 << 10  # The larger limit is for a value that a hook's code names.
 _MAX_NAMES = 1000  # The keys of a table could give any number.
-_SHARE_OF_TIME = 0.005
 _OPAQUE_TRIALS = 2  # The first change may only have set the object up.
 _TWINS = {kind: type(kind.__name__, (kind,), {}) for kind in (int, str)}
 
@@ -46,13 +45,13 @@ class Traces:
         self.last_set: list[Path] = []
         self.untried: dict[str, Change] = {}
         self.outputs: Outputs = {}
+        self.readings = Readings(places, watch)
         self._places, self._watch = places, watch
         self._tried: set[str] = set()
         self._in_trial: Outputs | None = None
         self._last: list[Change] = []  # Of the last pass.
         self._losses: list[torch.Tensor] = []
         self._counts = True
-        self._reads_all, self._next_reading = False, 0.0
         self._even: dict[Path, bool] = {}  # Whether all processes have set it to the same value in each step.
         self._of_step: dict[Path, list[Any]] = {}  # The values that the step's batches have reported.
         self._with_caches: set[str] = set()  # Owners.
@@ -60,11 +59,7 @@ class Traces:
 
     @contextlib.contextmanager
     def in_pass(self, *, is_shared: bool, counts: bool, reads_all: bool) -> Iterator[Left]:
-        """The watch has just been asked.
-
-        Only reading all values finds a write to a few, through `.data`, in an array or in an opaque object. That is
-        done with `reads_all`, and otherwise whenever it has had less than its share of the time.
-        """
+        """The watch has just been asked."""
         places, left, self._counts, self._losses = self._places, Left(), counts, []
         if (outputs := self._in_trial) is None:
             outputs = {path: each and not self._even.get(path) for path, each in self.outputs.items() if is_shared}
@@ -77,8 +72,8 @@ class Traces:
             for path, each in kept.items()
         }
         self._put(stand_ins)
-        self._last, self._reads_all = [], is_shared and (reads_all or time.monotonic() > self._next_reading)
-        self.go_on()
+        self._last = []
+        self.readings.begin_pass(is_shared=is_shared, reads_all=reads_all)
         try:
             yield left
         finally:
@@ -102,18 +97,7 @@ class Traces:
 
     def pause(self) -> None:
         """Within a pass, for a hook."""
-        self._last += self._watch.changes()
-        if self._values:
-            with self._reading():
-                written = changed(self._marks, self._read_values())
-            self._last += [Change(path, None, self._values[path]) for path in written]
-
-    def go_on(self) -> None:
-        self._values = {}
-        if self._reads_all:
-            with self._reading():
-                self._values = self._watch.values() | self._watch.tables() | self._places.opaque_in_passes()
-                self._marks = self._read_values()
+        self._last += self._watch.changes() + self.readings.pause()
 
     def note_loss(self, loss: torch.Tensor) -> None:
         if not self._counts:
@@ -136,7 +120,7 @@ class Traces:
                 continue
             is_new = (name := name_of(each.path)) not in self._tried
             if each.is_opaque:
-                is_new = self._is_worth_a_trial(name)
+                is_new = self._is_worth_a_trial(each.path)
             if (is_new or may_be_state(self._places, each, changes)) and len(self.untried) < _MAX_NAMES:
                 self.untried.setdefault(name, each)
 
@@ -193,6 +177,11 @@ class Traces:
             if self._even.get(path := self.untried[name].path) and not self._places.is_built_on(path):
                 del self.untried[name]
 
+    def finish(self) -> None:
+        """No step is left in which to try what the last passes have written."""
+        self.readings.finish()
+        self._judge_writes(self.untried.values())
+
     def forget_step(self) -> None:
         self._of_step = {}
 
@@ -202,25 +191,23 @@ class Traces:
         self._tried.update(name_of(each.path) for each in suspects)
         even = [path for path, is_even in self._even.items() if is_even]
         self.outputs |= yield from trial(self._places, self._watch, suspects, self._run, weight, even)
+        again = {each.path for each in self._last}
+        self._judge_writes(each for each in suspects if each.path not in again)
 
-    def _read_values(self) -> dict[Path, list[Any]]:
-        return self._places.reader.marks(self._values, by_value=True, opaque=True)
+    def _judge_writes(self, changes: Iterable[Change]) -> None:
+        """In place, which only some passes make, and which reach no other process."""
+        places = self._places
+        for each in (each for each in changes if each.box is None and places.owners[each.path[0]].is_the_scripts):
+            if places.is_added_to(each.path) and isinstance(each.before, torch.Tensor | np.ndarray):
+                raise refusal(places, f"a training pass writes into {name_of(each.path)}")
+            if not each.is_opaque or places.is_written_by(places.of_passes, each.path):
+                self.readings.name(each.path)
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        self._next_reading = max(self._next_reading, start) + (time.monotonic() - start) / _SHARE_OF_TIME
-
-    def _is_worth_a_trial(self, name: str) -> bool:
+    def _is_worth_a_trial(self, path: Path) -> bool:
         """Of an opaque object that has changed again. A trial cannot tell a cache from a set or a maximum."""
-        self._opaque_changes[name] += 1
-        if self._opaque_changes[name] == _OPAQUE_TRIALS + 1:
-            logger.warning(
-                "training passes change %s with each new batch, and each process runs only some of them. It is taken "
-                "for a cache. If it gathers results, they are not those of one process: add to it %s",
-                *(name, self._places.advice),
-            )
+        self._opaque_changes[name := name_of(path)] += 1
+        if self._opaque_changes[name] > _OPAQUE_TRIALS:
+            self.readings.name(path)
         return self._opaque_changes[name] <= _OPAQUE_TRIALS
 
     def _has_twin(self, path: Path, value: Any) -> bool:

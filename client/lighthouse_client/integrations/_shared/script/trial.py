@@ -37,7 +37,7 @@ def trial(
     """
 
     def marks(values: Mapping[Path, Any]) -> dict[Path, list[Any]]:
-        found = places.reader.marks({path: [each] for path, each in values.items()}, by_value=True, opaque=True)
+        found = places.marks_of({path: [each] for path, each in values.items()}, by_value=True, opaque=True)
         return {
             path: [each.outline if type(each) is OpaqueMark else each for each in one] for path, one in found.items()
         }

@@ -19,7 +19,7 @@ from lighthouse_client.training.state.tree import Path
 from lighthouse_client.training.sync.buckets import RUNNING_STATISTICS
 
 _OWNERS_IN_A_GROUP, _VISITED_GROUPS = 16, 16
-_COMPARED_ITEMS = 1000  # Of a longer container only the length is watched.
+COMPARED_ITEMS = 1000  # Of a longer container only the length is watched.
 _VERSION = operator.attrgetter("_version")
 
 
@@ -93,9 +93,7 @@ class Watch:
 
     def tables(self) -> dict[Path, Any]:
         """The containers that are too long to be compared each time."""
-        return {
-            each.path: each.box for group in self._close for each in group.boxes if len(each.copy) > _COMPARED_ITEMS
-        }
+        return {each.path: each.box for group in self._close for each in group.boxes if len(each.copy) > COMPARED_ITEMS}
 
     def holds(self, value: object) -> bool:
         """Whether that container or tensor is in one of the script's places."""
@@ -170,7 +168,7 @@ class _Group:
             all(map(operator.is_, chain.from_iterable(self._views), self._items))
             and list(map(len, self._containers)) == self._lengths
             and list(map(_VERSION, self._tensors)) == self._versions
-            and all(_first_bytes(each) == then for _, each, then in self._arrays)
+            and all(first_bytes(each) == then for _, each, then in self._arrays)
         )
 
     def changes(self) -> list[Change]:
@@ -182,7 +180,7 @@ class _Group:
         differing = [box for box in chain(*self._boxes.values()) if not box.is_same()]
         found += [each for box in differing for each in box.changes()]
         written = {id(each) for each, then in zip(self._tensors, self._versions, strict=True) if each._version != then}
-        written |= {id(each) for _, each, then in self._arrays if _first_bytes(each) != then}
+        written |= {id(each) for _, each, then in self._arrays if first_bytes(each) != then}
         found += [Change(path, None, each) for path, each in self.values if id(each) in written]
         filled = {id(box.box): box for box in differing}
         found = [_with_first_contents(each, filled.get(id(each.before))) for each in found]
@@ -209,7 +207,7 @@ class _Group:
         self._tensors = [each for _, each in self.values if isinstance(each, torch.Tensor) and not each.is_inference()]
         self.ids = {*map(id, self._containers), *map(id, self._tensors)}
         self._versions = list(map(_VERSION, self._tensors))
-        self._arrays = [(path, each, _first_bytes(each)) for path, each in self.values if isinstance(each, np.ndarray)]
+        self._arrays = [(path, each, first_bytes(each)) for path, each in self.values if isinstance(each, np.ndarray)]
 
 
 def _with_first_contents(change: Change, box: _Box | None) -> Change:
@@ -237,7 +235,7 @@ def _holders(change: Change) -> list[Path]:
 
 
 def _items(box: Any) -> Iterable[Any]:
-    return () if len(box) > _COMPARED_ITEMS else box.values() if isinstance(box, Mapping) else box
+    return () if len(box) > COMPARED_ITEMS else box.values() if isinstance(box, Mapping) else box
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -249,5 +247,5 @@ def _is_ignored(path: Path) -> bool:
     return (type(path[-1]) is str and path[-1].rpartition(".")[2] in RUNNING_STATISTICS) or path[1:] == ("training",)
 
 
-def _first_bytes(array: np.ndarray) -> bytes:
-    return array.flat[:_COMPARED_ITEMS].tobytes()
+def first_bytes(array: np.ndarray) -> bytes:
+    return array.flat[:COMPARED_ITEMS].tobytes()

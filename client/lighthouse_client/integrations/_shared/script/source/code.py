@@ -10,13 +10,12 @@ from typing import Any
 
 from lighthouse_client.integrations._shared.script.source.frames import Body, accesses, holder_of, value_of
 from lighthouse_client.integrations._shared.script.source.origins import bases_in_script, is_library, until_adoption
-from lighthouse_client.integrations._shared.script.source.stores import stores_in
+from lighthouse_client.integrations._shared.script.source.stores import acted_on, stores_in
 
 _ASKING_FOR_WRITER = {
     *("is_main_process", "is_local_main_process", "is_world_process_zero", "is_local_process_zero"),
     *("is_global_zero", "rank_zero_only"),
 }
-_OPENING, _APPENDING = {"open", "to_csv", "File"}, {"a", "a+", "ab"}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -35,6 +34,8 @@ class Code:
         """Those that a function loads before it assigns them."""
         self.sets_in: set[str] = set()
         """The containers and objects that it assigns something in."""
+        self.acts_on: set[str] = set()
+        """The objects whose methods it calls for no result."""
         self.builds_in: set[tuple[str, object]] = set()
         """The entries that a function looks up before it assigns them, by container and key."""
         self.variables: dict[tuple[str, int], Any] = {}
@@ -43,7 +44,6 @@ class Code:
         """Those that a function names, and not only a loop's body."""
         self.kinds = dict.fromkeys(kinds)
         """With the script's classes that it names."""
-        self.opens_to_append = False
         self._seen: set[FunctionType] = set()
         self._follow(list(functions))
 
@@ -103,7 +103,7 @@ class Code:
                     self.computes.add(name)
         self.reads |= reads
         self.texts |= texts
-        self.opens_to_append |= bool(_OPENING.intersection(names) and texts & _APPENDING)
+        self.acts_on.update(acted_on(steps))
         for store in stores_in(steps):
             self.sets_in.add(store.holder)
             self.builds_in.update([store[:2]] * store.builds)

@@ -47,6 +47,10 @@ def is_library(module: str) -> bool:
     return package in _FRAMEWORKS or (is_installed and package not in _adopted and package != "__main__")
 
 
+def is_a_framework(module: str) -> bool:
+    return _package_of(module) in _FRAMEWORKS and _package_of(module) not in sys.stdlib_module_names
+
+
 def is_from_the_script(value: object) -> bool:
     return bool(bases_in_script(type(value)))
 

@@ -1,6 +1,7 @@
-"""Into which containers and objects a function assigns, as in `self.stats["loss"] = ...`."""
+"""Into which containers and objects a function writes, as in `self.stats["loss"] = ...`."""
 
 import dis
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,7 +24,7 @@ def stores_in(steps: list[dis.Instruction]) -> Iterator[Store]:
     names = defaultdict[object, set[str]](set)
     lookups: dict[object, tuple[object, object]] = {}  # Of each chain, the last one's key and its place.
     for at, each in enumerate(steps):
-        chain = each.positions and (each.positions.lineno, each.positions.col_offset)
+        chain = _chain_of(each)
         name = each.argval if each.opcode in dis.hasname else None
         if each.opname == "BINARY_SUBSCR" or (each.opname, each.argrepr) == ("BINARY_OP", "[]"):
             before = next(one for one in reversed(steps[:at]) if one.opname != "COPY")
@@ -39,7 +40,25 @@ def stores_in(steps: list[dis.Instruction]) -> Iterator[Store]:
         elif each.opname == "STORE_ATTR":
             yield from (Store(holder, name, False) for holder in names[chain])
         else:
-            names[chain].update([name] if name else (one for one, _ in accesses(each)))
+            names[chain].update(_names_of(each))
+
+
+def acted_on(steps: list[dis.Instruction]) -> Iterator[str]:
+    """The names before the method in statements such as `self.table.add(row)`, which are there to change something."""
+    names = defaultdict[object, list[str]](list)
+    for each, following in itertools.pairwise(steps):
+        if each.opname.startswith("CALL") and following.opname == "POP_TOP":
+            yield from names[_chain_of(each)][:-1]
+        else:
+            names[_chain_of(each)] += _names_of(each)
+
+
+def _chain_of(step: dis.Instruction) -> object:
+    return step.positions and (step.positions.lineno, step.positions.col_offset)
+
+
+def _names_of(step: dis.Instruction) -> list[str]:
+    return [step.argval] if step.opcode in dis.hasname else [name for name, _ in accesses(step)]
 
 
 def _key_from(step: dis.Instruction) -> object:

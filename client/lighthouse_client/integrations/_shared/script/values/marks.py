@@ -1,6 +1,7 @@
 """What a script's value consists of, and marks of it, which differ once it has changed."""
 
 import itertools
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from enum import Enum
 from typing import Any, NamedTuple, TypeVar
@@ -89,11 +90,23 @@ class Reader:
         return walk(value, path, _DEPTH)
 
     def marks(
-        self, values: Mapping[K, Any], *, all_objects: bool = False, by_value: bool = False, opaque: bool = False
+        self,
+        values: Mapping[K, Any],
+        whole: Collection[K] = (),
+        *,
+        all_objects: bool = False,
+        by_value: bool = False,
+        opaque: bool = False,
     ) -> dict[K, list[Any]]:
-        """A tensor has changed once it has been written or replaced. With `by_value`, only if it then holds others."""
+        """A tensor has changed once it has been written or replaced. With `by_value`, only if it then holds others.
+
+        Long lists and large arrays are read to their end in the values that `whole` names.
+        """
         found = {
-            name: [self._mark(each) for _, each in self.parts(value, all_objects=all_objects, opaque=opaque)]
+            name: [
+                self._mark(each, None if name in whole else _ARRAY_VALUES)
+                for _, each in self.parts(value, all_objects=all_objects, opaque=opaque)
+            ]
             for name, value in values.items()
         }
         spots = [(one, at) for one in found.values() for at, each in enumerate(one) if isinstance(each, torch.Tensor)]
@@ -125,9 +138,9 @@ class Reader:
         """Of an opaque object."""
         return digest_of(value, self._known) if self.is_opaque(value) else None
 
-    def _mark(self, part: Any) -> Any:
+    def _mark(self, part: Any, limit: int | None) -> Any:
         if not isinstance(part, Opaque):
-            return _mark(part)
+            return _mark(part, limit)
         # Its attributes show what the pickle leaves out or does not reach, and the pickle what compiled code keeps.
         fields = self.marks({0: part.thing}, all_objects=True, by_value=True)
         digest, size = digest_of(part.thing, self._known, _DIGESTED_BYTES)
@@ -147,14 +160,15 @@ def glances(tensors: Iterable[torch.Tensor]) -> list[bytes]:
     return fingerprints([local(each).detach().flatten()[:GLANCED_VALUES] for each in tensors])
 
 
-def _mark(part: Any) -> Any:
+def _mark(part: Any, limit: int | None) -> Any:
     if isinstance(part, torch.Tensor):
         return part
     if isinstance(part, np.ndarray):
-        return part.shape, part.flat[:_ARRAY_VALUES].tobytes()
+        is_whole = limit is None or part.nbytes <= _DIGESTED_BYTES
+        return part.shape, zlib.crc32((part if is_whole else part.flat[:limit]).tobytes())
     if not isinstance(part, (*CONTAINERS, Mapping)):
         return repr(part)
-    rest = itertools.islice(part.values() if isinstance(part, Mapping) else part, _ITEMS, _ARRAY_VALUES)
+    rest = itertools.islice(part.values() if isinstance(part, Mapping) else part, _ITEMS, limit)
     return len(part), hash(tuple(each for each in list(rest) if type(each) in SCALARS))
 
 

@@ -1,0 +1,136 @@
+"""Writes that the watch cannot see: to a few entries of a long list or array, through `.data`, or in an opaque object.
+
+Only reading a value before and after a pass finds them. That is done in every pass for the values that the passes' code
+writes into. The others are read now and then, and each such reading is also compared with the last.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from lighthouse_client.connection import logger
+from lighthouse_client.integrations._shared.script.places import ABSENT, Places, name_of
+from lighthouse_client.integrations._shared.script.source.code import Code
+from lighthouse_client.integrations._shared.script.values.marks import changed
+from lighthouse_client.integrations._shared.script.watch import COMPARED_ITEMS, Change, Watch, first_bytes
+from lighthouse_client.training.state.tree import Path
+
+_SHARE_OF_TIME = 0.005
+_PAST_VERSIONS = ("data", "numpy")  # A write through these moves no version counter.
+
+
+class Readings:
+    def __init__(self, places: Places, watch: Watch) -> None:
+        self._places, self._watch = places, watch
+        self._is_shared = self._reads_all = False
+        self._next = 0.0
+        self._values: dict[Path, Any] = {}
+        self._marks: dict[Path, list[Any]] = {}
+        self._in_every_pass: set[Path] = set()
+        self._caches: set[Path] = set()  # Perhaps. They may grow, so they are not read in every pass.
+        self._last: dict[Path, tuple[object, list[Any]]] = {}  # What the watch sees of each value, and its mark.
+        self._named: set[str] = set()
+
+    def begin_pass(self, *, is_shared: bool, reads_all: bool) -> None:
+        """Without `reads_all`, all values are read if that has had less than its share of the time."""
+        self._is_shared, self._reads_all = is_shared, is_shared and (reads_all or time.monotonic() > self._next)
+        if not is_shared:
+            self.forget()
+        self.go_on()
+
+    def go_on(self) -> None:
+        """As a pass begins, or after a hook within it."""
+        if self._reads_all:
+            with self._timed():
+                self._values = self._watch.values() | self._watch.tables() | self._places.opaque(self._places.of_passes)
+                self._marks = self._places.marks_of(self._values, by_value=True, opaque=True)
+                self._compare(self._marks)
+                self._in_every_pass.update(filter(self._may_be_written, self._values))
+        elif self._is_shared and self._in_every_pass:
+            self._values = {at: each for at in self._in_every_pass if (each := self._places.get(at)) is not ABSENT}
+            self._marks = self._places.marks_of(self._values, by_value=True, opaque=True)
+
+    def pause(self) -> list[Change]:
+        """What has been written since `go_on`."""
+        values, self._values = self._values, {}
+        if not values:
+            return []
+        with self._timed() if self._reads_all else contextlib.nullcontext():
+            marks = self._places.marks_of(values, by_value=True, opaque=True)
+            if self._reads_all:
+                outlines = self._outlines({path: each for path, each in values.items() if self._is_hidden(path, each)})
+                self._last = {path: (each, marks[path]) for path, each in outlines.items()}
+        written = changed(self._marks, marks)
+        self._caches.update(path for path in written if not isinstance(values[path], torch.Tensor | np.ndarray))
+        self._in_every_pass -= self._caches
+        return [Change(path, None, values[path]) for path in written]
+
+    def finish(self) -> None:
+        """This process will run no more passes."""
+        self._compare(self._places.marks_of({path: self._places.get(path) for path in self._last}, by_value=True))
+
+    def forget(self) -> None:
+        """The values may change for a good reason, such as a heal."""
+        self._last = {}
+
+    def name(self, path: Path) -> None:
+        """Once, where no trial can tell what has written into it, or why."""
+        if (name := name_of(path)) not in self._named:
+            self._named.add(name)
+            logger.warning(
+                "training passes seem to write into %s, and each process runs only some of them. A cache does no harm. "
+                "If it gathers results, they are not those of one process: write into it %s",
+                *(name, self._places.advice),
+            )
+
+    def changed_unseen_by(self, code: Code, *, with_long_ones: bool) -> list[Path]:
+        """The opaque objects that this code writes into. `with_long_ones`: also such lists and arrays."""
+        values = self._watch.values() | self._watch.tables() if with_long_ones else {}
+        paths = (*self._places.opaque(code), *(path for path, each in values.items() if _is_long(each)))
+        return [path for path in paths if self._places.is_written_by(code, path)]
+
+    def _compare(self, marks: Mapping[Path, list[Any]]) -> None:
+        """From now on, a pass that writes there is caught in the act."""
+        last, self._last, places = self._last, {}, self._places
+        paths = (path for path in last.keys() - self._in_every_pass if marks.get(path, last[path][1]) != last[path][1])
+        for path, outline in self._outlines({path: places.get(path) for path in paths}).items():
+            if outline == last[path][0]:
+                self._in_every_pass.add(path)
+                if not places.is_written_by(places.of_hooks, path):
+                    self.name(path)
+
+    def _may_be_written(self, path: Path) -> bool:
+        places, value = self._places, self._values[path]
+        is_unseen = self._is_hidden(path, value) or places.reader.is_opaque(value)
+        return is_unseen and places.is_written_by(places.of_passes, path) and path not in self._caches
+
+    def _is_hidden(self, path: Path, value: Any) -> bool:
+        """The script's passes name it, and could write into it without the watch's notice."""
+        places = self._places
+        is_tensor = isinstance(value, torch.Tensor) and not places.of_passes.reads.isdisjoint(_PAST_VERSIONS)
+        is_own = places.owners[path[0]].is_the_scripts
+        return is_own and (is_tensor or _is_long(value)) and places.is_named_by(places.of_passes, path[:3])
+
+    def _outlines(self, values: Mapping[Path, Any]) -> dict[Path, object]:
+        """A change to one of these has been noticed when it was made."""
+        tensors = self._places.reader.marks({path: each for path, each in values.items() if torch.is_tensor(each)})
+        return tensors | {
+            path: (id(each), first_bytes(each) if isinstance(each, np.ndarray) else len(each))
+            for path, each in values.items()
+            if _is_long(each)
+        }
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._next = max(self._next, start) + (time.monotonic() - start) / _SHARE_OF_TIME
+
+
+def _is_long(value: Any) -> bool:
+    size = value.size if isinstance(value, np.ndarray) else len(value) if isinstance(value, Mapping | list) else 0
+    return size > COMPARED_ITEMS
