@@ -13,7 +13,7 @@ from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.released import Rest, is_released
 from lighthouse_client.integrations._shared.reports import Reports
 from lighthouse_client.training import ElasticLoader, Replica
-from lighthouse_client.training.data.chance import draw_seeds, seeded
+from lighthouse_client.training.data.chance import draw_seeds, seeded, set_aside
 from lighthouse_client.training.data.fetching import Indexed
 from lighthouse_client.training.data.hugging_face import is_streaming_dataset, unshared
 from lighthouse_client.training.data.ledger import Ledger, Runs, cut, numbers_in
@@ -215,7 +215,8 @@ class Batches(ElasticLoader):
             return {}
         own = self._readers.deal(self._numbers(following), self._replica.rank)
         counts = []
-        with contextlib.suppress(Exception):  # The error comes again in the step to which the batch belongs.
+        # An error comes again in the step to which the batch belongs.
+        with contextlib.suppress(Exception), set_aside(for_many=True) if self._is_indexed else contextlib.nullcontext():
             for number in own[self._split[0] :: self.ranks]:
                 if self._has(self.epoch, number):
                     counts.append(float(self._count_of(self._load_early(number))))

@@ -6,11 +6,14 @@ import functools
 import hashlib
 import random
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
+
+_IS_SET_ASIDE = ContextVar("the generators are set aside", default=False)
 
 
 def seed_for(*words: object) -> int:
@@ -87,12 +90,21 @@ class RandomState:
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """The block draws from this seed, and what follows it draws as if the block had not run."""
+    with contextlib.nullcontext() if _IS_SET_ASIDE.get() else set_aside(for_many=False):
+        seed_all(seed)
+        yield
+
+
+@contextlib.contextmanager
+def set_aside(*, for_many: bool) -> Iterator[None]:
+    """It puts the generators back. `for_many`: once for all the `seeded` blocks in it, between which nothing draws."""
     of_torch, of_python, of_numpy = torch.get_rng_state(), random.getstate(), get_bit_generator()
     set_bit_generator(_spare_bits())  # Copying NumPy's state out and in takes longer than all the rest.
-    seed_all(seed)
+    token = _IS_SET_ASIDE.set(for_many)
     try:
         yield
     finally:
+        _IS_SET_ASIDE.reset(token)
         torch.set_rng_state(of_torch)
         random.setstate(of_python)
         set_bit_generator(of_numpy)
