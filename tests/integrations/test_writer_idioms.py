@@ -46,3 +46,12 @@ def test_the_next_writer_names_what_the_last_has_gathered_in_an_object_that_cann
     writer, survivor = scenario.pair(script("gathering"), {}, [("a", "step", "kill", 3)])
     assert survivor.exit_code() == 0 and "may lack" not in writer.log()
     assert re.search(r"may lack what the script has written into [\w ]+\.norms so far", survivor.log()), survivor.log()
+
+
+@pytest.mark.parametrize("mode", ["w", pytest.param("a", marks=long)])
+@pytest.mark.parametrize("fault", ["preemption", pytest.param("kill", marks=long)])
+def test_a_file_that_a_late_replica_empties_is_named(scenario, fault, mode):
+    train = script("with_a_header", mode=mode)
+    scenario.kill_and_restart(train, 3, 6) if fault == "kill" else scenario.preempt_and_resume(train, at=5)
+    is_whole = (scenario.output / "steps.csv").read_text().split() == ["step", *map(str, range(12))]
+    assert is_whole == (mode == "a") == ("steps.csv has lost lines" not in scenario.logs()), scenario.logs()

@@ -106,3 +106,33 @@ class Gathering(lightning.Callback):
 
 def gathering(directory, options):
     fit(directory, options, Module(), loader(sequences(48), 2), [Gathering()], max_epochs=1, accumulate_grad_batches=4)
+
+
+class Table(lightning.Callback):
+    def __init__(self, path, mode):
+        self.path, self.mode = path, mode
+
+    def on_fit_start(self, trainer, module):
+        if trainer.is_global_zero:
+            with self.path.open(self.mode) as file:
+                file.write("" if file.tell() else "step\n")
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if trainer.is_global_zero:
+            with self.path.open("a") as file:
+                print(trainer.global_step, file=file)
+
+
+def with_a_header(directory, options, mode):
+    directory.mkdir(exist_ok=True)
+    table = Table(directory / "steps.csv", mode)
+    fit(
+        directory,
+        options,
+        module := Module(),
+        loader(sequences(96), 2),
+        [table],
+        max_epochs=1,
+        accumulate_grad_batches=4,
+    )
+    scenarios.report(module)

@@ -36,6 +36,7 @@ from lighthouse_client.integrations._shared.arguments import folder_of_job, for_
 from lighthouse_client.integrations._shared.batches import Batches, Draws, Pass
 from lighthouse_client.integrations._shared.probes import Probes
 from lighthouse_client.integrations._shared.script.attributes import Attributes
+from lighthouse_client.integrations._shared.script.files import Files
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.sharing import Sharing
@@ -115,7 +116,7 @@ class Job:
         self._is_whole = True  # False from a commit until the framework is through with that step.
         self._sharded = [each for each in model.modules() if isinstance(each, FSDPModule)]
         reshard(self._sharded)
-        self.script = Keeper(places, lambda: self._leads, is_per_replica=bool(arguments.get("per_replica_state")))
+        self.script = Keeper(places, is_per_replica=bool(arguments.get("per_replica_state")))
         self._attributes = Attributes(self.script)
         self.catch_up_on_variables = self._attributes.catch_up
         self._has_led = False  # Since the last commit. A newcomer may have become the writer.
@@ -144,6 +145,7 @@ class Job:
         self._batches.released_place = released_place
         self._passes = self._batches.passes()
         self._writer = Writer(self.replica, self._change_writer, Path(f"{folder}.last-line"))
+        self._files = Files(lambda: self._leads, lambda: self.script.is_in_shared_pass, Path(f"{folder}.files"))
         self.reporting_progress = self._writer.reporting_progress
         self.sharing, self.probes = Sharing(self.replica), Probes(self.replica, self._batches)
 
@@ -187,12 +189,12 @@ class Job:
 
     def look_after(self, places: Places) -> None:
         """Before `join`, in place of those that the job was made with."""
-        self.script = Keeper(places, lambda: self._leads, is_per_replica=self.script.is_per_replica)
+        self.script = Keeper(places, is_per_replica=self.script.is_per_replica)
         self._attributes.begin(self.script)
 
     def join(self) -> None:
         self._next_step()
-        self._stack.enter_context(self.script.files.noticing())
+        self._stack.enter_context(self._files.noticing(has_trained=self.replica.step > 0))
 
     def begin_step(self, epoch: int) -> int:
         """Returns the step's number of slots, or 0 if `epoch` is over. A later epoch than the job's ends the job's."""
@@ -226,6 +228,7 @@ class Job:
         if is_fresh:  # What the hooks at the step's beginning have done must outlast passes that are thrown away.
             context.sync.buffers.remember()
             self.script.begin_step(is_last=is_last)
+            self._files.look(self.script.places if self.script.reads_all else None)
         while self._batches.is_audit:
             yield from self._attempt(work)
         if is_fresh and self.devices > 1:
@@ -327,7 +330,8 @@ class Job:
         self._passes.close()
         self.sharing.close()
         if error is None or isinstance(error, Stopped):
-            self.script.finish()
+            self._files.look()
+            self.script.traces.finish()
 
     def _is_last_step(self) -> bool:
         return self.replica.step + 1 == self._steps or self._batches.place(after_the_step=True)[0] == self._epochs

@@ -8,7 +8,6 @@ import torch
 from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import can_be_sent
-from lighthouse_client.integrations._shared.script.files import Files
 from lighthouse_client.integrations._shared.script.gradients import MADE_UP, may_edit_gradients, try_edits
 from lighthouse_client.integrations._shared.script.lead import Lead
 from lighthouse_client.integrations._shared.script.places import VARIABLES, Places, name_of
@@ -26,13 +25,14 @@ _PASSES_BETWEEN_EDITS = 600  # To try for edits of the gradients takes up to thr
 
 
 class Keeper:
-    """`leads()`: this is the main process. `is_per_replica`: each replica may keep what its own passes leave."""
+    """`is_per_replica`: the user accepts that each replica keeps what its own passes leave."""
 
-    def __init__(self, places: Places, leads: Callable[[], bool], *, is_per_replica: bool) -> None:
+    def __init__(self, places: Places, *, is_per_replica: bool) -> None:
         self.places, self.watch, self.is_per_replica = places, Watch(places), is_per_replica
         self.traces, self.turns, self.teachers = Traces(places, self.watch), Turns(self.watch), Teachers(places)
         self.lead = Lead(places, self.watch, self.traces, is_per_replica=is_per_replica)
-        self.files = Files(leads, lambda: self._is_in_pass and self.is_shared)
+        self.reads_all = False
+        """In this step, everything is looked at."""
         self.is_divided = False
         """Several processes have had a part in this step, or hooks wait for its reports as if they had."""
         self.announced = -1
@@ -40,7 +40,7 @@ class Keeper:
         self._moved: set[str | Path] = set()
         self._steps = self._trials = self._probed = self._edits_tried = self._untried_passes = 0
         self._has_counted = False  # A pass of this step.
-        self._is_in_pass = self._reads_all = False
+        self._is_in_pass = False
         self._has_warned = self._has_made_gradients_up = False
 
     @contextlib.contextmanager
@@ -65,11 +65,8 @@ class Keeper:
 
     def begin_step(self, *, is_last: bool) -> None:
         self._steps, self._has_counted = self._steps + 1, False
-        self._reads_all = is_last or self._steps.bit_count() == 1
-        self.watch.visit(everything=self._reads_all)
-        if self._reads_all:
-            self.files.find(self.places)
-        self.files.look()
+        self.reads_all = is_last or self._steps.bit_count() == 1
+        self.watch.visit(everything=self.reads_all)
         self.turns.begin_step()
         self._moved.update(name_of(each.path[:2]) for each in self.turns.note() if each.box is not None)
         self.lead.begin_step(self.teachers.moved)
@@ -114,7 +111,7 @@ class Keeper:
         """Without `report`, the pass is thrown away."""
         self.turns.note()
         is_first, self._has_counted = not self._has_counted, self._has_counted or report is not None
-        reads_all = is_first and self._reads_all
+        reads_all = is_first and self.reads_all
         with self.traces.in_pass(is_shared=self.is_shared, counts=report is not None, reads_all=reads_all) as left:
             self.teachers.begin_pass(is_first=is_first, is_late=is_late)
             try:
@@ -151,11 +148,6 @@ class Keeper:
             self.traces.note(written)
         self._moved |= self.teachers.moved
 
-    def finish(self) -> None:
-        """This process leaves the job."""
-        self.files.look()
-        self.traces.finish()
-
     @contextlib.contextmanager
     def in_late_hooks(self, batch: int) -> Iterator[None]:
         """Those after that batch of the step, which have waited for the commit."""
@@ -182,6 +174,10 @@ class Keeper:
     @property
     def is_shared(self) -> bool:
         return self.is_divided and not self.is_per_replica
+
+    @property
+    def is_in_shared_pass(self) -> bool:
+        return self._is_in_pass and self.is_shared
 
     def _is_input(self, path: Path) -> bool:
         """Of passes. A callback's attribute may only share its name with one."""
