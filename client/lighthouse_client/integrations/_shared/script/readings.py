@@ -91,7 +91,7 @@ class Readings:
         """The opaque objects that this code writes into. `with_long_ones`: also such lists and arrays."""
         values = self._watch.values() | self._watch.tables() if with_long_ones else {}
         paths = (*self._places.opaque(code), *(path for path, each in values.items() if _is_long(each)))
-        return [path for path in paths if self._places.is_written_by(code, path)]
+        return [path for path in paths if self._is_target(code, path)]
 
     def _compare(self, marks: Mapping[Path, list[Any]]) -> None:
         """From now on, a pass that writes there is caught in the act."""
@@ -106,14 +106,18 @@ class Readings:
     def _may_be_written(self, path: Path) -> bool:
         places, value = self._places, self._values[path]
         is_unseen = self._is_hidden(path, value) or places.reader.is_opaque(value)
-        return is_unseen and places.is_written_by(places.of_passes, path) and path not in self._caches
+        return is_unseen and self._is_target(places.of_passes, path) and path not in self._caches
+
+    def _is_target(self, code: Code, path: Path) -> bool:
+        """And no mere part of one, such as what a library's metric keeps for itself."""
+        return self._places.is_written_by(code, path) and self._places.is_named_by(code, path)
 
     def _is_hidden(self, path: Path, value: Any) -> bool:
         """The script's passes name it, and could write into it without the watch's notice."""
         places = self._places
         is_tensor = isinstance(value, torch.Tensor) and not places.of_passes.reads.isdisjoint(_PAST_VERSIONS)
         is_own = places.owners[path[0]].is_the_scripts
-        return is_own and (is_tensor or _is_long(value)) and places.is_named_by(places.of_passes, path[:3])
+        return is_own and (is_tensor or _is_long(value)) and places.is_named_by(places.of_passes, path)
 
     def _outlines(self, values: Mapping[Path, Any]) -> dict[Path, object]:
         """A change to one of these has been noticed when it was made."""
