@@ -148,7 +148,7 @@ class Places:
         return self.owners[path[0]].is_the_scripts and path[1] != BUFFERS
 
     def is_named_by(self, reader: Code, path: Path) -> bool:
-        first, *keys = (key for key in path[1:] if type(key) is str and key != BUFFERS)
+        first, *keys = [key for key in path[1:] if type(key) is str and key != BUFFERS] or [""]
         return _name_in(first) in reader.reads and all(key in reader.reads or key in reader.texts for key in keys)
 
     def is_built_on(self, path: Path) -> bool:
