@@ -91,6 +91,44 @@ def clipping_late(directory, options):
     train_with(Clipping, directory, options)
 
 
+def appending(directory, options, where):
+    def append(line):
+        with open(directory.parent / "lines", "a") as file:
+            file.write(f"{line}\n")
+
+    class InPass:
+        def training_step(self, *given):
+            append(loss := super().training_step(*given))
+            return loss
+
+    class InHook:
+        def __init__(self, *given, **keywords):
+            super().__init__(*given, **keywords)
+            self.file = open(directory.parent / "lines", "w")  # noqa: SIM115
+
+        def log(self, logs, *given):
+            print(logs, file=self.file)
+            super().log(logs, *given)
+
+    class ByFlag:
+        def __init__(self, *given, **keywords):
+            super().__init__(*given, **keywords)
+            self.is_main = self.is_world_process_zero()
+
+        def log(self, logs, *given):
+            if self.is_main:
+                append(logs)
+            super().log(logs, *given)
+
+    class OnWriter:
+        def log(self, logs, *given):
+            if self.state.is_world_process_zero:
+                append(logs)
+            super().log(logs, *given)
+
+    train_with({"pass": InPass, "hook": InHook, "flag": ByFlag, "writer": OnWriter}[where], directory, options)
+
+
 def scoring(directory, options):
     """Its evaluation adds to an array and to a metric, in place."""
 

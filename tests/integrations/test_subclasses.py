@@ -37,6 +37,16 @@ def test_clipping_that_begins_after_the_last_power_of_two_is_refused_before_the_
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("where", ["pass", "hook", "flag", "writer"])
+def test_a_file_that_will_not_be_one_processs_is_named(scenario, where):
+    for is_writer, replica in zip((True, False), scenario.pair(script("appending", where=where), {}, []), strict=True):
+        assert replica.exit_code() == 0, replica.log()
+        assert replica.log().count("a training pass adds to") == (where == "pass")
+        assert replica.log().count("this is not the main process") == (where in ("hook", "flag") and not is_writer)
+        assert replica.log().count("open, and not for appending") == (where == "hook" and is_writer)
+
+
+@pytest.mark.long
 def test_a_replica_that_only_loads_the_result_has_what_passes_set_in_the_configuration(scenario):
     assert scenario.replica("a", script("classifying")).exit_code() == 0, scenario.logs()
     late = scenario.replica("b", script("classifying"))
