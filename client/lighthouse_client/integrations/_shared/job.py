@@ -224,17 +224,16 @@ class Job:
     def checks(self, work: Work) -> Generator[Pass, None, None]:
         """The first of `passes`, which are thrown away: an audit's, and those that try what a pass leaves behind."""
         is_fresh, self._is_fresh, context = self._is_fresh, False, self.replica._context
-        is_last = is_fresh and self._is_last_step()
         if is_fresh:  # What the hooks at the step's beginning have done must outlast passes that are thrown away.
             context.sync.buffers.remember()
-            self.script.begin_step(is_last=is_last)
-            self._files.look(self.script.places if self.script.reads_all else None)
+            self.script.begin_step(is_last=self._is_last_step())
+            if self.script.reads_all:
+                self._files.find(self.script.places)
+            self._files.look()
         while self._batches.is_audit:
             yield from self._attempt(work)
         if is_fresh and self.devices > 1:
-            yield from self.probes.due(
-                self.script, self._slots, is_alone=self.devices == self.ranks, is_last_step=is_last
-            )
+            yield from self.probes.due(self.script, self._slots, is_alone=self.devices == self.ranks)
 
     def in_pass(self, one: Pass, *, is_late: bool = False) -> contextlib.AbstractContextManager[None]:
         """Around the script's code. `is_late`: the hooks of later batches have run already."""

@@ -15,12 +15,12 @@ class Probes:
         self._replica, self._context, self._batches = replica, replica._context, batches
         self._batch: Any = None
 
-    def due(self, script: Keeper, slots: int, *, is_alone: bool, is_last_step: bool) -> Generator[Pass, None, None]:
+    def due(self, script: Keeper, slots: int, *, is_alone: bool) -> Generator[Pass, None, None]:
         """Before the passes of a step that several processes divide. `is_alone`: they are this replica's ranks."""
         # In the script's own loop, a step's last pass goes on into what follows the step. Only a pass that is not
         # the last shows whether that is done for every batch. A lone replica's steps of one slot have none.
         has_moved = script.places.has_own_loop and (slots > 1 or not is_alone) and script.has_more_moved()
-        may_edit = slots > 1 and script.may_have_new_edits(is_last_step=is_last_step)
+        may_edit = slots > 1 and script.may_have_new_edits()
         wishes = (script.wants_trial, bool(script.lead.untried), has_moved, may_edit)
         wants_trial, has_taken, has_moved, may_edit = self._context.ranks.any(*wishes)
         if has_taken:

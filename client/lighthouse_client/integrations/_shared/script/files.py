@@ -61,11 +61,14 @@ class Files:
         with patch.object(builtins, "open", self._open), patch.object(io, "open", self._open):
             yield
 
-    def look(self, places: Places | None = None) -> None:
-        """As a step begins. With `places`, it first finds the files that the script keeps open there."""
-        owners = (each for each in places.owners.values() if each.is_the_scripts) if places else ()
+    def find(self, places: Places) -> None:
+        """Those that the script keeps open."""
+        owners = (each for each in places.owners.values() if each.is_the_scripts)
         for file in filter(None, (_file_in(value) for each in owners for _, value in each.items())):
             self._positions.setdefault(file, _position_in(file))
+
+    def look(self) -> None:
+        """As a step begins."""
         has_led, self._has_led = self._has_led, self._leads()
         for file, before in list(self._positions.items()):
             if (position := _position_in(file)) is None:
@@ -93,8 +96,10 @@ class Files:
         if "w" in mode:
             self._sizes.forget(opened.name)
         elif "a" in mode and _is_the_scripts_call():
-            if self._is_in_shared_pass() or not self._leads():
-                self._warn(_IN_A_PASS if self._is_in_shared_pass() else _ON_EVERY_REPLICA, file)
+            if self._is_in_shared_pass():
+                self._warn(_IN_A_PASS, file)
+            elif not self._leads():
+                self._warn(_ON_EVERY_REPLICA, file)
             else:
                 self._sizes.follow(opened.name)
         return opened

@@ -31,8 +31,6 @@ class Keeper:
         self.places, self.watch, self.is_per_replica = places, Watch(places), is_per_replica
         self.traces, self.turns, self.teachers = Traces(places, self.watch), Turns(self.watch), Teachers(places)
         self.lead = Lead(places, self.watch, self.traces, is_per_replica=is_per_replica)
-        self.reads_all = False
-        """In this step, everything is looked at."""
         self.is_divided = False
         """Several processes have had a part in this step, or hooks wait for its reports as if they had."""
         self.announced = -1
@@ -40,7 +38,7 @@ class Keeper:
         self._moved: set[str | Path] = set()
         self._steps = self._trials = self._probed = self._edits_tried = self._untried_passes = 0
         self._has_counted = False  # A pass of this step.
-        self._is_in_pass = False
+        self._is_in_pass = self._is_last_step = False
         self._has_warned = self._has_made_gradients_up = False
 
     @contextlib.contextmanager
@@ -64,8 +62,7 @@ class Keeper:
                 )
 
     def begin_step(self, *, is_last: bool) -> None:
-        self._steps, self._has_counted = self._steps + 1, False
-        self.reads_all = is_last or self._steps.bit_count() == 1
+        self._steps, self._has_counted, self._is_last_step = self._steps + 1, False, is_last
         self.watch.visit(everything=self.reads_all)
         self.turns.begin_step()
         self._moved.update(name_of(each.path[:2]) for each in self.turns.note() if each.box is not None)
@@ -74,6 +71,11 @@ class Keeper:
             for path in self.places.iterators(self.places.of_passes):
                 raise refusal(self.places, f"a training pass takes items from {name_of(path)}")
         self.teachers.begin_step(self.watch.values())
+
+    @property
+    def reads_all(self) -> bool:
+        """In this step, everything is looked at."""
+        return self._is_last_step or self._steps.bit_count() == 1
 
     @property
     def wants_trial(self) -> bool:
@@ -89,10 +91,10 @@ class Keeper:
         before, self._probed = self._probed, len(self._moved)
         return self._probed > before
 
-    def may_have_new_edits(self, *, is_last_step: bool) -> bool:
+    def may_have_new_edits(self) -> bool:
         """Of the gradients, if passes name those: whenever the number of steps has doubled, and now and then."""
         is_due = self._steps.bit_length() > self._edits_tried or self._untried_passes >= _PASSES_BETWEEN_EDITS
-        return (is_due or is_last_step) and self.is_shared and may_edit_gradients(self.places.of_passes)
+        return (is_due or self._is_last_step) and self.is_shared and may_edit_gradients(self.places.of_passes)
 
     def try_edits(self, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
         self._edits_tried, self._untried_passes = self._steps.bit_length(), 0

@@ -108,10 +108,7 @@ class Lead:
 
     def take_over(self, *, has_trained: bool) -> None:
         """This replica has become the writer. `has_trained`: the job has."""
-        hooks = self._places.of_hooks
-        if unseen := has_trained and self._traces.readings.changed_unseen_by(
-            hooks, with_long_ones=hooks.asks_for_writer
-        ):
+        if has_trained and (unseen := self._traces.readings.written_by_hooks()):
             logger.warning(
                 "this replica is now the main process, and may lack what the script has written into %s so far, which "
                 "could not be sent to it. Keep such results in plain values, on every replica",

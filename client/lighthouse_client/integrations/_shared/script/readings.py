@@ -87,11 +87,12 @@ class Readings:
                 *(name, self._places.advice),
             )
 
-    def changed_unseen_by(self, code: Code, *, with_long_ones: bool) -> list[Path]:
-        """The opaque objects that this code writes into. `with_long_ones`: also such lists and arrays."""
-        values = self._watch.values() | self._watch.tables() if with_long_ones else {}
-        paths = (*self._places.opaque(code), *(path for path, each in values.items() if _is_long(each)))
-        return [path for path in paths if self._is_target(code, path)]
+    def written_by_hooks(self) -> list[Path]:
+        """What a new writer may lack: opaque objects, and long lists and arrays if the writer alone may fill them."""
+        hooks = self._places.of_hooks
+        values = self._watch.values() | self._watch.tables() if hooks.asks_for_writer else {}
+        paths = (*self._places.opaque(hooks), *(path for path, each in values.items() if _is_long(each)))
+        return [path for path in paths if self._is_target(hooks, path)]
 
     def _compare(self, marks: Mapping[Path, list[Any]]) -> None:
         """From now on, a pass that writes there is caught in the act."""
