@@ -13,6 +13,8 @@ from lighthouse.api.asgi import read_body, send_json
 from lighthouse.api.serving.connection import MAX_HEAD_BYTES, Connection
 from tests.api.conftest import Hypercorn
 
+GET = b"GET / HTTP/1.1\r\nhost: localhost\r\n\r\n"
+
 
 async def refuse_unread(scope, receive, send):
     await send_json(send, 413, {})
@@ -39,10 +41,10 @@ async def connected():
 
 async def test_the_end_of_a_refused_body_does_not_count_as_the_next_requests_headers(connected):
     connection, status = connected
-    connection.data_received(b"POST / HTTP/1.1\r\ncontent-length: %d\r\n\r\n" % (2 * MAX_HEAD_BYTES))
+    connection.data_received(b"POST / HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % (2 * MAX_HEAD_BYTES))
     assert await status() == 413
     connection.data_received(b"x" * 2 * MAX_HEAD_BYTES)
-    connection.data_received(b"GET / HTTP/1.1\r\n\r\n")
+    connection.data_received(GET)
     assert await status() == 413
 
 
@@ -50,7 +52,7 @@ async def test_the_end_of_a_refused_body_does_not_count_as_the_next_requests_hea
 async def test_headers_that_never_end_are_refused(connected, earlier_requests):
     connection, status = connected
     for _ in range(earlier_requests):
-        connection.data_received(b"GET / HTTP/1.1\r\n\r\n")
+        connection.data_received(GET)
         assert await status() == 413
     connection.data_received(b"GET / HTTP/1.1\r\nlong: ".ljust(MAX_HEAD_BYTES, b"x"))
     assert not connection.transport.is_closing()

@@ -214,7 +214,7 @@ def test_limits_refuse_and_a_caller_that_never_ends_its_request_is_dropped(serve
         return response.status_code, response.json().get("code")
 
     with socket.create_connection(("127.0.0.1", server.port), timeout=60) as slow:
-        slow.sendall(b"POST /v1/jobs/j/heartbeat HTTP/1.1\r\nContent-Length: 99\r\n\r\n{")
+        slow.sendall(b"POST /v1/jobs/j/heartbeat HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{")
         assert [beat("j", "a"), beat("j", "b"), beat("k", "a")] == [
             (200, None),
             (429, "too_many_replicas"),

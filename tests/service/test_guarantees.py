@@ -134,7 +134,7 @@ def test_an_instance_that_thaws_carries_out_no_order_that_lay_in_its_sockets(tmp
         for line in ("POST {}/reset", "POST {}/kill", "POST {}/drain", "POST {}/preempt", "DELETE {}"):
             callers.append(stack.enter_context(socket.create_connection(("127.0.0.1", frozen.port), timeout=60)))
             target = json.dumps({} if "reset" in line else {"replica_id": "a"})
-            head = f"{line.format(f'/v1/jobs/{job}')} HTTP/1.1\r\nContent-Length: {len(target)}"
+            head = f"{line.format(f'/v1/jobs/{job}')} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(target)}"
             callers[-1].sendall(f"{head}\r\n\r\n{target}".encode())
         with LighthouseClient([frozen.url, lighthouse.url], job, "a") as client:
             client.reset()

@@ -62,7 +62,7 @@ class Connection(HttpToolsProtocol):
         if self._held is not None:
             self._held.cancel()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self.sweeps_idle = None
         if self.sweeps_waited is None:
             self.sweeps_waited = 0
@@ -74,7 +74,7 @@ class Connection(HttpToolsProtocol):
         if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"The request's headers are larger than {MAX_HEAD_BYTES} bytes.")
 
-    def _parse(self, data: bytes) -> None:
+    def _parse(self, data: bytes | memoryview) -> None:
         """The parser takes all that follows a head with `Upgrade` for another protocol, the request's body included.
 
         No upgrade is ever granted, so such a request is parsed again without that header.
