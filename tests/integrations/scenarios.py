@@ -226,7 +226,7 @@ class Scenario(Run):
         for other in others:
             torch.testing.assert_close(other["weights"], first["weights"], atol=0, rtol=0)
         assert not any("replicas differ" in each.log() for each in processes), self.logs()
-        assert not re.search("has changed during training|may lack what|has lost lines", self.logs()), self.logs()
+        assert not re.search("has changed during training|may lack what", self.logs()), self.logs()
         expected = self.stock(script)
         for each in (first, *others):
             assert_close(each, expected)

@@ -73,9 +73,9 @@ def test_state_that_begins_to_build_up_late_is_refused_within_two_steps(scenario
 
 
 @pytest.mark.parametrize("where", ["by another name", pytest.param("in a pass", marks=long)])
-def test_a_single_write_by_a_pass_near_the_end_of_a_long_array_is_named(scenario, where):
-    assert [each.exit_code() for each in scenario.pair(script("writing_once", where=where), {}, [])] == [0, 0]
-    assert scenario.logs().count("training passes seem to write into self.weights") == 1, scenario.logs()
+def test_a_single_write_by_a_pass_near_the_end_of_a_long_array_is_refused(scenario, where):
+    assert any(each.exit_code() for each in scenario.pair(script("writing_once", where=where), {}, []))
+    assert "ConfigurationError: a training pass writes into self.weights" in scenario.logs(), scenario.logs()
 
 
 @long

@@ -1,7 +1,6 @@
 """Scripts that ask for the main process in less direct ways."""
 
 import array
-import csv
 import time
 
 import lightning
@@ -67,34 +66,6 @@ def measuring_speed(directory, options):
     fit(directory, options, Module(), loader(sequences(48), 2), [Speed()], max_epochs=2, accumulate_grad_batches=4)
 
 
-def appending(directory, options, kind):
-    """A loop that also asks for the main process, in the right way."""
-    accelerator, model, optimizer, _, data, _ = prepare(directory, options)
-    directory.mkdir(exist_ok=True)
-    path, completed, is_main = directory / "lines", 0, accelerator.is_main_process
-    with path.open("w" if kind == "held for writing" else "a") as held, job_of(accelerator, data, options) as loop:
-        table = csv.writer(held)
-        for epoch in loop.epochs():
-            for batch in loop.batches():
-                with accelerator.accumulate(model):
-                    if kind == "pass":
-                        with path.open("a") as file:
-                            print(epoch, file=file)
-                    accelerator.backward(token_loss(model, batch))
-                    optimizer.step()
-                    optimizer.zero_grad()
-                if accelerator.sync_gradients:
-                    scenarios.after_step(completed := completed + 1)
-            if accelerator.is_main_process:
-                table.writerow([epoch])
-                with open(directory / "epochs", "a") as file:
-                    print(epoch, file=file)
-            if kind == "flag" and is_main:
-                pd.DataFrame([epoch]).to_csv(path, mode="a")
-            if kind == "held" and accelerator.process_index == 0:
-                table.writerow([epoch])
-
-
 class Gathering(lightning.Callback):
     def __init__(self):
         self.norms, self.settings = array.array("f"), pd.Series({"every": 1})
@@ -106,33 +77,3 @@ class Gathering(lightning.Callback):
 
 def gathering(directory, options):
     fit(directory, options, Module(), loader(sequences(48), 2), [Gathering()], max_epochs=1, accumulate_grad_batches=4)
-
-
-class Table(lightning.Callback):
-    def __init__(self, path, mode):
-        self.path, self.mode = path, mode
-
-    def on_fit_start(self, trainer, module):
-        if trainer.is_global_zero:
-            with self.path.open(self.mode) as file:
-                file.write("" if file.tell() else "step\n")
-
-    def on_before_optimizer_step(self, trainer, module, optimizer):
-        if trainer.is_global_zero:
-            with self.path.open("a") as file:
-                print(trainer.global_step, file=file)
-
-
-def with_a_header(directory, options, mode):
-    directory.mkdir(exist_ok=True)
-    table = Table(directory / "steps.csv", mode)
-    fit(
-        directory,
-        options,
-        module := Module(),
-        loader(sequences(96), 2),
-        [table],
-        max_epochs=1,
-        accumulate_grad_batches=4,
-    )
-    scenarios.report(module)

@@ -22,6 +22,8 @@ from lighthouse_client.integrations._lightning.files import Files
 from lighthouse_client.integrations._lightning.fit import Fit
 from lighthouse_client.integrations._lightning.ranks import RanksStrategy
 from lighthouse_client.integrations._shared import batches_per_step, check_arguments, refuse_if_any
+from lighthouse_client.integrations._shared.arguments import folder_of_job
+from lighthouse_client.integrations._shared.logs.files import FILES
 
 __all__ = ["LighthouseStrategy"]
 
@@ -84,6 +86,7 @@ class LighthouseStrategy(RanksStrategy):
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == TrainerFn.FITTING:
             trainer.fit_loop.setup_data()  # It sets the accumulation, from which schedules are made in the next line.
+            self._fitting.enter_context(FILES.noticing(folder_of_job(self._arguments, trainer.default_root_dir)))
         super().setup(trainer)
 
     def validation_step(self, *arguments: Any, **keywords: Any) -> Any:

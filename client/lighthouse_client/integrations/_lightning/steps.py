@@ -174,7 +174,7 @@ class Steps:
         script, is_own = self._job.script, one.number >= 0 and not one.is_audit
         with script.turns.as_before(one.number if is_own else math.inf), contextlib.ExitStack() as stack:
             if owners and not script.teachers.has_one_moving:
-                with script.watch.taken_back_by(stack), self._effects.taken():  # They have counted this batch.
+                with script.repeating(stack), self._effects.taken():  # They have counted this batch.
                     for owner in owners:
                         self._loops.call_hook(owner, START, batch, self._job.batch + max(one.number, 0))
             self._run_pass(one, batch)

@@ -34,9 +34,10 @@ from lighthouse_client import ConfigurationError
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.arguments import folder_of_job, for_replica
 from lighthouse_client.integrations._shared.batches import Batches, Draws, Pass
+from lighthouse_client.integrations._shared.logs.files import FILES
+from lighthouse_client.integrations._shared.logs.standing import Standing
 from lighthouse_client.integrations._shared.probes import Probes
 from lighthouse_client.integrations._shared.script.attributes import Attributes
-from lighthouse_client.integrations._shared.script.files import Files
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.sharing import Sharing
@@ -145,12 +146,13 @@ class Job:
         self._batches.released_place = released_place
         self._passes = self._batches.passes()
         self._writer = Writer(self.replica, self._change_writer, Path(f"{folder}.last-line"))
-        self._files = Files(lambda: self._leads, lambda: self.script.is_in_shared_pass, Path(f"{folder}.files"))
         self.reporting_progress = self._writer.reporting_progress
         self.sharing, self.probes = Sharing(self.replica), Probes(self.replica, self._batches)
+        self._folder, self._standing = folder, Standing(self.replica, self._writer, self.sharing, lambda: self.script)
 
     def __enter__(self) -> Self:
         self._stack.enter_context(self.replica)
+        self._stack.enter_context(FILES.noticing(self._folder))
         self._stack.push(self._leave)
         return self
 
@@ -193,8 +195,10 @@ class Job:
         self._attributes.begin(self.script)
 
     def join(self) -> None:
+        FILES.join(self._standing, self.script.places)
         self._next_step()
-        self._stack.enter_context(self._files.noticing(has_trained=self.replica.step > 0))
+        FILES.settle()
+        FILES.look()
 
     def begin_step(self, epoch: int) -> int:
         """Returns the step's number of slots, or 0 if `epoch` is over. A later epoch than the job's ends the job's."""
@@ -228,8 +232,8 @@ class Job:
             context.sync.buffers.remember()
             self.script.begin_step(is_last=self._is_last_step())
             if self.script.reads_all:
-                self._files.find(self.script.places)
-            self._files.look()
+                FILES.find(self.script.places)
+            FILES.look()
         while self._batches.is_audit:
             yield from self._attempt(work)
         if is_fresh and self.devices > 1:
@@ -318,6 +322,7 @@ class Job:
         if state["format"] > FORMAT_VERSION:
             raise StateError(f"the framework's state has format {state['format']}: use a newer client")
         self.released, self._has_moved = state if state["format"] == 1 else None, True
+        self._standing.has_committed = False
         self._writer.forget()
 
     @property
@@ -329,7 +334,6 @@ class Job:
         self._passes.close()
         self.sharing.close()
         if error is None or isinstance(error, Stopped):
-            self._files.look()
             self.script.traces.finish()
 
     def _is_last_step(self) -> bool:
@@ -345,7 +349,8 @@ class Job:
         self._passes.close()
         reshard(self._sharded)
         self._is_whole, self._has_moved = True, False
-        self._is_open = self.replica.next_step(self._steps) is not None
+        with self._standing.between_steps():
+            self._is_open = self.replica.next_step(self._steps) is not None
         self.is_over = not self._is_open
         self.epoch, self.batch = self._batches.place(after_the_step=False)
         self._writer.follow_members()
@@ -391,6 +396,8 @@ class Job:
         # A first member that has raised takes part in the commit with nothing, and has not done the step's writes.
         self._writer.follow_members(first=0 if self.replica.reduced[_FIRSTS] else 1)
         self._writer.forget()
+        self._standing.has_committed = True
+        FILES.settle()
         reshard(self._sharded)
 
     def _update(self) -> None:

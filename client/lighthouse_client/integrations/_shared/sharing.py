@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -39,6 +40,7 @@ Results = Callable[[Callable[[int], bool]], Iterable[tuple[int, T]]]
 
 class Sharing:
     def __init__(self, replica: Replica) -> None:
+        self.is_dividing = False
         self._replica, self._context = replica, replica._context
         self._kept: tuple[Group, list[int], Channel] | None = None  # The quorum's group, its trainers, and ours.
         self._turn: tuple[int, str, int] = (0, "", 0)  # The step, what is evaluated, and how often that has been.
@@ -65,7 +67,8 @@ class Sharing:
         if len(members) < 2 or driver.seating.group.rank not in members:
             found = self._compute(results, lambda number: True)
         else:
-            found = self._among(members, results)
+            with patch.object(self, "is_dividing", True):
+                found = self._among(members, results)
         seed_all(self.seed_for("after"), with_gpu=True)
         return [found[number] for number in range(len(found))]
 

@@ -22,6 +22,8 @@ from transformers import Trainer
 from transformers.optimization import GreedyLR
 
 from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, logger
+from lighthouse_client.integrations._shared.arguments import folder_of_job
+from lighthouse_client.integrations._shared.logs.files import FILES
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.script.source.code import methods_of
 from lighthouse_client.integrations._trainer import stock
@@ -53,6 +55,7 @@ class Run:
         )
         args.gradient_accumulation_steps = batches // self._ranks
         with self._stack:
+            self._stack.enter_context(FILES.noticing(folder_of_job(self._arguments, args.output_dir)))
             self._stack.callback(self._reporters.unmute)
             self._reporters.mute()
             self._wrap(trainer.callback_handler, {"on_train_begin": self._join, "on_step_end": self._end_padded_step})

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from unittest.mock import patch
 
 import torch
 
@@ -18,6 +19,7 @@ from lighthouse_client.integrations._shared.script.trial import ACCEPTING, refus
 from lighthouse_client.integrations._shared.script.turns import Turns
 from lighthouse_client.integrations._shared.script.values.marks import glances
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
+from lighthouse_client.training.state.outline import LARGE_BYTES
 from lighthouse_client.training.state.tree import Path
 
 _FREE_TRIALS = 8  # And one more whenever the number of steps has doubled, since each costs six passes.
@@ -35,10 +37,11 @@ class Keeper:
         """Several processes have had a part in this step, or hooks wait for its reports as if they had."""
         self.announced = -1
         """The last epoch whose beginning the script has seen, in this process or where its state comes from."""
+        self.is_in_pass = self.is_repeating = False
         self._moved: set[str | Path] = set()
         self._steps = self._trials = self._probed = self._edits_tried = self._untried_passes = 0
         self._has_counted = False  # A pass of this step.
-        self._is_in_pass = self._is_last_step = False
+        self._is_last_step = False
         self._has_warned = self._has_made_gradients_up = False
 
     @contextlib.contextmanager
@@ -51,7 +54,7 @@ class Keeper:
         weights = {name: each for at, one in self.places.models.items() for name, each in one.named_parameters(at)}
         self.watch.visit(everything=True)
         before = glances(weights.values())
-        with contextlib.ExitStack() as undo, self.watch.taken_back_by(undo, MAX_BYTES) as changes:
+        with contextlib.ExitStack() as undo, self.repeating(undo, MAX_BYTES) as changes:
             yield
             changes += [each for each in self.watch.changes() if each.box is None or can_be_sent(each.now)]
         for name, then, now in zip(weights, before, glances(weights.values()), strict=True):
@@ -60,6 +63,12 @@ class Keeper:
                     f"the script changes {name} as an epoch begins, and this replica has joined within one, so that "
                     "would be done twice. Change it when the epoch ends"
                 )
+
+    @contextlib.contextmanager
+    def repeating(self, undo: contextlib.ExitStack, limit: int = LARGE_BYTES) -> Iterator[list[Change]]:
+        """Hooks that have run before. They add to no file, and what they change is taken back when `undo` ends."""
+        with patch.object(self, "is_repeating", True), self.watch.taken_back_by(undo, limit) as changes:
+            yield changes
 
     def begin_step(self, *, is_last: bool) -> None:
         self._steps, self._has_counted, self._is_last_step = self._steps + 1, False, is_last
@@ -117,14 +126,14 @@ class Keeper:
         with self.traces.in_pass(is_shared=self.is_shared, counts=report is not None, reads_all=reads_all) as left:
             self.teachers.begin_pass(is_first=is_first, is_late=is_late)
             try:
-                self._is_in_pass = True
+                self.is_in_pass = True
                 yield
             except Exception as error:
                 if self._has_made_gradients_up:
                     error.add_note(f"{MADE_UP}. {ACCEPTING}")
                 raise
             finally:
-                self._is_in_pass = False
+                self.is_in_pass = False
             self.teachers.pause()
         if report is not None:
             self._untried_passes += 1
@@ -136,9 +145,9 @@ class Keeper:
         """Every member runs it."""
         self.teachers.pause()
         self.traces.pause()
-        self._is_in_pass = False
+        self.is_in_pass = False
         hook()
-        self._is_in_pass = True
+        self.is_in_pass = True
         self.turns.note()
         self.traces.readings.go_on()
         self.teachers.go_on()
@@ -176,10 +185,6 @@ class Keeper:
     @property
     def is_shared(self) -> bool:
         return self.is_divided and not self.is_per_replica
-
-    @property
-    def is_in_shared_pass(self) -> bool:
-        return self._is_in_pass and self.is_shared
 
     def _is_input(self, path: Path) -> bool:
         """Of passes. A callback's attribute may only share its name with one."""

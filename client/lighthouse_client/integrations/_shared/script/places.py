@@ -170,10 +170,6 @@ class Places:
         """That code assigns into it, or calls a method of it and drops the result, as in `self.table.add(row)`."""
         return any(name in writer.sets_in or name in writer.acts_on for name in _names_in(path))
 
-    def is_added_to(self, path: Path) -> bool:
-        """A pass looks up an entry of it, and then assigns that."""
-        return not _names_in(path).isdisjoint(name for name, _ in self.of_passes.builds_in)
-
     def joins_hooks_and_passes(self, path: Path) -> bool:
         return self.is_named_by(self.of_hooks, path) and self.is_named_by(self.of_passes, path)
 

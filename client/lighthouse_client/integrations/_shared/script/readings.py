@@ -7,6 +7,7 @@ writes into. The others are read now and then, and each such reading is also com
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.script.places import ABSENT, Places, name_of
 from lighthouse_client.integrations._shared.script.source.code import Code
+from lighthouse_client.integrations._shared.script.trial import refusal
 from lighthouse_client.integrations._shared.script.values.marks import changed
 from lighthouse_client.integrations._shared.script.watch import COMPARED_ITEMS, Change, Watch, first_bytes
 from lighthouse_client.training.state.tree import Path
@@ -77,6 +79,14 @@ class Readings:
         """The values may change for a good reason, such as a heal."""
         self._last = {}
 
+    def judge(self, path: Path, value: Any) -> None:
+        """Of a write in place that only some passes make. It reaches no other process, which only a cache can bear."""
+        is_of_numbers = isinstance(value, list) and all(isinstance(each, Number) for each in value)
+        is_known = name_of(path) in self._named  # A list that has had gaps.
+        if isinstance(value, torch.Tensor | np.ndarray) or (is_of_numbers and not is_known):
+            raise refusal(self._places, f"a training pass writes into {name_of(path)}")
+        self.name(path)
+
     def name(self, path: Path) -> None:
         """Once, where no trial can tell what has written into it, or why."""
         if (name := name_of(path)) not in self._named:
@@ -102,7 +112,7 @@ class Readings:
             if outline == last[path][0]:
                 self._in_every_pass.add(path)
                 if not places.is_written_by(places.of_hooks, path):
-                    self.name(path)
+                    self.judge(path, places.get(path))
 
     def _may_be_written(self, path: Path) -> bool:
         places, value = self._places, self._values[path]

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from lighthouse_client.integrations._shared.reports import copy_to_send
@@ -21,7 +20,6 @@ from lighthouse_client.integrations._shared.script.trial import (
     is_set_once,
     may_be_a_cache,
     may_be_state,
-    refusal,
     trial,
 )
 from lighthouse_client.integrations._shared.script.values.kinds import SCALARS
@@ -198,10 +196,8 @@ class Traces:
         """In place, which only some passes make, and which reach no other process."""
         places = self._places
         for each in (each for each in changes if each.box is None and places.owners[each.path[0]].is_the_scripts):
-            if places.is_added_to(each.path) and isinstance(each.before, torch.Tensor | np.ndarray):
-                raise refusal(places, f"a training pass writes into {name_of(each.path)}")
             if not each.is_opaque or places.is_written_by(places.of_passes, each.path):
-                self.readings.name(each.path)
+                self.readings.judge(each.path, each.before)
 
     def _is_worth_a_trial(self, path: Path) -> bool:
         """Of an opaque object that has changed again. A trial cannot tell a cache from a set or a maximum."""

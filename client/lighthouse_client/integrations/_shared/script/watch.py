@@ -13,7 +13,6 @@ import torch
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, Places, get, name_of, put
-from lighthouse_client.training.state.outline import LARGE_BYTES
 from lighthouse_client.training.state.training_state import restore_value
 from lighthouse_client.training.state.tree import Path
 from lighthouse_client.training.sync.buckets import RUNNING_STATISTICS
@@ -110,7 +109,7 @@ class Watch:
         return made
 
     @contextlib.contextmanager
-    def taken_back_by(self, stack: contextlib.ExitStack, limit: int = LARGE_BYTES) -> Iterator[list[Change]]:
+    def taken_back_by(self, stack: contextlib.ExitStack, limit: int) -> Iterator[list[Change]]:
         """What this block changes is undone when `stack` ends, if it writes into no more than `limit` bytes of a value.
 
         If the block asks for changes, it must add them to the list, and it may take some out.

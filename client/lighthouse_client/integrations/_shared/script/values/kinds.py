@@ -1,7 +1,9 @@
 """The kinds of value that a script keeps, and how to get at what each holds."""
 
 import contextlib
+import csv
 import inspect
+import io
 import itertools
 import logging
 import math
@@ -26,6 +28,7 @@ from torch.utils.data import Dataset
 from lighthouse_client.integrations._shared.script.source.origins import is_from_the_script, is_of_frameworks
 from lighthouse_client.training.state.tensors import checksum
 
+CSV_WRITER = type(csv.writer(io.StringIO()))
 CONTAINERS = (dict, list, tuple, set, deque)
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 NAMESPACES = (Namespace, SimpleNamespace)
@@ -49,7 +52,7 @@ def is_metric(value: object) -> bool:
 
 def is_a_resource(value: Any) -> bool:
     """Each process has its own, as of a progress bar or a tracker, also while that is closed or turned off."""
-    is_a_log = isinstance(value, logging.Logger | logging.LoggerAdapter)
+    is_a_log = isinstance(value, logging.Logger | logging.LoggerAdapter | csv.DictWriter | CSV_WRITER)
     return is_a_log or any(hasattr(type(value), name) for name in ("close", "flush", "__exit__"))
 
 

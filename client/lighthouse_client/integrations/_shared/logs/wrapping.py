@@ -1,0 +1,28 @@
+"""A function in place of one of Python's own."""
+
+import functools
+import pkgutil
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+stock_open = open
+
+
+class Wrapped:
+    """`wrapper` gets the stock function first. Like that, this can be pickled, and becomes no method in a class."""
+
+    def __init__(self, module: ModuleType, name: str, wrapper: Callable[..., Any]) -> None:
+        self._module, self._name, self._wrapper, self._stock = module, name, wrapper, getattr(module, name)
+        functools.update_wrapper(self, self._stock, updated=())
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._wrapper(self._stock, *arguments, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"{self._module.__name__}:{self._name}",)
+
+    def install(self) -> Callable[[], None]:
+        """Returns what puts the stock function back."""
+        setattr(self._module, self._name, self)
+        return functools.partial(setattr, self._module, self._name, self._stock)

@@ -1,0 +1,176 @@
+"""Scripts that keep logs of their own, in the ways that people write them. Each line is the same in any process."""
+
+import csv
+import logging
+import os
+import pickle
+import shutil
+import subprocess
+
+import lightning
+import pandas as pd
+import torch
+import transformers
+
+from tests.integrations import scenarios, trainer_scripts
+from tests.integrations.accelerate_scripts import prepare
+from tests.integrations.lightning_scripts import Module, fit, loader
+from tests.integrations.loop_scripts import job_of
+from tests.integrations.scenarios import sequences, token_loss
+
+
+def add(path, line, mode="a"):
+    with open(path, mode) as file:
+        print(line, file=file)
+
+
+def add_row(path, **row):
+    pd.DataFrame([row]).to_csv(path, mode="a", header=not path.exists(), index=False)
+
+
+class Logs(lightning.Callback):
+    def __init__(self, directory):
+        self.directory = directory
+        self.held = open(directory / "held.txt", "w")  # noqa: SIM115
+        self.table = csv.writer(self.held)
+        self.table.writerow(["step"])
+        self.status = open(directory / "status.txt", "w")  # noqa: SIM115
+
+    def on_fit_start(self, trainer, module):
+        if trainer.is_global_zero:
+            add(self.directory / "header.txt", "step", "w")
+            add(self.directory / "begun.txt", "training begins")
+
+    def on_train_epoch_start(self, trainer, module):
+        add(self.directory / "epochs.txt", f"epoch {trainer.current_epoch} begins")
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        add(self.directory / "batches.txt", f"{batch_idx} begins")
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        add(self.directory / "batches.txt", f"{batch_idx} ends")
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        step = trainer.global_step
+        if trainer.is_global_zero:
+            for name in ("header.txt", "removed.txt", "mixed.txt"):
+                add(self.directory / name, step)
+            if step % 5 == 4:
+                os.replace(self.directory / "rotated.txt", self.directory / "older.txt")
+            add(self.directory / "rotated.txt", step)
+            self.use_scratch(step)
+            self.status.seek(0)
+            print(f"step {step:3}", file=self.status, flush=True)
+        if trainer.global_rank == 0:
+            if step:  # In a file's first step, whoever comes first goes first.
+                add(self.directory / "mixed.txt", "by rank")
+            add_row(self.directory / "frame.txt", step=step)
+            self.table.writerow([step])
+        with open(self.directory / "counted.txt", "a+") as file:
+            file.write("" if file.tell() else "step\n")
+            file.write(f"{step}\n")
+        open(self.directory / "records.txt", "ab").write(pickle.dumps(step))  # noqa: SIM115
+
+    def use_scratch(self, step):
+        (folder := self.directory / "scratch").mkdir(exist_ok=True)
+        add(folder / "part", step)
+        assert (folder / "part").read_text() == f"{step}\n"
+        shutil.rmtree(folder) if step % 2 else subprocess.run(["rm", folder / "part"], check=True)
+
+    def on_validation_epoch_end(self, trainer, module):
+        add(self.directory / "epochs.txt", f"validated after step {trainer.global_step}")
+
+    def on_fit_end(self, trainer, module):
+        self.held.close()
+        self.status.close()
+
+
+def under_lightning(directory, options):
+    directory.mkdir(exist_ok=True)
+    (directory / "removed.txt").unlink(missing_ok=True)
+    add(directory / "removed.txt", "step", "w")
+    data = loader(sequences(48), 2)
+    trainer = fit(directory, options, Module(), data, [Logs(directory)], max_epochs=2, accumulate_grad_batches=4)
+    add_row(directory / "results.txt", steps=trainer.global_step)
+    add_row(directory / "results.txt", steps=0)
+
+
+class Saving(transformers.TrainerCallback):
+    def on_train_begin(self, args, state, control, **kwargs):
+        self.path, self.is_main = os.path.join(args.output_dir, "steps.txt"), state.is_world_process_zero
+        if args.should_save:
+            add(self.path, "step", "w")
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if args.should_save:
+            add(self.path, state.global_step)
+        if self.is_main and args.process_index == 0:
+            add(self.path, "done")
+
+    def on_train_end(self, args, state, control, **kwargs):
+        add(self.path, "the end")
+
+
+def under_trainer(directory, options):
+    args = trainer_scripts.arguments(directory, max_steps=12, save_strategy="no")
+    parts = {"train_dataset": trainer_scripts.samples(48), "data_collator": trainer_scripts.collate}
+    trainer_scripts.train(options, trainer_scripts.tiny_model(), args, callbacks=[Saving], **parts)
+
+
+def under_accelerate(directory, options, *, in_pass=False):
+    accelerator, model, optimizer, _, data, _ = prepare(directory, options)
+    directory.mkdir(exist_ok=True)
+    completed, is_main = 0, accelerator.is_main_process
+    with (directory / "held.txt").open("w") as held, job_of(accelerator, data, options) as loop:
+        print("step", file=held)
+        for epoch in loop.epochs():
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    if in_pass:
+                        print("a batch", file=held)
+                    accelerator.backward(token_loss(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(completed := completed + 1)
+                    if accelerator.process_index == 0:
+                        print(completed, file=held)
+            if is_main:
+                add_row(directory / "epochs.txt", epoch=epoch)
+                assert pd.read_csv(directory / "epochs.txt").epoch.tolist()[-1] == epoch
+    scenarios.report(model)
+
+
+class Own(lightning.Callback):
+    def __init__(self, directory):
+        self.directory = directory
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        path = self.directory / f"process {os.getpid()}"
+        add(path, trainer.global_step)
+        assert os.path.getsize(path) > 0
+        logging.getLogger("script").warning("step %d", trainer.global_step)
+        if not trainer.is_global_zero and trainer.global_step == 1:
+            add(self.directory / "events", "a slow disk")
+        if trainer.is_global_zero and trainer.global_step in (0, 1):
+            add(self.directory / "events", "all is well")
+
+
+class Noting(torch.utils.data.Dataset):
+    def __init__(self, path):
+        self.path, self.rows = path, sequences(96)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        add(self.path, index)
+        return self.rows[index]
+
+
+def with_lines_of_its_own(directory, options):
+    directory.mkdir(exist_ok=True)
+    logging.getLogger("script").addHandler(logging.FileHandler(directory / "messages", "w"))
+    data = loader(Noting(directory / "samples"), 2)
+    fit(directory, options, Module(), data, [Own(directory)], max_epochs=1, accumulate_grad_batches=4)
+    assert pickle.loads(pickle.dumps(open)) is open

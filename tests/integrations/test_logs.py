@@ -1,0 +1,79 @@
+"""The files to which a script appends are those of the stock framework in one process."""
+
+import pytest
+
+from tests.integrations.scenarios import scripts_of
+
+script = scripts_of("log_scripts")
+long = pytest.mark.long
+
+
+def logs_in(directory):
+    return {each.name: each.read_bytes() for each in directory.glob("*.txt")}
+
+
+def run_through(scenario, train, fault):
+    """Returns the replicas that finish."""
+    match fault:
+        case "kill":
+            return scenario.kill_and_restart(train, 3, 7)
+        case "freeze":
+            return scenario.freeze_and_thaw(train, 2, 4)
+        case "preemption":
+            return [scenario.preempt_and_resume(train, at=4)]
+    return list(scenario.pair(train, {}, []))
+
+
+QUICK = [("lightning", "preemption"), ("trainer", "kill")]
+CASES = [
+    pytest.param(framework, fault, marks=() if (framework, fault) in QUICK else long)
+    for framework in ("lightning", "trainer", "accelerate")
+    for fault in (None, "kill", "freeze", "preemption")
+]
+
+
+@pytest.mark.parametrize(("framework", "fault"), CASES)
+def test_each_line_comes_once_and_in_order(scenario, framework, fault):
+    train = script(f"under_{framework}")
+    scenario.assert_as_stock(train, *run_through(scenario, train, fault))
+    assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}, scenario.logs()
+    assert "adds to" not in scenario.logs() and (fault or "is whole again" not in scenario.logs()), scenario.logs()
+
+
+@long
+def test_a_replicas_ranks_append_as_under_ddp(scenario):
+    train = script("under_trainer")
+    assert [each.exit_code() for each in scenario.kill_and_restart_ranks(train)] == [0] * 4, scenario.logs()
+    scenario.stock(train)
+    own, stock = ((each / "steps.txt").read_text().splitlines() for each in (scenario.output, scenario.stock_output))
+    assert sorted(own) == sorted([*stock, "the end"])
+
+
+@long
+def test_a_new_run_does_not_get_the_lines_of_the_last(scenario):
+    train = script("under_trainer")
+    for name, arguments in {"a": {}, "b": {"resume": "never"}}.items():
+        assert scenario.replica(name, train, arguments).exit_code() == 0, scenario.logs()
+    scenario.stock(train)
+    assert logs_in(scenario.output) == logs_in(scenario.stock_output)
+
+
+@long
+def test_what_passes_append_is_kept_and_named(scenario):
+    train = script("under_accelerate", in_pass=True)
+    assert [each.exit_code() for each in scenario.pair(train, {}, [])] == [0, 0]
+    scenario.stock(train)
+    own, stock = ((each / "held.txt").read_text() for each in (scenario.output, scenario.stock_output))
+    assert own.count("a batch") >= stock.count("a batch")
+    assert own.replace("a batch\n", "") == stock.replace("a batch\n", "")
+    assert f"batch adds to {scenario.output / 'held.txt'}" in scenario.logs()
+
+
+def test_lines_that_only_one_process_has_are_kept(scenario):
+    scenario.kill_and_restart(script("with_lines_of_its_own"), 3, 6)
+    lines = {each.name: each.read_text().splitlines() for each in scenario.output.iterdir() if each.is_file()}
+    assert sorted(lines["events"]) == ["a slow disk", "all is well", "all is well"]
+    assert set(lines["samples"]) == set(map(str, range(96)))
+    assert set(lines["messages"]) == {f"step {each}" for each in range(12)}
+    of_processes = [each for name, each in lines.items() if name.startswith("process")]
+    assert len(of_processes) == 3 and list(map(str, range(12))) in of_processes
