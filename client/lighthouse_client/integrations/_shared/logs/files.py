@@ -16,7 +16,8 @@ from typing import IO, Any
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.logs import finding, replacing
 from lighthouse_client.integrations._shared.logs.backup import spool
-from lighthouse_client.integrations._shared.logs.log import START, Log, Moment
+from lighthouse_client.integrations._shared.logs.log import Log, Moment
+from lighthouse_client.integrations._shared.logs.notes import START
 from lighthouse_client.integrations._shared.logs.standing import Outside, Standing
 from lighthouse_client.integrations._shared.logs.stream import Stream
 from lighthouse_client.integrations._shared.logs.wrapping import Wrapped
@@ -36,8 +37,8 @@ class Files:
         self._folder: Path | None = None
         self._is_in_job = self._has_warned = False
         self._logs: dict[str, Log] = {}
-        self._active: set[Log] = set()  # Since the last `look`, or they hold something back.
-        self._written: set[Stream] = set()
+        self._holding: set[Log] = set()
+        self._written: set[Stream] = set()  # Since the last `look`.
         self._opened = weakref.WeakSet[Any]()  # For writing. A file that stays open may be a log all the same.
         self._thread, self._quorum = (0, 0), ""
 
@@ -53,7 +54,7 @@ class Files:
                 Wrapped(module, "open", self._open).install()
         self.settle()
         self._member, self._folder = Outside(Moment("", uuid.uuid4().hex, START)), Path(f"{folder}.logs").absolute()
-        self._logs, self._active, self._thread, self._quorum = {}, set(), _this_thread(), ""
+        self._logs, self._holding, self._thread, self._quorum = {}, set(), _this_thread(), ""
         with replacing.noticing(self._logs, lambda path: self._note_replaced(self._logs[path])):
             try:
                 self._is_in_job = True
@@ -81,26 +82,24 @@ class Files:
         for file in list(self._opened):
             self._adopt(file)
         self._opened.clear()
-        written, self._written = self._written, set()
-        for stream in list(written):  # Another thread may be adding one.
-            self._active.add(stream.log)
+        written = [self._written.pop() for _ in range(len(self._written))]  # Another thread may be adding one.
+        for stream in written:
             stream.flush()
         if (moment := self._member.moment()) is None or self._folder is None:
             return
-        logs = set(self._active)
+        logs = {each.log for each in written}
         if moment.is_writer and moment.turn[0] != self._quorum:  # A replica that has joined may have emptied any.
             self._quorum = moment.turn[0]
             logs.update(filter(None, map(self._log_at, Log.paths_in(self._folder))))
         for log in logs:
             with contextlib.suppress(OSError):
                 log.level(moment)
-        self._active = {each for each in self._active if each.holds_back}
 
     def settle(self) -> None:
         """After a commit, the other members have written all that they will of the turns before."""
         if self._thread == _this_thread() and (moment := self._member.moment()):
-            for log in self._active:
-                log.settle(moment)
+            while self._holding:
+                self._holding.pop().settle(moment)
 
     def _open(self, stock: Callable[..., Any], file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
         is_of_note = (self._logs or "r" not in mode) and self._thread == _this_thread()
@@ -132,21 +131,21 @@ class Files:
         if (log := self._log_at(path)) and (moment := self._member.moment()):
             (stream := Stream(file, log, self._take, self._note_replaced)).flush()
             stream.is_own = is_own
+            self._written.add(stream)
             with contextlib.suppress(OSError):
                 log.record(moment, b"")
 
     def _take(self, stream: Stream, data: bytes) -> bool:
         """Returns whether it goes to the file."""
+        if self._thread == _this_thread() and (moment := self._member.moment()):
+            stream.log = self._log_at(stream.log.path) or stream.log  # It may have been open since an earlier job.
+            if not stream.is_own and (instead := self._instead(stream, moment)):
+                instead.write(data)
+                return False
+            with contextlib.suppress(OSError):
+                stream.log.record(moment, data)
         if self._is_in_job:
             self._written.add(stream)
-        if self._thread != _this_thread() or (moment := self._member.moment()) is None:
-            return True
-        log = stream.log = self._log_at(stream.log.path) or stream.log  # It may have been open since an earlier job.
-        if (instead := None if stream.is_own else self._instead(stream, moment)) is not None:
-            instead.write(data)
-            return False
-        with contextlib.suppress(OSError):
-            log.record(moment, data)
         return True
 
     def _instead(self, stream: Stream, moment: Moment) -> IO[bytes] | None:
@@ -163,7 +162,7 @@ class Files:
         return stream.instead
 
     def _enter(self, log: Log, moment: Moment, site: str, *, opens: bool = False) -> IO[bytes] | None:
-        self._active.add(log)
+        self._holding.add(log)
         with contextlib.suppress(OSError):  # Without the notes, a line had better come twice than never.
             return log.enter(moment, site, opens=opens)
         return None

@@ -7,7 +7,8 @@ import os
 from collections.abc import Callable
 from typing import IO, Any
 
-from lighthouse_client.integrations._shared.logs.log import Log, Turn
+from lighthouse_client.integrations._shared.logs.log import Log
+from lighthouse_client.integrations._shared.logs.notes import Turn
 
 _METHODS = ("write", "seek", "truncate", "close")
 

@@ -1,0 +1,85 @@
+"""What the replicas tell each other of one log, in a small file beside the job's checkpoints."""
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lighthouse_client.integrations._shared.logs.wrapping import stock_open
+
+Turn = tuple[str, int]
+"""A quorum, and how many steps have been committed."""
+START = ("start", 0)
+"""The turn before a replica has joined. It is noted for good, since each replica that starts comes to it."""
+_KEPT = 4  # Quorums, and turns of each. A writer that has hung wakes up in one of its quorum's last.
+_PATIENCE_S, _POLL_S = 2.0, 0.0001  # Another process may be frozen, and must not stop this one.
+
+
+class Entry(NamedTuple):
+    turn: Turn
+    site: str
+    number: int
+
+
+class Notes:
+    """Those that a dying process has left unreadable count as empty."""
+
+    def __init__(self, text: bytes = b"") -> None:
+        self.address: list[str] = []
+        self.run = self.writer = ""
+        """The writer is the last that has appended to the log."""
+        self.turns: dict[str, Any] = {}
+        with contextlib.suppress(ValueError):
+            vars(self).update(json.loads(text))
+
+    @classmethod
+    def read(cls, path: Path) -> "Notes":
+        with stock_open(path, "rb", buffering=0) as file:
+            return cls(file.readall())
+
+    def of_turn(self, turn: Turn) -> dict[str, Any]:
+        """Its owner, and how many entries of each site have been written."""
+        found = self.turns
+        for key in map(str, turn):
+            outer, found = found, found.setdefault(key, {})
+            for old in [each for each in outer if each != START[0]][:-_KEPT]:
+                del outer[old]
+        return found
+
+    def claim(self, entry: Entry) -> bool:
+        """Returns False if it has been written before."""
+        numbers = self.of_turn(entry.turn)
+        is_new = bool(numbers.get(entry.site, 0) < entry.number)
+        if is_new:
+            numbers[entry.site] = entry.number
+        return is_new
+
+
+@contextlib.contextmanager
+def editing(path: Path) -> Iterator[Notes]:
+    with stock_open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+        wait_until(lambda: _lock(file.fileno()))
+        yield (notes := Notes(text := file.readall()))
+        # Shortening a file makes ext4 write it out.
+        if (new := json.dumps(vars(notes)).encode().ljust(len(text))) != text:
+            os.pwrite(file.fileno(), new, 0)
+
+
+def wait_until(condition: Callable[[], bool]) -> None:
+    """Or go on without."""
+    deadline = time.monotonic() + _PATIENCE_S
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+
+
+def _lock(descriptor: int) -> bool:
+    """Until it is closed. Some disks have no locks."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
