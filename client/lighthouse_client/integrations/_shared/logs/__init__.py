@@ -1,5 +1,5 @@
 """Files to which the script's own code appends. Every replica runs that code, and the file must be one process's.
 
-`files` notices them, and `stream` stands between the script and each open one. `log` has each entry written once, and
-`backup` puts a file back that a late replica has emptied, as it ran the script from its start.
+`files` notices them, and `stream` stands between the script and each open one. `log` has each entry written once, by
+the replicas' `notes`. `backup` puts a file back that a late replica has emptied, as it ran the script from its start.
 """
