@@ -17,6 +17,7 @@ from tests.integrations.accelerate_scripts import prepare
 from tests.integrations.lightning_scripts import Module, fit, loader
 from tests.integrations.loop_scripts import job_of
 from tests.integrations.scenarios import sequences, token_loss
+from tests.support.waiting import wait_until
 
 
 def add(path, line, mode="a"):
@@ -69,7 +70,8 @@ class Logs(lightning.Callback):
         with open(self.directory / "counted.txt", "a+") as file:
             file.write("" if file.tell() else "step\n")
             file.write(f"{step}\n")
-        open(self.directory / "records.txt", "ab").write(pickle.dumps(step))  # noqa: SIM115
+            file.seek(0)
+            assert f"{step}\n" in file.readlines()
 
     def use_scratch(self, step):
         (folder := self.directory / "scratch").mkdir(exist_ok=True)
@@ -139,6 +141,61 @@ def under_accelerate(directory, options, *, in_pass=False):
                 add_row(directory / "epochs.txt", epoch=epoch)
                 assert pd.read_csv(directory / "epochs.txt").epoch.tolist()[-1] == epoch
     scenarios.report(model)
+
+
+def write_in_parts(directory, name):
+    """Without asking for the main process."""
+    for number in range(5):
+        pd.DataFrame([number]).to_csv(directory / f"{name} parts.txt", mode="a" if number else "w", header=not number)
+    (directory / f"{name} removed.txt").unlink(missing_ok=True)
+    for number in range(5):
+        add(directory / f"{name} removed.txt", number)
+
+
+class Rewriting(lightning.Callback):
+    """With `in_turn`, the other replica comes only when the main process is through."""
+
+    def __init__(self, directory, in_turn):
+        self.directory, self.in_turn = directory, in_turn
+
+    def on_train_epoch_end(self, trainer, module):
+        self.write(trainer, f"epoch {trainer.current_epoch}")
+
+    def write(self, trainer, name):
+        moved = self.directory / f"{name} moved.txt"
+        if self.in_turn and not trainer.is_global_zero:
+            wait_until(moved.exists)
+        write_in_parts(self.directory, name)
+        if self.in_turn:
+            for number in range(5):
+                add(self.directory / "unfinished", number)
+            os.replace(self.directory / "unfinished", moved)
+
+
+def rewriting(directory, options, in_turn):
+    directory.mkdir(exist_ok=True)
+    callback, data = Rewriting(directory, in_turn), loader(sequences(16), 2)
+    callback.write(fit(directory, options, Module(), data, [callback], max_epochs=3, accumulate_grad_batches=4), "end")
+
+
+class Sending(lightning.Callback):
+    def __init__(self, directory):
+        self.directory = directory
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        step = trainer.global_step
+        if trainer.is_global_zero:
+            add(self.directory / "queue", step)
+            if step % 3 == 2:
+                subprocess.Popen(["mv", self.directory / "queue", self.directory / f"{step}.txt"]).wait()
+        with open(self.directory / "records", "ab") as file:
+            pickle.dump(step, file)
+
+
+def sending(directory, options):
+    directory.mkdir(exist_ok=True)
+    data = loader(sequences(72), 2)
+    fit(directory, options, Module(), data, [Sending(directory)], max_epochs=1, accumulate_grad_batches=4)
 
 
 class Own(lightning.Callback):

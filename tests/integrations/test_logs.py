@@ -37,7 +37,22 @@ def test_each_line_comes_once_and_in_order(scenario, framework, fault):
     train = script(f"under_{framework}")
     scenario.assert_as_stock(train, *run_through(scenario, train, fault))
     assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}, scenario.logs()
-    assert "adds to" not in scenario.logs() and (fault or "is whole again" not in scenario.logs()), scenario.logs()
+    assert "adds to" not in scenario.logs() and (fault or "has been emptied" not in scenario.logs()), scenario.logs()
+
+
+@pytest.mark.parametrize("in_turn", [True, pytest.param(False, marks=long)])
+def test_a_file_that_every_replica_writes_anew_in_parts_is_whole(scenario, in_turn):
+    train = script("rewriting", in_turn=in_turn)
+    scenario.assert_as_stock(train, *scenario.pair(train, {}, []))
+    assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}
+
+
+@long
+def test_a_log_that_another_program_takes_away_stays_away_and_a_binary_one_is_named(scenario):
+    train = script("sending")
+    scenario.assert_as_stock(train, *scenario.pair(train, {}, []))
+    assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}
+    assert f"appends to {scenario.output / 'records'} in binary mode" in scenario.logs()
 
 
 @long

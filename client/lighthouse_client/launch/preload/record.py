@@ -1,6 +1,7 @@
 """The record's file, and what a trainer and its standby both look at."""
 
 import contextlib
+import io
 import json
 import os
 import random
@@ -24,8 +25,9 @@ _PLAIN = {bool, int, float, str, type(None)}
 
 
 def append(record: str, **line: Any) -> None:
-    with contextlib.suppress(OSError), open(record, "a") as file:
-        file.write(json.dumps(line, default=str) + "\n")
+    # Not by `open`, or the integrations would take the record for a log of the script's.
+    with contextlib.suppress(OSError), io.FileIO(record, "a") as file:
+        file.write(f"{json.dumps(line, default=str)}\n".encode())
 
 
 def read(record: str) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ _SPOOLED_BYTES = 1 << 20
 
 class Backup:
     def __init__(self, path: str, copy: Path) -> None:
-        self._path, self._copy, self._replaced = path, copy, copy.with_suffix(".replaced")
+        self._path, self._copy = path, copy
         # What this process has appended since the copy had that size. The file may be emptied before it is copied.
         self._fresh: IO[bytes] | None = None
         self._size = 0
@@ -26,43 +26,48 @@ class Backup:
         return self._fresh is not None
 
     def exists(self) -> bool:
-        """The writer may have dropped it."""
-        if not (is_there := self._copy.exists()):
-            self._fresh = None
-        return is_there
+        return self._copy.exists()
 
     def record(self, data: bytes) -> None:
         if self._fresh is not None:
             self._fresh.write(data)
 
-    def level(self) -> None:
-        """Bring the copy up to the file, or if the file has lost something, put that back."""
+    def level(self, *, restores: bool = False) -> None:
+        """Bring the copy up to the file. If the file has lost something, the copy keeps that, or `restores` it."""
         fresh, self._fresh = self._fresh or spool(), spool()
-        with fresh, stock_open(self._copy, "a+b") as copy, stock_open(self._path, "a+b") as file:
-            start = min(self._size, size := copy.tell())
-            if is_whole := file.tell() >= max(size, start + fresh.tell()) and _head(file, size) == _head(copy, size):
+        with fresh, stock_open(self._copy, "a+b") as copy, self._reading() as file:
+            start, size = self._size, copy.tell()
+            is_whole = file.seek(0, os.SEEK_END) >= max(size, start + fresh.tell())
+            if is_whole := is_whole and _head(file, size) == _head(copy, size):
                 append(file, size, copy)
             else:
                 fresh.seek(0)
                 copy.seek(start)
                 if (data := fresh.read()) not in copy.read():  # Another process may have copied it.
                     copy.write(data)
-                with stock_open(self._replaced, "wb") as replaced:
+            if restores and not is_whole:
+                with stock_open(self._copy.with_suffix(".replaced"), "wb") as replaced:
                     append(file, 0, replaced)
-                file.truncate(0)
-                append(copy, 0, file)
-            self._size = copy.tell()
+                with stock_open(self._path, "wb") as restored:
+                    append(copy, 0, restored)
+            self._size = copy.seek(0, os.SEEK_END)
         if not (is_whole or self._has_warned):
             self._has_warned = True
             logger.warning(
-                "%s had been emptied or removed, as by a replica that ran the script from its start, and is whole "
-                "again. What it held instead is in %s",
-                *(self._path, self._replaced),
+                "%s has been emptied or removed, as by a replica that runs the script from its start. Once a replica "
+                "has joined, it is put back from %s",
+                *(self._path, self._copy),
             )
 
+    def begin_anew(self) -> None:
+        """After any process's `drop`."""
+        self._fresh, self._size = None, 0
+
     def drop(self) -> None:
-        self._fresh = None
         self._copy.unlink(missing_ok=True)
+
+    def _reading(self) -> IO[bytes]:
+        return stock_open(self._path if os.path.exists(self._path) else os.devnull, "rb")
 
 
 def spool() -> IO[bytes]:

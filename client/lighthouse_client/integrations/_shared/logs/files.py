@@ -3,6 +3,7 @@
 import atexit
 import builtins
 import contextlib
+import functools
 import io
 import os
 import sys
@@ -17,7 +18,7 @@ from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.logs import finding, replacing
 from lighthouse_client.integrations._shared.logs.backup import spool
 from lighthouse_client.integrations._shared.logs.log import Log, Moment
-from lighthouse_client.integrations._shared.logs.notes import START
+from lighthouse_client.integrations._shared.logs.notes import START, Turn
 from lighthouse_client.integrations._shared.logs.standing import Outside, Standing
 from lighthouse_client.integrations._shared.logs.stream import Stream
 from lighthouse_client.integrations._shared.logs.wrapping import Wrapped
@@ -27,6 +28,10 @@ _IN_DIVIDED_WORK = (
     "a training pass or an evaluation's batch adds to %s. Each process runs some of those, and some are run again, so "
     "the file will not be that of one process. Write it after the step or the evaluation"
 )
+_BINARY = (
+    "the script appends to %s in binary mode, and this is not the main process, so the file will not be that of one "
+    "process. Test is_main_process, is_world_process_zero or is_global_zero each time"
+)
 
 
 class Files:
@@ -35,12 +40,14 @@ class Files:
     def __init__(self) -> None:
         self._member: Standing | Outside = Outside(None)
         self._folder: Path | None = None
-        self._is_in_job = self._has_warned = False
+        self._is_in_job = False
         self._logs: dict[str, Log] = {}
         self._holding: set[Log] = set()
         self._written: set[Stream] = set()  # Since the last `look`.
         self._opened = weakref.WeakSet[Any]()  # For writing. A file that stays open may be a log all the same.
+        self._sizes: dict[str, tuple[Turn, int]] = {}  # What this process has left of the files that it has emptied.
         self._thread, self._quorum = (0, 0), ""
+        self._warned: set[str] = set()
 
     @contextlib.contextmanager
     def noticing(self, folder: str) -> Iterator[None]:
@@ -52,19 +59,18 @@ class Files:
             atexit.register(self.settle)
             for module in (builtins, io):  # pathlib and pandas come here too.
                 Wrapped(module, "open", self._open).install()
+            replacing.notice(lambda: list(self._logs), lambda path: self.note_replaced(self._logs[path]), self._emptied)
         self.settle()
         self._member, self._folder = Outside(Moment("", uuid.uuid4().hex, START)), Path(f"{folder}.logs").absolute()
         self._logs, self._holding, self._thread, self._quorum = {}, set(), _this_thread(), ""
-        with replacing.noticing(self._logs, lambda path: self._note_replaced(self._logs[path])):
-            try:
-                self._is_in_job = True
-                yield
-            finally:
-                self.look()
-                last = self._member.last_moment()
-                if last is None:
-                    self.settle()
-                self._is_in_job, self._member = False, Outside(last)
+        try:
+            self._is_in_job = True
+            yield
+        finally:
+            self.look()
+            if (last := self._member.last_moment()) is None:
+                self.settle()
+            self._is_in_job, self._member = False, Outside(last)
 
     def join(self, member: Standing, places: Places) -> None:
         self._member = member
@@ -88,56 +94,80 @@ class Files:
         if (moment := self._member.moment()) is None or self._folder is None:
             return
         logs = {each.log for each in written}
-        if moment.is_writer and moment.turn[0] != self._quorum:  # A replica that has joined may have emptied any.
+        self._sizes = {path: each for path, each in self._sizes.items() if each[0] == moment.turn}
+        # Only a replica that has joined gives a reason to put a file back, and it may have emptied any.
+        if restores := moment.is_writer and moment.turn[0] != self._quorum:
             self._quorum = moment.turn[0]
             logs.update(filter(None, map(self._log_at, Log.paths_in(self._folder))))
         for log in logs:
             with contextlib.suppress(OSError):
-                log.level(moment)
+                log.level(moment, restores=restores)
 
     def settle(self) -> None:
         """After a commit, the other members have written all that they will of the turns before."""
-        if self._thread == _this_thread() and (moment := self._member.moment()):
-            while self._holding:
-                self._holding.pop().settle(moment)
+        while self._holding and (moment := self._moment()):
+            self._holding.pop().settle(moment)
+
+    def before_reading(self, log: Log) -> None:
+        if moment := self._moment():
+            with contextlib.suppress(OSError):
+                log.complete(moment)
+
+    def note_replaced(self, log: Log) -> None:
+        """Before that, if it can be known."""
+        self.before_reading(log)
+        if self._thread[0] == os.getpid() and (moment := self._member.moment()) and not self._member.repeats:
+            with contextlib.suppress(OSError):
+                log.forget(moment)
+
+    def _moment(self) -> Moment | None:
+        """Other threads, and a loader's workers, do not go in step with the other replicas."""
+        return self._member.moment() if self._thread == _this_thread() else None
 
     def _open(self, stock: Callable[..., Any], file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
-        is_of_note = (self._logs or "r" not in mode) and self._thread == _this_thread()
-        if not (is_of_note and (moment := self._member.moment()) and (path := finding.path_of(file))):
-            return stock(file, mode, *arguments, **keywords)
-        if "a" not in mode:
-            if (log := self._logs.get(path)) and {"w", "x", "+"} & set(mode):
-                self._note_replaced(log)
-            elif log:
-                log.before_reading(moment)
-            opened = stock(file, mode, *arguments, **keywords)
-            if "w" in mode and "b" not in mode and self._is_in_job and finding.site_in_script(sys._getframe(2)):
-                self._opened.add(opened)
+        open_it = functools.partial(stock, file, mode, *arguments, **keywords)
+        if not ((self._logs or "r" not in mode) and (path := finding.path_of(file))):
+            return open_it()
+        if (log := self._logs.get(path)) and "a" not in mode:
+            self.note_replaced(log) if {"w", "+"} & set(mode) else self.before_reading(log)
+        is_of_note = ("a" in mode or "w" in mode) and (moment := self._moment())
+        if not (is_of_note and moment and (site := finding.site_in_script(sys._getframe(2)))):
+            return open_it()
+        if "b" in mode:  # numpy and others write part of such a file through its descriptor.
+            if "a" in mode and moment.run and not moment.is_writer:
+                self._warn(_BINARY, path)
+            return open_it()
+        if "w" in mode:
+            self._opened.add(opened := open_it())
+            replacing.tell_size(opened, functools.partial(self._emptied, path))
             return opened
-        if not ((site := finding.site_in_script(sys._getframe(2))) and (log := self._log_at(path))):
-            return stock(file, mode, *arguments, **keywords)
+        if (log := self._log_at(path)) is None:
+            return open_it()
+        if self._member.works_alone or self._member.repeats:
+            Stream(opened := open_it(), log, self)
+            return opened
         # Before the file is there, since the script may write a header only if it was not.
-        is_common = not (self._member.works_alone or self._member.repeats)
-        instead = self._enter(log, moment, site, opens=True) if is_common else None
-        opened = stock(file, mode, *arguments, **keywords)
-        stream = Stream(opened, log, self._take, self._note_replaced)
-        if is_common:
-            stream.turn, stream.instead, stream.is_marked = moment.turn, instead, instead is None
+        instead = self._enter(log, moment, site, opens=True)
+        stream = Stream(opened := open_it(), log, self)
+        stream.turn, stream.instead, stream.is_marked = moment.turn, instead, instead is None
         return opened
+
+    def _emptied(self, path: str, size: int) -> None:
+        if (moment := self._moment()) and not (self._member.works_alone or self._member.repeats):
+            self._sizes[path] = moment.turn, size
 
     def _adopt(self, file: Any, *, is_own: bool = False) -> None:
         if file.closed or Stream.is_before(file) or not (path := finding.path_of(file.name)):
             return
         if (log := self._log_at(path)) and (moment := self._member.moment()):
-            (stream := Stream(file, log, self._take, self._note_replaced)).flush()
+            (stream := Stream(file, log, self)).flush()
             stream.is_own = is_own
             self._written.add(stream)
             with contextlib.suppress(OSError):
                 log.record(moment, b"")
 
-    def _take(self, stream: Stream, data: bytes) -> bool:
-        """Returns whether it goes to the file."""
-        if self._thread == _this_thread() and (moment := self._member.moment()):
+    def take(self, stream: Stream, data: bytes) -> bool:
+        if moment := self._moment():
             stream.log = self._log_at(stream.log.path) or stream.log  # It may have been open since an earlier job.
             if not stream.is_own and (instead := self._instead(stream, moment)):
                 instead.write(data)
@@ -152,9 +182,8 @@ class Files:
         member = self._member
         if member.repeats:
             return spool()
-        if member.divides_work and not self._has_warned:
-            self._has_warned = True
-            logger.warning(_IN_DIVIDED_WORK, stream.log.path)
+        if member.divides_work:
+            self._warn(_IN_DIVIDED_WORK, stream.log.path)
         if member.works_alone:
             return None
         if stream.turn != moment.turn:
@@ -163,8 +192,9 @@ class Files:
 
     def _enter(self, log: Log, moment: Moment, site: str, *, opens: bool = False) -> IO[bytes] | None:
         self._holding.add(log)
+        turn, size = self._sizes.pop(log.path, (None, None))
         with contextlib.suppress(OSError):  # Without the notes, a line had better come twice than never.
-            return log.enter(moment, site, opens=opens)
+            return log.enter(moment, site, size if turn == moment.turn else None, opens=opens)
         return None
 
     def _log_at(self, path: str) -> Log | None:
@@ -173,15 +203,13 @@ class Files:
                 self._logs[path] = Log(self._folder, path)
         return self._logs.get(path)
 
-    def _note_replaced(self, log: Log) -> None:
-        if self._thread == _this_thread() and (moment := self._member.moment()) and not self._member.repeats:
-            log.settle(moment)
-            with contextlib.suppress(OSError):
-                log.forget(moment)
+    def _warn(self, text: str, path: str) -> None:
+        if text not in self._warned:  # A script may have a file for each step.
+            self._warned.add(text)
+            logger.warning(text, path)
 
 
 def _this_thread() -> tuple[int, int]:
-    """A loader's workers are forked from it."""
     return os.getpid(), threading.get_ident()
 
 

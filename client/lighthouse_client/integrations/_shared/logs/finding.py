@@ -43,10 +43,8 @@ def site_of_open_files() -> str:
 
 
 def files_in(places: Places) -> Iterator[Any]:
-    """Archives and the like are binary, and go back to places that they have noted."""
     owners = (each for each in places.owners.values() if each.is_the_scripts)
-    files = filter(None, (_file_in(value) for each in owners for _, value in each.items()))
-    return (each for each in files if "b" not in each.mode or "a" in each.mode)
+    return filter(None, (_file_in(value) for each in owners for _, value in each.items()))
 
 
 def files_of_loggers() -> Iterator[Any]:
@@ -66,5 +64,5 @@ def _file_in(value: Any) -> Any:
 
 
 def _is_a_file(value: Any) -> bool:
-    is_plain = isinstance(value, io.TextIOWrapper | io.BufferedWriter | io.FileIO) and hasattr(value, "mode")
-    return is_plain and not value.closed and value.writable() and os.path.isfile(path_of(value.name))
+    is_plain = isinstance(value, io.TextIOWrapper) and "r" not in getattr(value, "mode", "r")
+    return is_plain and not value.closed and os.path.isfile(path_of(value.name))

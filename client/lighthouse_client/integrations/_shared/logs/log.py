@@ -32,6 +32,10 @@ class Moment(NamedTuple):
     """It has had no part in a commit yet, so the others have long been where it is."""
     is_over: bool = False
 
+    @property
+    def may_take_over(self) -> bool:
+        return self.is_writer or not self.is_new
+
 
 class Log:
     def __init__(self, folder: Path, path: str) -> None:
@@ -48,6 +52,7 @@ class Log:
         self._turn, self._numbers = START, Counter[str]()
         self._turns_alone: set[Turn] = set()
         self._writer = ""  # As in the notes, when this process last read them.
+        self._version = 0
         self._owned: Turn | None = None
         self._is_busy = False  # A message about this work may go to the file itself.
 
@@ -60,23 +65,25 @@ class Log:
                 if host in ("", socket.gethostname()):
                     yield os.path.abspath(folder / path)
 
-    def enter(self, moment: Moment, site: str, *, opens: bool) -> IO[bytes] | None:
-        """Returns where the entry goes instead, unless this process is to write it now."""
+    def enter(self, moment: Moment, site: str, left: int | None, *, opens: bool) -> IO[bytes] | None:
+        """Returns where the entry goes instead, unless this process is to write it now.
+
+        `left`: this process has just emptied the file, and has then written so many bytes.
+        """
         if moment.turn != self._turn:
             self._turn, self._numbers = moment.turn, Counter()
-        self._numbers[site] += 1
-        entry = Entry(moment.turn, site, self._numbers[site])
-        if moment.is_writer or not self._writer or self._owned == moment.turn:
-            with self._notes(moment) as notes:
-                if notes and self._owns(notes, moment):
-                    self._write_held(notes, moment)
-                    self._prepare(moment)
-                    if not notes.claim(entry):
-                        return spool()
-                    if opens:
-                        self.open_mark.touch()
-                    return None
-        if moment.is_new and not moment.is_writer and self._writer != moment.member:
+        entry = Entry(moment.turn, site, self._numbers[site] + 1)
+        may_take_over = moment.may_take_over and (left is not None or not os.path.exists(self.path))
+        try:
+            if moment.is_writer or may_take_over or not self._writer or self._owned == moment.turn:
+                with self._notes(moment) as notes:
+                    if notes and may_take_over:
+                        self._take_over(notes, moment, left)
+                    if notes and self._owns(notes, moment):
+                        return self._begin(notes, moment, entry, opens=opens)
+        finally:
+            self._numbers[site] += 1
+        if not moment.may_take_over and self._writer != moment.member:
             return spool()
         self._held.append((entry, held := spool()))
         return held
@@ -102,24 +109,55 @@ class Log:
             self._held = []
             logger.error("%s may lack lines that another replica was to write: %s", self.path, error)
 
-    def before_reading(self, moment: Moment) -> None:
-        """The script expects to find what it has appended, and the owner may be at work on that."""
+    def complete(self, moment: Moment) -> None:
+        """The script expects to find what it has appended. The owner may be at work on that, or have moved the file."""
         if self._held:
-            self.settle(moment)
-            with self._notes(moment):  # Another process may be making up for it.
-                pass
+            with self._notes(moment) as notes:
+                if notes and moment.may_take_over:
+                    self._take_over(notes, moment, None)
+                self._write_held(notes, moment)
             wait_until(lambda: not self.open_mark.exists())
 
-    def level(self, moment: Moment) -> None:
+    def level(self, moment: Moment, *, restores: bool) -> None:
         with self._notes(moment) as notes:
             if notes and self._backup.exists():
-                self._backup.level()
+                self._backup.level(restores=restores)
 
     def forget(self, moment: Moment) -> None:
         """The script replaces or removes the file. If it does so on every replica, only the writer's act counts."""
         with self._notes(moment) as notes:
             if notes and (moment.is_writer or notes.writer in ("", moment.member)):
-                self._backup.drop()
+                self._drop_backup(notes)
+
+    def _take_over(self, notes: Notes, moment: Moment, left: int | None) -> None:
+        """What the owner has written is gone if this process has emptied the file, or if the owner has moved it."""
+        turn, is_there = notes.of_turn(moment.turn), os.path.exists(self.path)
+        has_other_owner = turn.get("owner", moment.member) != moment.member
+        if is_there and not (has_other_owner and left is not None):
+            return
+        if has_other_owner:
+            wait_until(lambda: not self.open_mark.exists())
+            self._drop_backup(notes)
+            with stock_open(self.path, "ab") as file:
+                file.truncate(left or 0)
+        done = self._numbers - Counter(entry.site for entry, _ in self._held if entry.turn == self._turn)
+        turn.clear()
+        turn.update(done if self._turn == moment.turn else {}, owner=moment.member)
+
+    def _begin(self, notes: Notes, moment: Moment, entry: Entry, *, opens: bool) -> IO[bytes] | None:
+        self._write_held(notes, moment)
+        self._prepare(moment)
+        if not notes.claim(entry):
+            return spool()
+        if opens:
+            stock_open(self.path, "ab").close()  # Or another process would take it for moved.
+            self.open_mark.touch()
+        return None
+
+    def _drop_backup(self, notes: Notes) -> None:
+        self._version = notes.version = notes.version + 1
+        self._backup.drop()
+        self._backup.begin_anew()
 
     def _owns(self, notes: Notes, moment: Moment) -> bool:
         if moment.is_writer:
@@ -127,10 +165,10 @@ class Log:
         self._writer, turn = notes.writer, notes.of_turn(moment.turn)
         if moment.is_writer or not self._writer:
             turn.setdefault("owner", moment.member)
-        if turn.get("owner") == moment.member:
-            self._owned = moment.turn
+        self._owned = moment.turn if turn.get("owner") == moment.member else None
+        if self._owned:
             self._warn_if_alone(moment)
-        return self._owned == moment.turn
+        return self._owned is not None
 
     def _write_held(self, notes: Notes | None, moment: Moment) -> bool:
         """Returns whether any was missing."""
@@ -146,7 +184,7 @@ class Log:
         return bool(missing)
 
     def _prepare(self, moment: Moment) -> None:
-        if not (moment.is_over or (self._backup.has_begun and self._backup.exists())):
+        if not (moment.is_over or self._backup.has_begun):
             self._backup.level()
 
     def _warn_if_alone(self, moment: Moment) -> None:
@@ -166,8 +204,11 @@ class Log:
         try:
             with editing(self._notes_path) as notes:
                 if moment.run and notes.run not in ("", moment.run):
-                    self._backup.drop()
+                    self._drop_backup(notes)
                     notes.writer, notes.turns = "", {}
+                if self._version != notes.version:
+                    self._version = notes.version
+                    self._backup.begin_anew()
                 notes.address, notes.run = self._address, moment.run or notes.run
                 yield notes if notes.run == moment.run else None
         finally:

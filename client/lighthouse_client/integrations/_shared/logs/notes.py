@@ -32,6 +32,8 @@ class Notes:
         self.address: list[str] = []
         self.run = self.writer = ""
         """The writer is the last that has appended to the log."""
+        self.version = 0
+        """It goes up whenever the log is begun anew."""
         self.turns: dict[str, Any] = {}
         with contextlib.suppress(ValueError):
             vars(self).update(json.loads(text))

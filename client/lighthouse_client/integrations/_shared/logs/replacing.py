@@ -1,45 +1,61 @@
-"""Tells when this process removes, moves or empties a log, which must then not be put back."""
+"""Tells when this process removes, moves or rewrites a file."""
 
 import contextlib
+import functools
 import os
 import subprocess
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 from lighthouse_client.integrations._shared.logs.finding import path_of
 from lighthouse_client.integrations._shared.logs.wrapping import Wrapped
 
-_ON_PATHS = ("remove", "unlink", "rmdir", "truncate", "rename", "replace")  # In `os`. shutil and pathlib call them.
+# In `os`, which shutil and pathlib call. Each with whether no file is left under the first path.
+_ON_PATHS = {"remove": True, "unlink": True, "rename": True, "replace": True, "rmdir": False, "truncate": False}
 _COMMANDS = ((os, "system"), (subprocess, "run"), (subprocess, "call"))
 
 
-@contextlib.contextmanager
-def noticing(paths: Collection[str], on_replacing: Callable[[str], None]) -> Iterator[None]:
-    """`paths` are the logs', and may grow."""
+def notice(
+    logs: Callable[[], Collection[str]], on_replacing: Callable[[str], None], on_emptied: Callable[[str, int], None]
+) -> None:
+    """`on_replacing` hears of the `logs()` among them. `on_emptied` hears of any file, with the size that is left."""
 
-    def on_paths(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        for named in filter(None, map(path_of, arguments if paths else ())):
-            for path in [each for each in list(paths) if each == named or each.startswith(named + os.sep)]:
+    def on_paths(removes: bool, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        paths = [] if keywords.get("dir_fd") else list(filter(None, map(path_of, arguments)))
+        for named in paths:
+            for path in [each for each in logs() if each == named or each.startswith(named + os.sep)]:
                 on_replacing(path)
+        if removes and paths:
+            on_emptied(paths[0], 0)
         return stock(*arguments, **keywords)
 
     def command(stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        sizes = {each: _size_of(each) for each in list(paths)}
+        before = {each: _state_of(each) for each in logs()}
         try:
             return stock(*arguments, **keywords)
         finally:
-            for path in (path for path, size in sizes.items() if _size_of(path) < size):
+            for path in (path for path, state in before.items() if _state_of(path) != state):
                 on_replacing(path)
 
-    with contextlib.ExitStack() as stack:
-        for name in _ON_PATHS:
-            stack.callback(Wrapped(os, name, on_paths).install())
-        for module, name in _COMMANDS:
-            stack.callback(Wrapped(module, name, command).install())
-        yield
+    for name, removes in _ON_PATHS.items():
+        Wrapped(os, name, functools.partial(on_paths, removes)).install()
+    for module, name in _COMMANDS:
+        Wrapped(module, name, command).install()
 
 
-def _size_of(path: str) -> int:
+def tell_size(file: Any, on_closing: Callable[[int], None]) -> None:
+    """Of a text file that has been opened for writing: how much this process has written."""
+    buffer = file.buffer
+
+    def close() -> None:
+        with contextlib.suppress(OSError, ValueError):
+            on_closing(buffer.tell())
+        type(buffer).close(buffer)
+
+    buffer.close = close
+
+
+def _state_of(path: str) -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
-        return os.path.getsize(path)
-    return -1
+        return (found := os.stat(path)).st_size, found.st_mtime_ns
+    return None

@@ -22,7 +22,5 @@ class Wrapped:
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"{self._module.__name__}:{self._name}",)
 
-    def install(self) -> Callable[[], None]:
-        """Returns what puts the stock function back."""
+    def install(self) -> None:
         setattr(self._module, self._name, self)
-        return functools.partial(setattr, self._module, self._name, self._stock)
