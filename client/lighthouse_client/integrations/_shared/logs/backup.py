@@ -39,7 +39,7 @@ class Backup:
             start, size = self._size, copy.tell()
             is_whole = file.seek(0, os.SEEK_END) >= max(size, start + fresh.tell())
             if is_whole := is_whole and _head(file, size) == _head(copy, size):
-                append(file, size, copy)
+                _append(file, size, copy)
             else:
                 fresh.seek(0)
                 copy.seek(start)
@@ -47,9 +47,9 @@ class Backup:
                     copy.write(data)
             if restores and not is_whole:
                 with stock_open(self._copy.with_suffix(".replaced"), "wb") as replaced:
-                    append(file, 0, replaced)
+                    _append(file, 0, replaced)
                 with stock_open(self._path, "wb") as restored:
-                    append(copy, 0, restored)
+                    _append(copy, 0, restored)
             self._size = copy.seek(0, os.SEEK_END)
         if not (is_whole or self._has_warned):
             self._has_warned = True
@@ -74,7 +74,7 @@ def spool() -> IO[bytes]:
     return tempfile.SpooledTemporaryFile(_SPOOLED_BYTES)
 
 
-def append(source: IO[bytes], start: int, target: IO[bytes]) -> None:
+def _append(source: IO[bytes], start: int, target: IO[bytes]) -> None:
     source.seek(start)
     shutil.copyfileobj(source, target)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from lighthouse_client.connection import logger
-from lighthouse_client.integrations._shared.logs.backup import Backup, append, spool
+from lighthouse_client.integrations._shared.logs.backup import Backup, spool
 from lighthouse_client.integrations._shared.logs.notes import START, Entry, Notes, Turn, editing, wait_until
 from lighthouse_client.integrations._shared.logs.wrapping import stock_open
 
@@ -100,7 +100,7 @@ class Log:
         """Write what has been held back, unless another process has."""
         try:
             if self._held and (seen := Notes.read(self._notes_path)).run == moment.run:  # Mostly no lock is needed.
-                self._held = [each for each in self._held if seen.claim(each[0])]
+                self._held = [each for each in self._held if not seen.has(each[0])]
             if self._held:
                 with self._notes(moment) as notes:
                     if self._write_held(notes, moment) and notes and notes.writer == moment.member:
@@ -116,7 +116,7 @@ class Log:
                 if notes and moment.may_take_over:
                     self._take_over(notes, moment, None)
                 self._write_held(notes, moment)
-            wait_until(lambda: not self.open_mark.exists())
+            self._wait_for_owner()
 
     def level(self, moment: Moment, *, restores: bool) -> None:
         with self._notes(moment) as notes:
@@ -136,7 +136,7 @@ class Log:
         if is_there and not (has_other_owner and left is not None):
             return
         if has_other_owner:
-            wait_until(lambda: not self.open_mark.exists())
+            self._wait_for_owner()
             self._drop_backup(notes)
             with stock_open(self.path, "ab") as file:
                 file.truncate(left or 0)
@@ -147,12 +147,17 @@ class Log:
     def _begin(self, notes: Notes, moment: Moment, entry: Entry, *, opens: bool) -> IO[bytes] | None:
         self._write_held(notes, moment)
         self._prepare(moment)
-        if not notes.claim(entry):
+        if notes.has(entry):
             return spool()
+        notes.of_turn(entry.turn)[entry.site] = entry.number
         if opens:
             stock_open(self.path, "ab").close()  # Or another process would take it for moved.
             self.open_mark.touch()
         return None
+
+    def _wait_for_owner(self) -> None:
+        if not wait_until(lambda: not self.open_mark.exists()):  # It has died, or keeps the file open.
+            self.open_mark.unlink(missing_ok=True)
 
     def _drop_backup(self, notes: Notes) -> None:
         self._version = notes.version = notes.version + 1
@@ -175,10 +180,13 @@ class Log:
         held, self._held = self._held, []
         missing = [data for entry, data in held if notes is None or notes.claim(entry)]
         if missing and notes:
+            self._wait_for_owner()
             self._prepare(moment)
         for data in missing:
+            data.seek(0)
+            self._backup.record(content := data.read())
             with stock_open(self.path, "ab") as file:
-                append(data, 0, file)
+                file.write(content)
         if missing and notes and not moment.is_over:
             self._backup.level()
         return bool(missing)

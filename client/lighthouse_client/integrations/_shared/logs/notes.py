@@ -52,13 +52,15 @@ class Notes:
                 del outer[old]
         return found
 
+    def has(self, entry: Entry) -> bool:
+        return bool(self.of_turn(entry.turn).get(entry.site, 0) >= entry.number)
+
     def claim(self, entry: Entry) -> bool:
-        """Returns False if it has been written before."""
+        """Returns False if it has been written, or if a process that has begun the file anew has yet to come to it."""
         numbers = self.of_turn(entry.turn)
-        is_new = bool(numbers.get(entry.site, 0) < entry.number)
-        if is_new:
+        if is_next := bool(numbers.get(entry.site, 0) + 1 == entry.number):
             numbers[entry.site] = entry.number
-        return is_new
+        return is_next
 
 
 @contextlib.contextmanager
@@ -71,11 +73,12 @@ def editing(path: Path) -> Iterator[Notes]:
             os.pwrite(file.fileno(), new, 0)
 
 
-def wait_until(condition: Callable[[], bool]) -> None:
-    """Or go on without."""
+def wait_until(condition: Callable[[], bool]) -> bool:
+    """Returns False if it has given up."""
     deadline = time.monotonic() + _PATIENCE_S
-    while not condition() and time.monotonic() < deadline:
+    while not (holds := condition()) and time.monotonic() < deadline:
         time.sleep(_POLL_S)
+    return holds
 
 
 def _lock(descriptor: int) -> bool:
