@@ -93,7 +93,7 @@ def clipping_late(directory, options):
 
 def appending(directory, options, where):
     def append(line):
-        with open(directory.parent / "lines", "a") as file:
+        with open(directory / "lines", "a") as file:
             file.write(f"{line}\n")
 
     class InPass:
@@ -104,10 +104,10 @@ def appending(directory, options, where):
     class InHook:
         def __init__(self, *given, **keywords):
             super().__init__(*given, **keywords)
-            self.file = open(directory.parent / "lines", "w")  # noqa: SIM115
+            self.file = open(directory / "lines", "w")  # noqa: SIM115
 
         def log(self, logs, *given):
-            print(logs, file=self.file)
+            print(logs, file=self.file, flush=True)
             super().log(logs, *given)
 
     class ByFlag:

@@ -38,12 +38,13 @@ def test_clipping_that_begins_after_the_last_power_of_two_is_refused_before_the_
 
 @pytest.mark.long
 @pytest.mark.parametrize("where", ["pass", "hook", "flag", "writer"])
-def test_a_file_that_will_not_be_one_processs_is_named(scenario, where):
-    for is_writer, replica in zip((True, False), scenario.pair(script("appending", where=where), {}, []), strict=True):
+def test_a_subclasss_log_has_one_processs_lines_or_is_named(scenario, where):
+    for replica in scenario.pair(train := script("appending", where=where), {}, []):
         assert replica.exit_code() == 0, replica.log()
-        assert replica.log().count("a training pass adds to") == (where == "pass")
-        assert replica.log().count("this is not the main process") == (where in ("hook", "flag") and not is_writer)
-        assert replica.log().count("open, and not for appending") == (where == "hook" and is_writer)
+        assert replica.log().count("batch adds to") == (where == "pass")
+    scenario.stock(train)
+    own, stock = ((each / "lines").read_text().count("\n") for each in (scenario.output, scenario.stock_output))
+    assert own >= stock if where == "pass" else own == stock
 
 
 @pytest.mark.long

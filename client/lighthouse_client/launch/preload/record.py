@@ -20,6 +20,7 @@ _CLIENT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _OWN_LIBRARIES = (sysconfig.get_path("stdlib") + os.sep, _CLIENT + os.sep, "<frozen")
 # No import keeps what it finds in these, such as a script's own `print`, `excepthook` or `showwarning`.
 _NOT_COMPARED = ("sys", "builtins", "warnings", "__main__", "__mp_main__", "lighthouse_client", "_lighthouse_start")
+_OWN_WRAPPERS = "lighthouse_client.integrations._shared.logs.wrapping"  # No import depends on them.
 _CALLABLES = {FunctionType, BuiltinFunctionType, staticmethod, classmethod, property}
 _PLAIN = {bool, int, float, str, type(None)}
 
@@ -90,6 +91,8 @@ def code_of(*texts: str) -> int:
 
 def _attributes(module: str, attributes: dict[str, Any], words: Collection[str]) -> Iterator[tuple[str, str]]:
     for name, value in list(attributes.items()):
+        if vars(type(value)).get("__module__") == _OWN_WRAPPERS:
+            value = value.__wrapped__
         is_class = issubclass(kind := type(value), type)
         if is_class or kind in _CALLABLES or name in words:
             yield str(name), _describe(value)

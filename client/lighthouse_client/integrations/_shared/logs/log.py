@@ -137,9 +137,10 @@ class Log:
             return
         if has_other_owner:
             self._wait_for_owner()
+        if has_other_owner and left is not None:
             self._drop_backup(notes)
             with stock_open(self.path, "ab") as file:
-                file.truncate(left or 0)
+                file.truncate(left)
         done = self._numbers - Counter(entry.site for entry, _ in self._held if entry.turn == self._turn)
         turn.clear()
         turn.update(done if self._turn == moment.turn else {}, owner=moment.member)
