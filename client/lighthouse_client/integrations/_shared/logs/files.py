@@ -129,9 +129,12 @@ class Files:
         if not ((self._logs or "r" not in mode) and (path := finding.path_of(file))):
             return open_it()
         if (log := self._logs.get(path)) and "a" not in mode:
-            self.note_replaced(log) if {"w", "+"} & set(mode) else self.before_reading(log)
-        is_of_note = ("a" in mode or "w" in mode) and (moment := self._moment())
-        if not (is_of_note and moment and (site := finding.site_in_script(sys._getframe(2)))):
+            if "w" in mode or "+" in mode:
+                self.note_replaced(log)
+            else:
+                self.before_reading(log)
+        moment = self._moment() if "a" in mode or "w" in mode else None
+        if not (moment and (site := finding.site_in_script(sys._getframe(2)))):
             return open_it()
         if "b" in mode:  # numpy and others write part of such a file through its descriptor.
             if "a" in mode and moment.run and not moment.is_writer:

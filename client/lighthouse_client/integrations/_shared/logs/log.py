@@ -18,7 +18,7 @@ from typing import IO, NamedTuple
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.logs.backup import Backup, spool
 from lighthouse_client.integrations._shared.logs.notes import START, Entry, Notes, Turn, editing, wait_until
-from lighthouse_client.integrations._shared.logs.wrapping import stock_open
+from lighthouse_client.integrations._shared.logs.wrapping import stock_open, stock_unlink
 
 
 class Moment(NamedTuple):
@@ -45,7 +45,7 @@ class Log:
         # Elsewhere, each machine may have a file of its own under that path.
         self._address = [os.path.relpath(path, folder), "" if self._is_on_jobs_disk else socket.gethostname()]
         name = hashlib.sha256(json.dumps(self._address).encode()).hexdigest()[:32]
-        self._notes_path, self.open_mark = folder / f"{name}.json", folder / f"{name}.open"
+        self._notes_path, self._open_mark = folder / f"{name}.json", folder / f"{name}.open"
         """It is there from an owner's `open` to its `close`."""
         self._backup = Backup(path, folder / name)
         self._held: list[tuple[Entry, IO[bytes]]] = []
@@ -118,6 +118,11 @@ class Log:
                 self._write_held(notes, moment)
             self._wait_for_owner()
 
+    def unmark(self) -> None:
+        """The entry that its owner had opened is whole."""
+        with contextlib.suppress(FileNotFoundError):
+            stock_unlink(self._open_mark)
+
     def level(self, moment: Moment, *, restores: bool) -> None:
         with self._notes(moment) as notes:
             if notes and self._backup.exists():
@@ -137,10 +142,10 @@ class Log:
             return
         if has_other_owner:
             self._wait_for_owner()
-        if has_other_owner and left is not None:
-            self._drop_backup(notes)
-            with stock_open(self.path, "ab") as file:
-                file.truncate(left)
+            if left is not None:
+                self._drop_backup(notes)
+                with stock_open(self.path, "ab") as file:
+                    file.truncate(left)
         done = self._numbers - Counter(entry.site for entry, _ in self._held if entry.turn == self._turn)
         turn.clear()
         turn.update(done if self._turn == moment.turn else {}, owner=moment.member)
@@ -153,12 +158,12 @@ class Log:
         notes.of_turn(entry.turn)[entry.site] = entry.number
         if opens:
             stock_open(self.path, "ab").close()  # Or another process would take it for moved.
-            self.open_mark.touch()
+            self._open_mark.touch()
         return None
 
     def _wait_for_owner(self) -> None:
-        if not wait_until(lambda: not self.open_mark.exists()):  # It has died, or keeps the file open.
-            self.open_mark.unlink(missing_ok=True)
+        if not wait_until(lambda: not self._open_mark.exists()):  # It has died, or keeps the file open.
+            self.unmark()
 
     def _drop_backup(self, notes: Notes) -> None:
         self._version = notes.version = notes.version + 1

@@ -31,7 +31,7 @@ class Stream:
         self.is_own = False
         """Each process writes other lines."""
         self.is_marked = False
-        """With the log's `open_mark`."""
+        """The log has noted that its owner has it open."""
         self._is_kept_open = False
         file.reconfigure(write_through=True)
         self._buffer, self._stock, self._appends = file.buffer, type(file.buffer), "a" in file.mode
@@ -58,7 +58,10 @@ class Stream:
         return count
 
     def _seek(self, *arguments: int) -> Any:
-        self._script.before_reading(self.log) if self._appends else self._step_aside()
+        if self._appends:
+            self._script.before_reading(self.log)
+        else:
+            self._step_aside()
         return self._stock.seek(self._buffer, *arguments)
 
     def _truncate(self, *arguments: int | None) -> Any:
@@ -73,7 +76,7 @@ class Stream:
         if self.is_marked:
             self.is_marked = False
             with contextlib.suppress(OSError):
-                self.log.open_mark.unlink()
+                self.log.unmark()
 
     def _step_aside(self) -> None:
         vars(self._buffer).update({name: getattr(self._stock, name).__get__(self._buffer) for name in _METHODS})

@@ -1,12 +1,13 @@
 """A function in place of one of Python's own."""
 
 import functools
+import os
 import pkgutil
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-stock_open = open
+stock_open, stock_unlink = open, os.unlink
 
 
 class Wrapped:
