@@ -6,8 +6,10 @@ import os
 import pickle
 import shutil
 import subprocess
+import sys
 
 import lightning
+import numpy as np
 import pandas as pd
 import torch
 import transformers
@@ -72,6 +74,8 @@ class Logs(lightning.Callback):
             file.write(f"{step}\n")
             file.seek(0)
             assert f"{step}\n" in file.readlines()
+        add(self.directory / "numbers.txt", step)
+        assert step in np.loadtxt(self.directory / "numbers.txt")
 
     def use_scratch(self, step):
         (folder := self.directory / "scratch").mkdir(exist_ok=True)
@@ -231,3 +235,35 @@ def with_lines_of_its_own(directory, options):
     data = loader(Noting(directory / "samples"), 2)
     fit(directory, options, Module(), data, [Own(directory)], max_epochs=1, accumulate_grad_batches=4)
     assert pickle.loads(pickle.dumps(open)) is open
+
+
+class Tee:
+    def __init__(self, path):
+        self.file, self.terminal = open(path, "w"), sys.stdout  # noqa: SIM115
+
+    def write(self, text):
+        self.file.write(text)
+        return self.terminal.write(text)
+
+    def flush(self):
+        self.file.flush()
+
+
+class Printing(lightning.Callback):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        print(f"step {trainer.global_step}")
+
+
+def with_early_files(directory, options):
+    directory.mkdir(exist_ok=True)
+    add(directory / "started", "the script starts")
+    sys.stdout = Tee(directory / "printed")
+    fit(directory, options, Module(), loader(sequences(96), 2), [Printing()], max_epochs=1, accumulate_grad_batches=4)
+    sys.stdout.flush()
+
+
+def briefly(directory, options):
+    directory.mkdir(exist_ok=True)
+    data = loader(sequences(32), 2)
+    trainer = fit(directory, options, Module(), data, [], max_epochs=1, accumulate_grad_batches=4)
+    add(directory / "results.txt", trainer.global_step)

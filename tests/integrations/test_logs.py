@@ -1,5 +1,7 @@
 """The files to which a script appends are those of the stock framework in one process."""
 
+import re
+
 import pytest
 
 from tests.integrations.scenarios import scripts_of
@@ -21,14 +23,16 @@ def run_through(scenario, train, fault):
             return scenario.freeze_and_thaw(train, 2, 4)
         case "preemption":
             return [scenario.preempt_and_resume(train, at=4)]
+        case "all-killed":
+            return [scenario.kill_all_and_resume(train, 2, 7)]
     return list(scenario.pair(train, {}, []))
 
 
-QUICK = [("lightning", "preemption"), ("trainer", "kill")]
+QUICK = [("lightning", "preemption"), ("trainer", "kill"), ("accelerate", "all-killed")]
 CASES = [
     pytest.param(framework, fault, marks=() if (framework, fault) in QUICK else long)
     for framework in ("lightning", "trainer", "accelerate")
-    for fault in (None, "kill", "freeze", "preemption")
+    for fault in (None, "kill", "freeze", "preemption", "all-killed")
 ]
 
 
@@ -37,7 +41,8 @@ def test_each_line_comes_once_and_in_order(scenario, framework, fault):
     train = script(f"under_{framework}")
     scenario.assert_as_stock(train, *run_through(scenario, train, fault))
     assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}, scenario.logs()
-    assert "adds to" not in scenario.logs() and (fault or "has been emptied" not in scenario.logs()), scenario.logs()
+    assert not re.search("adds to|before training|its own messages", scenario.logs()), scenario.logs()
+    assert fault or "has been emptied" not in scenario.logs(), scenario.logs()
 
 
 @pytest.mark.parametrize("in_turn", [True, pytest.param(False, marks=long)])
@@ -45,6 +50,7 @@ def test_a_file_that_every_replica_writes_anew_in_parts_is_whole(scenario, in_tu
     train = script("rewriting", in_turn=in_turn)
     scenario.assert_as_stock(train, *scenario.pair(train, {}, []))
     assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}
+    assert "anew, so one that reads or moves it" in scenario.logs()
 
 
 @long
@@ -90,5 +96,32 @@ def test_lines_that_only_one_process_has_are_kept(scenario):
     assert sorted(lines["events"]) == ["a slow disk", "all is well", "all is well"]
     assert set(lines["samples"]) == set(map(str, range(96)))
     assert set(lines["messages"]) == {f"step {each}" for each in range(12)}
+    assert f"its own messages or data to {scenario.output / 'messages'}" in scenario.logs()
     of_processes = [each for name, each in lines.items() if name.startswith("process")]
     assert len(of_processes) == 3 and list(map(str, range(12))) in of_processes
+
+
+@long
+def test_what_is_written_before_training_or_printed_is_kept_and_named(scenario):
+    scenario.kill_and_restart(script("with_early_files"), 3, 6)
+    assert (scenario.output / "started").read_text() == "the script starts\n" * 3
+    assert f"has appended to {scenario.output / 'started'} before training" in scenario.logs()
+    assert set(re.findall(r"step (\d+)", (scenario.output / "printed").read_text())) == set(map(str, range(12)))
+    assert f"its own messages or data to {scenario.output / 'printed'}" in scenario.logs()
+
+
+@long
+def test_a_result_is_appended_once_in_each_launch(scenario):
+    for name, launch, results in (("a", "first", 1), ("b", "first", 1), ("c", "second", 2)):
+        scenario.env["LIGHTHOUSE_LAUNCH"] = launch
+        assert (replica := scenario.replica(name, script("briefly"))).exit_code() == 0, scenario.logs()
+        assert (scenario.output / "results.txt").read_text() == "4\n" * results
+        assert ("of another launch" in replica.log()) == (name == "c")
+
+
+@long
+def test_an_edited_script_logs_the_steps_that_it_does_again(scenario):
+    train = script("under_trainer")
+    again = scenario.kill_all_and_resume(train, 2, 7, {"resume": "edited", "config": {"temperature": 2}})
+    lines = (scenario.output / "steps.txt").read_text().split()
+    assert lines.count("5") == 2 and lines.count("1") == lines.count("12") == 1 and "another script" in again.log()

@@ -9,7 +9,7 @@ from typing import IO
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.logs.wrapping import stock_open
 
-_COMPARED_BYTES = 4 << 10  # Of the file's beginning, which a late replica writes anew.
+COMPARED_BYTES = 4 << 10  # Of the file's beginning, which a late replica writes anew.
 _SPOOLED_BYTES = 1 << 20
 
 
@@ -80,4 +80,4 @@ def _append(source: IO[bytes], start: int, target: IO[bytes]) -> None:
 
 
 def _head(file: IO[bytes], size: int) -> bytes:
-    return os.pread(file.fileno(), min(size, _COMPARED_BYTES), 0)
+    return os.pread(file.fileno(), min(size, COMPARED_BYTES), 0)

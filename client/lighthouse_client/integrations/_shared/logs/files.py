@@ -6,6 +6,7 @@ import contextlib
 import functools
 import io
 import os
+import stat
 import sys
 import threading
 import uuid
@@ -14,24 +15,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from lighthouse_client.connection import logger
-from lighthouse_client.integrations._shared.logs import finding, replacing
+from lighthouse_client.integrations._shared.logs import finding, notices, replacing
 from lighthouse_client.integrations._shared.logs.backup import spool
+from lighthouse_client.integrations._shared.logs.early import Early
+from lighthouse_client.integrations._shared.logs.locks import Rewrites
 from lighthouse_client.integrations._shared.logs.log import Log, Moment
-from lighthouse_client.integrations._shared.logs.notes import START, Turn
+from lighthouse_client.integrations._shared.logs.notes import FINISHED, START, Turn
 from lighthouse_client.integrations._shared.logs.standing import Outside, Standing
 from lighthouse_client.integrations._shared.logs.stream import Stream
-from lighthouse_client.integrations._shared.logs.wrapping import Wrapped
+from lighthouse_client.integrations._shared.logs.wrapping import Wrapped, stock_open
 from lighthouse_client.integrations._shared.script.places import Places
-
-_IN_DIVIDED_WORK = (
-    "a training pass or an evaluation's batch adds to %s. Each process runs some of those, and some are run again, so "
-    "the file will not be that of one process. Write it after the step or the evaluation"
-)
-_BINARY = (
-    "the script appends to %s in binary mode, and this is not the main process, so the file will not be that of one "
-    "process. Test is_main_process, is_world_process_zero or is_global_zero each time"
-)
 
 
 class Files:
@@ -47,7 +40,17 @@ class Files:
         self._opened = weakref.WeakSet[Any]()  # For writing. A file that stays open may be a log all the same.
         self._sizes: dict[str, tuple[Turn, int]] = {}  # What this process has left of the files that it has emptied.
         self._thread, self._quorum = (0, 0), ""
-        self._warned: set[str] = set()
+        self._early, self._rewrites, self._notices = Early(), Rewrites(), notices.Notices()
+        self._finished_jobs = 0
+        self._first_step: int | None = None
+
+    def install(self) -> None:
+        atexit.register(self.settle)
+        for module in (builtins, io):  # pathlib and pandas come here too.
+            Wrapped(module, "open", self._open).install()
+        if of_numpy := sys.modules.get("numpy.lib._datasource"):  # loadtxt and savetxt have kept the stock one.
+            Wrapped(of_numpy, "open", self._open).install()
+        replacing.notice(lambda: list(self._logs), lambda path: self.note_replaced(self._logs[path]), self._emptied)
 
     @contextlib.contextmanager
     def noticing(self, folder: str) -> Iterator[None]:
@@ -55,19 +58,17 @@ class Files:
         if self._is_in_job:
             yield
             return
-        if self._folder is None:
-            atexit.register(self.settle)
-            for module in (builtins, io):  # pathlib and pandas come here too.
-                Wrapped(module, "open", self._open).install()
-            replacing.notice(lambda: list(self._logs), lambda path: self.note_replaced(self._logs[path]), self._emptied)
         self.settle()
-        self._member, self._folder = Outside(Moment("", uuid.uuid4().hex, START)), Path(f"{folder}.logs").absolute()
+        # A replica that starts late passes through the script's earlier jobs, and must leave this one's notes alone.
+        self._folder = Path(f"{folder}.logs", f"run-{self._finished_jobs + 1}").absolute()
+        self._member, self._first_step = Outside(Moment("", uuid.uuid4().hex, START)), None
         self._logs, self._holding, self._thread, self._quorum = {}, set(), _this_thread(), ""
         try:
             self._is_in_job = True
             yield
         finally:
             self.look()
+            self._finished_jobs += (end := self._member.moment()) is not None and end.part == FINISHED
             if (last := self._member.last_moment()) is None:
                 self.settle()
             self._is_in_job, self._member = False, Outside(last)
@@ -75,6 +76,14 @@ class Files:
     def join(self, member: Standing, places: Places) -> None:
         self._member = member
         self.find(places)
+        early, self._early = self._early, Early()
+        for path in early.appended():
+            self._notices.if_divided[notices.EARLY] = path
+        for file in early.open_files():
+            if finding.is_a_text_file(file):
+                self._adopt(file, is_own=True)
+            else:
+                self._notices.if_divided[notices.OF_EACH] = file.name
 
     def find(self, places: Places) -> None:
         """The files that the script keeps open."""
@@ -88,17 +97,26 @@ class Files:
         for file in list(self._opened):
             self._adopt(file)
         self._opened.clear()
+        self._rewrites.release()
         written = [self._written.pop() for _ in range(len(self._written))]  # Another thread may be adding one.
         for stream in written:
             stream.flush()
         if (moment := self._member.moment()) is None or self._folder is None:
             return
+        if self._first_step is None and moment.run:
+            self._first_step = moment.turn[1]
+        self._warn_if_divided(moment)
         logs = {each.log for each in written}
         self._sizes = {path: each for path, each in self._sizes.items() if each[0] == moment.turn}
+        is_new, self._quorum = moment.turn[0] != self._quorum, moment.turn[0]
+        known = list(filter(None, map(self._log_at, Log.paths_in(self._folder)))) if is_new and moment.run else []
+        for log in known:
+            with contextlib.suppress(OSError):
+                if warning := log.meet(moment):
+                    self._notices.say(warning, log.path)
         # Only a replica that has joined gives a reason to put a file back, and it may have emptied any.
-        if restores := moment.is_writer and moment.turn[0] != self._quorum:
-            self._quorum = moment.turn[0]
-            logs.update(filter(None, map(self._log_at, Log.paths_in(self._folder))))
+        if restores := moment.is_writer and is_new:
+            logs.update(known)
         for log in logs:
             with contextlib.suppress(OSError):
                 log.level(moment, restores=restores)
@@ -126,24 +144,31 @@ class Files:
 
     def _open(self, stock: Callable[..., Any], file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
         open_it = functools.partial(stock, file, mode, *arguments, **keywords)
-        if not ((self._logs or "r" not in mode) and (path := finding.path_of(file))):
+        if not ((self._folder or "r" not in mode) and (path := finding.path_of(file))):
             return open_it()
+        if not self._folder:
+            opened = open_it()
+            if "x" not in mode and finding.site_in_script(sys._getframe(2)):
+                self._early.add(path, opened, appends="a" in mode)
+            return opened
         if (log := self._logs.get(path)) and "a" not in mode:
             if "w" in mode or "+" in mode:
                 self.note_replaced(log)
             else:
                 self.before_reading(log)
-        moment = self._moment() if "a" in mode or "w" in mode else None
+        moment = self._moment() if "a" in mode or "w" in mode or path in self._rewrites else None
         if not (moment and (site := finding.site_in_script(sys._getframe(2)))):
             return open_it()
-        if "b" in mode:  # numpy and others write part of such a file through its descriptor.
-            if "a" in mode and moment.run and not moment.is_writer:
-                self._warn(_BINARY, path)
-            return open_it()
-        if "w" in mode:
-            self._opened.add(opened := open_it())
-            replacing.tell_size(opened, functools.partial(self._emptied, path))
+        if "a" not in mode:
+            takes_turns = stock is stock_open and len(arguments) < 5 and "opener" not in keywords and _is_plain(path)
+            opened = self._rewrites.open(path, open_it) if takes_turns else open_it()
+            if "w" in mode:
+                self._note_rewrite(path, opened, moment)
             return opened
+        if "b" in mode:  # numpy and others write part of such a file through its descriptor.
+            self._notices.if_divided[notices.BINARY] = path
+            self._warn_if_divided(moment)
+            return open_it()
         if (log := self._log_at(path)) is None:
             return open_it()
         if self._member.works_alone or self._member.repeats:
@@ -152,10 +177,23 @@ class Files:
         # Before the file is there, since the script may write a header only if it was not.
         instead = self._enter(log, moment, site, opens=True)
         stream = Stream(opened := open_it(), log, self)
-        stream.turn, stream.instead, stream.is_marked = moment.turn, instead, instead is None
+        stream.turn, stream.instead, stream.is_marked = (moment.turn, moment.part), instead, instead is None
         return opened
 
+    def _note_rewrite(self, path: str, file: Any, moment: Moment) -> None:
+        if moment.run and not (moment.is_writer or self._member.works_alone or self._member.repeats):
+            self._notices.say(notices.REWRITTEN, path)
+        if finding.is_a_text_file(file):
+            self._opened.add(file)
+            replacing.tell_size(file, functools.partial(self._emptied, path))
+
+    def _warn_if_divided(self, moment: Moment) -> None:
+        if moment.run and (self._first_step or not moment.is_writer):
+            self._notices.say_job_is_divided()
+
     def _emptied(self, path: str, size: int) -> None:
+        if not self._folder:
+            self._early.note_emptied(path)
         if (moment := self._moment()) and not (self._member.works_alone or self._member.repeats):
             self._sizes[path] = moment.turn, size
 
@@ -165,6 +203,8 @@ class Files:
         if (log := self._log_at(path)) and (moment := self._member.moment()):
             (stream := Stream(file, log, self)).flush()
             stream.is_own = is_own
+            if is_own:
+                self._notices.if_divided[notices.OF_EACH] = path
             self._written.add(stream)
             with contextlib.suppress(OSError):
                 log.record(moment, b"")
@@ -186,11 +226,11 @@ class Files:
         if member.repeats:
             return spool()
         if member.divides_work:
-            self._warn(_IN_DIVIDED_WORK, stream.log.path)
+            self._notices.say(notices.IN_DIVIDED_WORK, stream.log.path)
         if member.works_alone:
             return None
-        if stream.turn != moment.turn:
-            stream.turn, stream.instead = moment.turn, self._enter(stream.log, moment, finding.site_of_open_files())
+        if stream.turn != (turn := (moment.turn, moment.part)):
+            stream.turn, stream.instead = turn, self._enter(stream.log, moment, finding.site_of_open_files())
         return stream.instead
 
     def _enter(self, log: Log, moment: Moment, site: str, *, opens: bool = False) -> IO[bytes] | None:
@@ -201,15 +241,17 @@ class Files:
         return None
 
     def _log_at(self, path: str) -> Log | None:
-        if path not in self._logs and self._folder and (not os.path.exists(path) or os.path.isfile(path)):
+        if path not in self._logs and self._folder and _is_plain(path):
             with contextlib.suppress(OSError):
                 self._logs[path] = Log(self._folder, path)
         return self._logs.get(path)
 
-    def _warn(self, text: str, path: str) -> None:
-        if text not in self._warned:  # A script may have a file for each step.
-            self._warned.add(text)
-            logger.warning(text, path)
+
+def _is_plain(path: str) -> bool:
+    """Or missing. It looks once, since another replica may be making or removing the file."""
+    with contextlib.suppress(OSError):
+        return stat.S_ISREG(os.stat(path).st_mode)
+    return True
 
 
 def _this_thread() -> tuple[int, int]:
@@ -217,3 +259,4 @@ def _this_thread() -> tuple[int, int]:
 
 
 FILES = Files()
+FILES.install()  # With the integration, so that what the script appends before training can be named.

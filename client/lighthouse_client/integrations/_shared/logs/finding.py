@@ -48,11 +48,11 @@ def files_in(places: Places) -> Iterator[Any]:
 
 
 def files_of_loggers() -> Iterator[Any]:
-    """Those that a replica empties as it starts."""
+    """And those that get a copy of what is printed."""
     loggers = (logging.root, *logging.root.manager.loggerDict.values())
     handlers = (each for one in loggers for each in getattr(one, "handlers", ()))
-    streams: tuple[Any, ...] = (sys.stdout, sys.stderr, *(getattr(each, "stream", None) for each in handlers))
-    return (each for each in streams if _is_a_file(each) and "a" not in each.mode)
+    copies = (each for one in (sys.stdout, sys.stderr) for each in (one, *getattr(one, "__dict__", {}).values()))
+    return filter(is_a_text_file, (*copies, *(getattr(each, "stream", None) for each in handlers)))
 
 
 def _file_in(value: Any) -> Any:
@@ -60,9 +60,9 @@ def _file_in(value: Any) -> Any:
         value = value.writer
     if isinstance(value, CSV_WRITER):  # It shows its file nowhere, and holds that file's `write`.
         value = next((each.__self__ for each in gc.get_referents(value) if hasattr(each, "__self__")), None)
-    return value if _is_a_file(value) and value not in (sys.stdout, sys.stderr) else None
+    return value if is_a_text_file(value) and value not in (sys.stdout, sys.stderr) else None
 
 
-def _is_a_file(value: Any) -> bool:
+def is_a_text_file(value: Any) -> bool:
     is_plain = isinstance(value, io.TextIOWrapper) and "r" not in getattr(value, "mode", "r")
     return is_plain and not value.closed and os.path.isfile(path_of(value.name))

@@ -16,8 +16,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from lighthouse_client.connection import logger
+from lighthouse_client.integrations._shared.logs import notices
 from lighthouse_client.integrations._shared.logs.backup import Backup, spool
-from lighthouse_client.integrations._shared.logs.notes import START, Entry, Notes, Turn, editing, wait_until
+from lighthouse_client.integrations._shared.logs.locks import wait_until
+from lighthouse_client.integrations._shared.logs.notes import AFTER_COMMIT, FINISHED, START, Entry, Notes, Turn, editing
 from lighthouse_client.integrations._shared.logs.wrapping import stock_open, stock_unlink
 
 
@@ -31,6 +33,9 @@ class Moment(NamedTuple):
     is_new: bool = False
     """It has had no part in a commit yet, so the others have long been where it is."""
     is_over: bool = False
+    part: str = AFTER_COMMIT
+    recipe: str = ""
+    launch: str = ""
 
     @property
     def may_take_over(self) -> bool:
@@ -72,6 +77,7 @@ class Log:
         """
         if moment.turn != self._turn:
             self._turn, self._numbers = moment.turn, Counter()
+        site += moment.part
         entry = Entry(moment.turn, site, self._numbers[site] + 1)
         may_take_over = moment.may_take_over and (left is not None or not os.path.exists(self.path))
         try:
@@ -93,7 +99,7 @@ class Log:
         if not (self._backup.has_begun or moment.is_over or self._is_busy):
             with self._notes(moment) as notes:
                 if notes:
-                    self._prepare(moment)
+                    self._prepare(notes, moment)
         self._backup.record(data)
 
     def settle(self, moment: Moment) -> None:
@@ -123,10 +129,28 @@ class Log:
         with contextlib.suppress(FileNotFoundError):
             stock_unlink(self._open_mark)
 
+    def meet(self, moment: Moment) -> str | None:
+        """As a quorum begins. Returns a warning if the file has lines of steps that are still to come."""
+        (quorum, step), seen = moment.turn, Notes.read(self._notes_path)
+        if seen.quorum == quorum:
+            return None
+        with self._notes(moment) as notes:
+            if notes is None or notes.quorum == quorum:
+                return None
+            if _size_of(self.path) <= notes.size:  # A replica has emptied it, and the backup will be put there.
+                notes.last = notes.copied.copy()
+            is_rerun = moment.part == FINISHED and not (moment.launch and moment.launch == notes.launch)
+            if is_other := is_rerun or (seen.run, notes.recipe) != (moment.run, moment.recipe):
+                notes.forget_entries()
+            notes.quorum, notes.first_step, notes.found = quorum, step, notes.last.copy()
+        if is_other:
+            return notices.LOGGED_AGAIN if step and seen.has_reached(step, moment.part) else None
+        return notices.LOGGED_ALREADY if notes.has_reached(step + 1, AFTER_COMMIT) else None
+
     def level(self, moment: Moment, *, restores: bool) -> None:
         with self._notes(moment) as notes:
             if notes and self._backup.exists():
-                self._backup.level(restores=restores)
+                self._level(notes, restores=restores)
 
     def forget(self, moment: Moment) -> None:
         """The script replaces or removes the file. If it does so on every replica, only the writer's act counts."""
@@ -148,14 +172,16 @@ class Log:
                     file.truncate(left)
         done = self._numbers - Counter(entry.site for entry, _ in self._held if entry.turn == self._turn)
         turn.clear()
+        notes.forget_entries()
         turn.update(done if self._turn == moment.turn else {}, owner=moment.member)
 
     def _begin(self, notes: Notes, moment: Moment, entry: Entry, *, opens: bool) -> IO[bytes] | None:
         self._write_held(notes, moment)
-        self._prepare(moment)
+        self._prepare(notes, moment)
         if notes.has(entry):
             return spool()
-        notes.of_turn(entry.turn)[entry.site] = entry.number
+        notes.add(entry)
+        self._stamp(notes, moment)
         if opens:
             stock_open(self.path, "ab").close()  # Or another process would take it for moved.
             self._open_mark.touch()
@@ -167,6 +193,7 @@ class Log:
 
     def _drop_backup(self, notes: Notes) -> None:
         self._version = notes.version = notes.version + 1
+        notes.forget_entries()
         self._backup.drop()
         self._backup.begin_anew()
 
@@ -187,19 +214,28 @@ class Log:
         missing = [data for entry, data in held if notes is None or notes.claim(entry)]
         if missing and notes:
             self._wait_for_owner()
-            self._prepare(moment)
+            self._prepare(notes, moment)
+            self._stamp(notes, moment)
         for data in missing:
             data.seek(0)
             self._backup.record(content := data.read())
             with stock_open(self.path, "ab") as file:
                 file.write(content)
         if missing and notes and not moment.is_over:
-            self._backup.level()
+            self._level(notes)
         return bool(missing)
 
-    def _prepare(self, moment: Moment) -> None:
+    def _stamp(self, notes: Notes, moment: Moment) -> None:
+        if moment.run:
+            notes.size, notes.recipe, notes.launch = _size_of(self.path), moment.recipe, moment.launch
+
+    def _prepare(self, notes: Notes, moment: Moment) -> None:
         if not (moment.is_over or self._backup.has_begun):
-            self._backup.level()
+            self._level(notes)
+
+    def _level(self, notes: Notes, *, restores: bool = False) -> None:
+        self._backup.level(restores=restores)
+        notes.copied = notes.last.copy()
 
     def _warn_if_alone(self, moment: Moment) -> None:
         if moment.run and not (self._is_on_jobs_disk or moment.is_writer) and len(self._turns_alone) < 2:
@@ -227,3 +263,9 @@ class Log:
                 yield notes if notes.run == moment.run else None
         finally:
             self._is_busy = was_busy
+
+
+def _size_of(path: str) -> int:
+    with contextlib.suppress(FileNotFoundError):
+        return os.path.getsize(path)
+    return 0

@@ -7,8 +7,9 @@ import subprocess
 from collections.abc import Callable, Collection
 from typing import Any
 
+from lighthouse_client.integrations._shared.logs.backup import COMPARED_BYTES
 from lighthouse_client.integrations._shared.logs.finding import path_of
-from lighthouse_client.integrations._shared.logs.wrapping import Wrapped
+from lighthouse_client.integrations._shared.logs.wrapping import Wrapped, stock_open
 
 # In `os`, which shutil and pathlib call. Each with whether no file is left under the first path.
 _ON_PATHS = {"remove": True, "unlink": True, "rename": True, "replace": True, "rmdir": False, "truncate": False}
@@ -34,8 +35,10 @@ def notice(
         try:
             return stock(*arguments, **keywords)
         finally:
-            for path in (path for path, state in before.items() if _state_of(path) != state):
-                on_replacing(path)
+            for path, (size, head) in before.items():
+                # Another replica may have appended to it meanwhile.
+                if (now := _state_of(path))[0] < size or not now[1].startswith(head):
+                    on_replacing(path)
 
     for name, removes in _ON_PATHS.items():
         Wrapped(os, name, functools.partial(on_paths, removes)).install()
@@ -55,7 +58,8 @@ def tell_size(file: Any, on_closing: Callable[[int], None]) -> None:
     buffer.close = close
 
 
-def _state_of(path: str) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        return (found := os.stat(path)).st_size, found.st_mtime_ns
-    return None
+def _state_of(path: str) -> tuple[int, bytes]:
+    with contextlib.suppress(OSError), stock_open(path, "rb") as file:
+        head = file.read(COMPARED_BYTES)
+        return file.seek(0, os.SEEK_END), head
+    return 0, b""

@@ -4,11 +4,14 @@ import contextlib
 import uuid
 from collections.abc import Callable, Iterator
 
+from lighthouse_client import settings
 from lighthouse_client.integrations._shared.logs.log import Moment
+from lighthouse_client.integrations._shared.logs.notes import AFTER_COMMIT, BEGUN, FINISHED
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.sharing import Sharing
 from lighthouse_client.integrations._shared.writer import Writer
 from lighthouse_client.training import Replica
+from lighthouse_client.training.runs import recipe
 
 
 class Outside:
@@ -33,6 +36,8 @@ class Standing:
         self._replica, self._writer, self._sharing, self._script = replica, writer, sharing, script
         self._quorum = uuid.uuid4().hex  # Of its last step. One that comes after the end has its turn to itself.
         self._may_follow, self._has_company = True, False
+        self._begun = (-1, BEGUN)
+        self._recipe, self._launch = "", settings.setting(None, settings.LAUNCH_VARIABLE) or ""
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -40,6 +45,8 @@ class Standing:
         self._may_follow = True
         yield
         self._may_follow = False
+        self._begun = self._replica.step, FINISHED if self._replica.stop_reason == "finished" else BEGUN
+        self._recipe = self._recipe or recipe.digest(self._replica._context.run.recipe)
         if not self._replica.stop_reason and (deal := self._replica._driver.stepping.deal):
             self._quorum, self._has_company = str(deal.quorum_id), deal.size > 1
 
@@ -51,11 +58,14 @@ class Standing:
             (self._quorum, replica.step),
             is_writer=self._writer.is_this and not self._may_follow,
             is_new=self._may_follow or not (self.has_committed or replica.step == 0),
+            part=self._begun[1] if self._begun[0] == replica.step else AFTER_COMMIT,
+            recipe=self._recipe,
+            launch=self._launch,
         )
 
     def last_moment(self) -> Moment | None:
-        """For the rest of the script, if other replicas run that too."""
-        return self.moment()._replace(is_over=True) if self._has_company else None
+        """For the rest of the script, if other replicas run that too, or a launcher may start this one again."""
+        return self.moment()._replace(is_over=True) if self._has_company or self._launch else None
 
     @property
     def works_alone(self) -> bool:

@@ -25,7 +25,8 @@ class Stream:
 
     def __init__(self, file: Any, log: Log, script: Script) -> None:
         self.log, self._script = log, script
-        self.turn: Turn | None = None
+        self.turn: tuple[Turn, str] | None = None
+        """And its part."""
         self.instead: IO[bytes] | None = None
         """Where the writes of that turn go, if not to the file."""
         self.is_own = False

@@ -1,0 +1,28 @@
+"""The files that the script opens before its first job, when it is not known where the replicas can keep notes."""
+
+import contextlib
+import weakref
+from typing import Any
+
+
+class Early:
+    def __init__(self) -> None:
+        self._emptied: set[str] = set()  # Each replica begins these anew, so nothing comes twice.
+        self._appended: set[str] = set()
+        self._files = weakref.WeakKeyDictionary[Any, tuple[str, int]]()
+
+    def add(self, path: str, file: Any, *, appends: bool) -> None:
+        (self._appended if appends else self._emptied).add(path)
+        with contextlib.suppress(OSError):
+            self._files[file] = path, file.tell()
+
+    def note_emptied(self, path: str) -> None:
+        self._emptied.add(path)
+
+    def open_files(self) -> list[Any]:
+        return [each for each in self._files if not each.closed]
+
+    def appended(self) -> set[str]:
+        """But for those that have only been opened."""
+        unwritten = {path for file, (path, start) in self._files.items() if not file.closed and file.tell() == start}
+        return self._appended - self._emptied - unwritten
