@@ -14,6 +14,7 @@ from pathlib import Path
 
 import lightning
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.utilities import rank_zero_only
@@ -351,13 +352,13 @@ def refused(directory, options, kind):
         fit(directory, options, Building(kind), data, [Late()], max_epochs=1, accumulate_grad_batches=4)
 
 
-def writing_once(directory, options, where):
+def writing_once(directory, options, where, size=100_000):
     """Near an array's end, in a step in which not all values are read."""
 
     class Writing(Module):
         def __init__(self):
             super().__init__()
-            self.weights = np.ones(100_000)
+            self.weights = np.ones(size)
 
         def training_step(self, batch, batch_idx):
             if batch_idx == 21 and where == "by another name":
@@ -375,7 +376,17 @@ def writing_once(directory, options, where):
                 self.weights[-1] = 0.5
             return super().training_step(batch, batch_idx)
 
-    module = {"in a pass": InPass, "in a hook": InHook}.get(where, Writing)()
+    class InTable(Module):
+        def __init__(self):
+            super().__init__()
+            self.table = pd.DataFrame({"weight": [1.0]})
+
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 21:
+                pd.DataFrame.insert(self.table, 1, "other", 0.5)
+            return super().training_step(batch, batch_idx)
+
+    module = {"in a pass": InPass, "in a hook": InHook, "in a table": InTable}.get(where, Writing)()
     fit(directory, options, module, loader(sequences(56), 2), max_epochs=1, accumulate_grad_batches=4)
     scenarios.report(module)
 

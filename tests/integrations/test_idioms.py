@@ -74,8 +74,22 @@ def test_state_that_begins_to_build_up_late_is_refused_within_two_steps(scenario
 
 @pytest.mark.parametrize("where", ["by another name", pytest.param("in a pass", marks=long)])
 def test_a_single_write_by_a_pass_near_the_end_of_a_long_array_is_refused(scenario, where):
-    assert any(each.exit_code() for each in scenario.pair(script("writing_once", where=where), {}, []))
+    failed = [each for each in scenario.pair(script("writing_once", where=where), {}, []) if each.exit_code()]
+    assert failed and (where == "in a pass" or steps(failed[0])[-1] == 5), "that step has been committed"
     assert "ConfigurationError: a training pass writes into self.weights" in scenario.logs(), scenario.logs()
+
+
+@long
+@pytest.mark.parametrize(
+    ("how", "warning"),
+    [
+        ({"where": "nowhere", "size": 200_000}, "use self.weights, which is too large to be checked"),
+        ({"where": "in a table"}, "seem to write into self.table"),
+    ],
+)
+def test_a_value_in_which_such_a_write_cannot_be_refused_is_named(scenario, how, warning):
+    assert [each.exit_code() for each in scenario.pair(script("writing_once", **how), {}, [])] == [0, 0]
+    assert warning in scenario.logs(), scenario.logs()
 
 
 @long
@@ -83,7 +97,7 @@ def test_one_by_a_hook_is_healed(scenario):
     scenario.assert_as_stock(
         train := script("writing_once", where="in a hook"), *scenario.kill_and_restart(train, 2, 3)
     )
-    assert "seem to write" not in scenario.logs()
+    assert "seem to write" not in scenario.logs() and "too large" not in scenario.logs()
 
 
 @long

@@ -371,6 +371,7 @@ class Job:
         """The passes that are left, and the commit. If that fails, the step has begun again."""
         replica, place = self.replica, (self.epoch, self.batch)
         yield from self._passes
+        self.script.traces.readings.before_commit()
         sums = {**work.sums(), **self._batches.count_next_step(), _EPOCHS: self.epoch, _RANKS: 1}
         sums[_FIRSTS] = int(replica._deal().rank == 0)
         self._is_committing = True

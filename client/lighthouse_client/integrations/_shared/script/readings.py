@@ -1,12 +1,13 @@
 """Writes that the watch cannot see: to a few entries of a long list or array, through `.data`, or in an opaque object.
 
 Only reading a value before and after a pass finds them. That is done in every pass for the values that the passes' code
-writes into. The others are read now and then, and each such reading is also compared with the last.
+writes into. The others are read now and then, and each such reading is also compared with the last. Small ones are
+also compared before each commit, since the only sign of a write would be lost with this process.
 """
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from numbers import Number
 from typing import Any
 
@@ -17,11 +18,12 @@ from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.script.places import ABSENT, Places, name_of
 from lighthouse_client.integrations._shared.script.source.code import Code
 from lighthouse_client.integrations._shared.script.trial import refusal
-from lighthouse_client.integrations._shared.script.values.marks import changed
+from lighthouse_client.integrations._shared.script.values.marks import OpaqueMark, changed
 from lighthouse_client.integrations._shared.script.watch import COMPARED_ITEMS, Change, Watch, first_bytes
 from lighthouse_client.training.state.tree import Path
 
 _SHARE_OF_TIME = 0.005
+_SMALL_BYTES, _SMALL_ITEMS = 1 << 20, 1 << 14  # Either takes about a millisecond to read.
 _PAST_VERSIONS = ("data", "numpy")  # A write through these moves no version counter.
 
 
@@ -35,7 +37,9 @@ class Readings:
         self._in_every_pass: set[Path] = set()
         self._caches: set[Path] = set()  # Perhaps. They may grow, so they are not read in every pass.
         self._last: dict[Path, tuple[object, list[Any]]] = {}  # What the watch sees of each value, and its mark.
+        self._last_opaque: dict[Path, list[Any]] = {}
         self._named: set[str] = set()
+        self._has_named_large = False
 
     def begin_pass(self, *, is_shared: bool, reads_all: bool) -> None:
         """Without `reads_all`, all values are read if that has had less than its share of the time."""
@@ -66,18 +70,27 @@ class Readings:
             if self._reads_all:
                 outlines = self._outlines({path: each for path, each in values.items() if self._is_hidden(path, each)})
                 self._last = {path: (each, marks[path]) for path, each in outlines.items()}
+                self._last_opaque = {path: each for path in values if (each := _opaque_outlines(marks[path]))}
+                self._name_large(outlines.keys() - self._in_every_pass)
         written = changed(self._marks, marks)
         self._caches.update(path for path in written if not isinstance(values[path], torch.Tensor | np.ndarray))
         self._in_every_pass -= self._caches
         return [Change(path, None, values[path]) for path in written]
 
+    def before_commit(self) -> None:
+        values = {path: self._places.get(path) for path in self._last.keys() - self._in_every_pass}
+        if small := {path: each for path, each in values.items() if _is_small(each)}:
+            self._compare(marks := self._places.marks_of(small, by_value=True))
+            self._last |= {path: (each, marks[path]) for path, each in self._outlines(small).items()}
+
     def finish(self) -> None:
         """This process will run no more passes."""
-        self._compare(self._places.marks_of({path: self._places.get(path) for path in self._last}, by_value=True))
+        values = {path: self._places.get(path) for path in (*self._last, *self._last_opaque)}
+        self._compare(self._places.marks_of(values, by_value=True, opaque=True))
 
     def forget(self) -> None:
         """The values may change for a good reason, such as a heal."""
-        self._last = {}
+        self._last, self._last_opaque, self._next = {}, {}, 0.0
 
     def judge(self, path: Path, value: Any) -> None:
         """Of a write in place that only some passes make. It reaches no other process, which only a cache can bear."""
@@ -106,13 +119,28 @@ class Readings:
 
     def _compare(self, marks: Mapping[Path, list[Any]]) -> None:
         """From now on, a pass that writes there is caught in the act."""
-        last, self._last, places = self._last, {}, self._places
-        paths = (path for path in last.keys() - self._in_every_pass if marks.get(path, last[path][1]) != last[path][1])
+        places, last = self._places, {path: self._last.pop(path) for path in marks.keys() & self._last}
+        for path in marks.keys() & self._last_opaque:
+            has_changed = _opaque_outlines(marks[path]) != self._last_opaque.pop(path)
+            if has_changed and not places.is_named_by(places.of_hooks, path):
+                self.name(path)
+        paths = (path for path in last.keys() - self._in_every_pass if marks[path] != last[path][1])
         for path, outline in self._outlines({path: places.get(path) for path in paths}).items():
             if outline == last[path][0]:
                 self._in_every_pass.add(path)
                 if not places.is_written_by(places.of_hooks, path):
                     self.judge(path, places.get(path))
+
+    def _name_large(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            is_read_only = isinstance(value := self._places.get(path), np.ndarray) and not value.flags.writeable
+            if not (self._has_named_large or is_read_only or _is_small(value)):
+                self._has_named_large = True
+                logger.warning(
+                    "training passes use %s, which is too large to be checked in each step. If they only read it, all "
+                    "is well. A write there reaches no other process, and may go unnoticed",
+                    name_of(path),
+                )
 
     def _may_be_written(self, path: Path) -> bool:
         places, value = self._places, self._values[path]
@@ -149,3 +177,14 @@ class Readings:
 def _is_long(value: Any) -> bool:
     size = value.size if isinstance(value, np.ndarray) else len(value) if isinstance(value, Mapping | list) else 0
     return size > COMPARED_ITEMS
+
+
+def _is_small(value: Any) -> bool:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.nbytes <= _SMALL_BYTES
+    return isinstance(value, Sized) and len(value) <= _SMALL_ITEMS
+
+
+def _opaque_outlines(mark: list[Any]) -> list[object]:
+    """Without the digests, which also change when compiled code counts its calls."""
+    return [each.outline for each in mark if isinstance(each, OpaqueMark)]
