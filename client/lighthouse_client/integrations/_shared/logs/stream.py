@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+from functools import partial
 from typing import IO, Any, Protocol
 
 from lighthouse_client.integrations._shared.logs.log import Log
@@ -80,7 +81,7 @@ class Stream:
                 self.log.unmark()
 
     def _step_aside(self) -> None:
-        vars(self._buffer).update({name: getattr(self._stock, name).__get__(self._buffer) for name in _METHODS})
+        vars(self._buffer).update({name: partial(getattr(self._stock, name), self._buffer) for name in _METHODS})
         self.flush()
         self._set_appending(self._appends)
         self._script.note_replaced(self.log)
