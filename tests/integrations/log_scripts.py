@@ -14,6 +14,7 @@ import pandas as pd
 import torch
 import transformers
 
+from tests.harness.trainer import trap
 from tests.integrations import scenarios, trainer_scripts
 from tests.integrations.accelerate_scripts import prepare
 from tests.integrations.lightning_scripts import Module, fit, loader
@@ -258,12 +259,64 @@ def with_early_files(directory, options):
     directory.mkdir(exist_ok=True)
     add(directory / "started", "the script starts")
     sys.stdout = Tee(directory / "printed")
-    fit(directory, options, Module(), loader(sequences(96), 2), [Printing()], max_epochs=1, accumulate_grad_batches=4)
+    train_with(directory, options, Printing())
     sys.stdout.flush()
 
 
-def briefly(directory, options):
+def train_with(directory, options, callback, rows=96):
+    fit(directory, options, Module(), loader(sequences(rows), 2), [callback], max_epochs=1, accumulate_grad_batches=4)
+
+
+def predicting(directory, options):
     directory.mkdir(exist_ok=True)
-    data = loader(sequences(32), 2)
-    trainer = fit(directory, options, Module(), data, [], max_epochs=1, accumulate_grad_batches=4)
-    add(directory / "results.txt", trainer.global_step)
+    train_with(directory, options, lightning.Callback(), 32)
+    with open(directory / "predictions.txt", "a") as predictions, open(directory / "done.txt", "a+") as done:
+        done.seek(0)
+        numbers = done.read().split()
+        for number in range(10):
+            print(number, end=" ", file=predictions, flush=True)
+            if number == 4:
+                trap("halfway", None)
+            print("is predicted", file=predictions)
+            if str(number) not in numbers:
+                add(directory / "done.txt", number)
+
+
+class InTwoParts(lightning.Callback):
+    def __init__(self, directory):
+        self.directory, self.kept = directory, open(directory / "kept.txt", "a+")  # noqa: SIM115
+        self.kept.seek(0)
+        next(csv.reader(self.kept), None)
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        with open(self.directory / "block.txt", "a") as block:
+            print(trainer.global_step, "trained", file=self.kept)
+            print(trainer.global_step, "first\nhalf", end="", file=block, flush=True)
+            trap("between", trainer.global_step)
+            print(trainer.global_step, "evaluated", file=self.kept)
+            print(" a line", file=block)
+
+    def on_fit_end(self, trainer, module):
+        self.kept.close()
+
+
+def in_two_parts(directory, options):
+    directory.mkdir(exist_ok=True)
+    train_with(directory, options, InTwoParts(directory), 64)
+
+
+class Changing(lightning.Callback):
+    def __init__(self, directory):
+        self.directory = directory
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if trainer.is_global_zero:
+            add(self.directory / "timed", f"{trainer.global_step} {os.getpid()}")
+            add(self.directory / "moved", trainer.global_step)
+            if trainer.global_step == 5:
+                os.replace(self.directory / "moved", self.directory / "older")
+
+
+def with_changing_lines(directory, options):
+    directory.mkdir(exist_ok=True)
+    train_with(directory, options, Changing(directory))

@@ -220,14 +220,14 @@ class Scenario(Run):
         assert steps(again)[0] == max(steps(a) + steps(b)) + 1, "a step was lost or done twice"
         return again
 
-    def kill_all_and_resume(self, script, saved_at, killed_at, arguments=None):
+    def kill_all_and_resume(self, script, saved_at, killed_at):
         """A preemption leaves a checkpoint, and the next two replicas die later. Returns a third, which finishes."""
         a, b = self.pair(script, {}, [(name, "step", "terminate", saved_at) for name in "ab"])
         assert [a.exit_code(), b.exit_code()] == [75, 75], self.logs()
         a, b = self.pair(script, {}, [(name, "step", "kill", killed_at) for name in "ab"])
         assert [a.exit_code(), b.exit_code()] == [-9, -9], self.logs()
         self.lighthouse.http.delete(f"/v1/jobs/{self.job}").raise_for_status()  # Or the dead would keep their seats.
-        again = self.replica("c", script, arguments)
+        again = self.replica("c", script)
         assert again.exit_code() == 0, self.logs()
         assert steps(again)[0] < killed_at - 1, "no steps were done again"
         return again

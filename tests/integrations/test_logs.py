@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.integrations.scenarios import scripts_of
+from tests.integrations.scenarios import OPTIONS, scripts_of
 
 script = scripts_of("log_scripts")
 long = pytest.mark.long
@@ -111,17 +111,26 @@ def test_what_is_written_before_training_or_printed_is_kept_and_named(scenario):
 
 
 @long
-def test_a_result_is_appended_once_in_each_launch(scenario):
-    for name, launch, results in (("a", "first", 1), ("b", "first", 1), ("c", "second", 2)):
-        scenario.env["LIGHTHOUSE_LAUNCH"] = launch
-        assert (replica := scenario.replica(name, script("briefly"))).exit_code() == 0, scenario.logs()
-        assert (scenario.output / "results.txt").read_text() == "4\n" * results
-        assert ("of another launch" in replica.log()) == (name == "c")
+def test_what_the_script_appends_after_training_is_whole_after_a_death_in_the_middle(scenario):
+    scenario.env["LIGHTHOUSE_LAUNCH"] = "a launcher's"
+    train = script("predicting")
+    assert scenario.start("a", train, scenario.output, OPTIONS, traps=[("halfway", "kill")]).exit_code() == -9
+    assert [scenario.replica(name, train).exit_code() for name in "ab"] == [0, 0], scenario.logs()
+    scenario.stock(train)
+    assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}
+
+
+def test_the_next_writer_adds_the_lines_that_the_last_has_died_between(scenario):
+    train = script("in_two_parts")
+    _, survivor = scenario.pair(train, {}, [("a", "between", "kill", 4)])
+    scenario.assert_as_stock(train, survivor)
+    assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}
 
 
 @long
-def test_an_edited_script_logs_the_steps_that_it_does_again(scenario):
-    train = script("under_trainer")
-    again = scenario.kill_all_and_resume(train, 2, 7, {"resume": "edited", "config": {"temperature": 2}})
-    lines = (scenario.output / "steps.txt").read_text().split()
-    assert lines.count("5") == 2 and lines.count("1") == lines.count("12") == 1 and "another script" in again.log()
+def test_steps_that_are_done_again_with_other_lines_or_into_a_moved_file_are_named(scenario):
+    again = scenario.kill_all_and_resume(script("with_changing_lines"), 2, 7)
+    lines = [each.split()[0] for each in (scenario.output / "timed").read_text().splitlines()]
+    assert lines.count("5") == 2 and lines.count("1") == lines.count("11") == 1
+    assert f"{scenario.output / 'timed'} has other lines of these steps" in again.log()
+    assert f"{scenario.output / 'moved'} is as later steps have left it" in again.log()

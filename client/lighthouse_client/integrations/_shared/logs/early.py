@@ -9,12 +9,12 @@ class Early:
     def __init__(self) -> None:
         self._emptied: set[str] = set()  # Each replica begins these anew, so nothing comes twice.
         self._appended: set[str] = set()
-        self._files = weakref.WeakKeyDictionary[Any, tuple[str, int]]()
+        self._files = weakref.WeakKeyDictionary[Any, tuple[str, int | None]]()
 
-    def add(self, path: str, file: Any, *, appends: bool) -> None:
-        (self._appended if appends else self._emptied).add(path)
+    def add(self, path: str, file: Any, mode: str) -> None:
+        (self._appended if "a" in mode else self._emptied).add(path)
         with contextlib.suppress(OSError):
-            self._files[file] = path, file.tell()
+            self._files[file] = path, None if "+" in mode else file.tell()  # Reading moves the position too.
 
     def note_emptied(self, path: str) -> None:
         self._emptied.add(path)
@@ -24,5 +24,6 @@ class Early:
 
     def appended(self) -> set[str]:
         """But for those that have only been opened."""
-        unwritten = {path for file, (path, start) in self._files.items() if not file.closed and file.tell() == start}
+        files = ((file, *each) for file, each in self._files.items() if not file.closed)
+        unwritten = {path for file, path, start in files if start is None or file.tell() == start}
         return self._appended - self._emptied - unwritten

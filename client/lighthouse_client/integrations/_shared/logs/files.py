@@ -20,7 +20,7 @@ from lighthouse_client.integrations._shared.logs.backup import spool
 from lighthouse_client.integrations._shared.logs.early import Early
 from lighthouse_client.integrations._shared.logs.locks import Rewrites
 from lighthouse_client.integrations._shared.logs.log import Log, Moment
-from lighthouse_client.integrations._shared.logs.notes import FINISHED, START, Turn
+from lighthouse_client.integrations._shared.logs.notes import START, Turn
 from lighthouse_client.integrations._shared.logs.standing import Outside, Standing
 from lighthouse_client.integrations._shared.logs.stream import Stream
 from lighthouse_client.integrations._shared.logs.wrapping import Wrapped, stock_open
@@ -40,7 +40,8 @@ class Files:
         self._opened = weakref.WeakSet[Any]()  # For writing. A file that stays open may be a log all the same.
         self._sizes: dict[str, tuple[Turn, int]] = {}  # What this process has left of the files that it has emptied.
         self._thread, self._quorum = (0, 0), ""
-        self._early, self._rewrites, self._notices = Early(), Rewrites(), notices.Notices()
+        self._early, self._rewrites = Early(), Rewrites()
+        self._if_divided: set[tuple[str, str]] = set()  # Warnings, of files that are right if one process does it all.
         self._finished_jobs = 0
         self._first_step: int | None = None
 
@@ -68,7 +69,7 @@ class Files:
             yield
         finally:
             self.look()
-            self._finished_jobs += (end := self._member.moment()) is not None and end.part == FINISHED
+            self._finished_jobs += self._member.has_finished
             if (last := self._member.last_moment()) is None:
                 self.settle()
             self._is_in_job, self._member = False, Outside(last)
@@ -78,12 +79,12 @@ class Files:
         self.find(places)
         early, self._early = self._early, Early()
         for path in early.appended():
-            self._notices.if_divided[notices.EARLY] = path
+            self._if_divided.add((notices.EARLY, path))
         for file in early.open_files():
             if finding.is_a_text_file(file):
                 self._adopt(file, is_own=True)
             else:
-                self._notices.if_divided[notices.OF_EACH] = file.name
+                self._if_divided.add((notices.OF_EACH, file.name))
 
     def find(self, places: Places) -> None:
         """The files that the script keeps open."""
@@ -108,15 +109,10 @@ class Files:
         self._warn_if_divided(moment)
         logs = {each.log for each in written}
         self._sizes = {path: each for path, each in self._sizes.items() if each[0] == moment.turn}
-        is_new, self._quorum = moment.turn[0] != self._quorum, moment.turn[0]
-        known = list(filter(None, map(self._log_at, Log.paths_in(self._folder)))) if is_new and moment.run else []
-        for log in known:
-            with contextlib.suppress(OSError):
-                if warning := log.meet(moment):
-                    self._notices.say(warning, log.path)
         # Only a replica that has joined gives a reason to put a file back, and it may have emptied any.
-        if restores := moment.is_writer and is_new:
-            logs.update(known)
+        if restores := moment.is_writer and moment.turn[0] != self._quorum:
+            self._quorum = moment.turn[0]
+            logs.update(filter(None, map(self._log_at, Log.paths_in(self._folder))))
         for log in logs:
             with contextlib.suppress(OSError):
                 log.level(moment, restores=restores)
@@ -148,8 +144,8 @@ class Files:
             return open_it()
         if not self._folder:
             opened = open_it()
-            if "x" not in mode and finding.site_in_script(sys._getframe(2)):
-                self._early.add(path, opened, appends="a" in mode)
+            if "x" not in mode and _is_plain(path) and finding.site_in_script(sys._getframe(2)):
+                self._early.add(path, opened, mode)
             return opened
         if (log := self._logs.get(path)) and "a" not in mode:
             if "w" in mode or "+" in mode:
@@ -166,7 +162,7 @@ class Files:
                 self._note_rewrite(path, opened, moment)
             return opened
         if "b" in mode:  # numpy and others write part of such a file through its descriptor.
-            self._notices.if_divided[notices.BINARY] = path
+            self._if_divided.add((notices.BINARY, path))
             self._warn_if_divided(moment)
             return open_it()
         if (log := self._log_at(path)) is None:
@@ -177,19 +173,19 @@ class Files:
         # Before the file is there, since the script may write a header only if it was not.
         instead = self._enter(log, moment, site, opens=True)
         stream = Stream(opened := open_it(), log, self)
-        stream.turn, stream.instead, stream.is_marked = (moment.turn, moment.part), instead, instead is None
+        stream.turn, stream.instead, stream.is_marked = (moment.turn, moment.place), instead, instead is None
         return opened
 
     def _note_rewrite(self, path: str, file: Any, moment: Moment) -> None:
         if moment.run and not (moment.is_writer or self._member.works_alone or self._member.repeats):
-            self._notices.say(notices.REWRITTEN, path)
+            notices.say(notices.REWRITTEN, path)
         if finding.is_a_text_file(file):
             self._opened.add(file)
             replacing.tell_size(file, functools.partial(self._emptied, path))
 
     def _warn_if_divided(self, moment: Moment) -> None:
-        if moment.run and (self._first_step or not moment.is_writer):
-            self._notices.say_job_is_divided()
+        while self._if_divided and moment.run and (self._first_step or not moment.is_writer):
+            notices.say(*self._if_divided.pop())
 
     def _emptied(self, path: str, size: int) -> None:
         if not self._folder:
@@ -204,32 +200,34 @@ class Files:
             (stream := Stream(file, log, self)).flush()
             stream.is_own = is_own
             if is_own:
-                self._notices.if_divided[notices.OF_EACH] = path
+                self._if_divided.add((notices.OF_EACH, path))
             self._written.add(stream)
             with contextlib.suppress(OSError):
                 log.record(moment, b"")
 
-    def take(self, stream: Stream, data: bytes) -> bool:
+    def take(self, stream: Stream, data: bytes) -> bytes:
         if moment := self._moment():
             stream.log = self._log_at(stream.log.path) or stream.log  # It may have been open since an earlier job.
             if not stream.is_own and (instead := self._instead(stream, moment)):
                 instead.write(data)
-                return False
+                return b""
+            if not (stream.is_own or self._member.works_alone):
+                data = stream.log.new_part(data)
             with contextlib.suppress(OSError):
                 stream.log.record(moment, data)
         if self._is_in_job:
             self._written.add(stream)
-        return True
+        return data
 
     def _instead(self, stream: Stream, moment: Moment) -> IO[bytes] | None:
         member = self._member
         if member.repeats:
             return spool()
         if member.divides_work:
-            self._notices.say(notices.IN_DIVIDED_WORK, stream.log.path)
+            notices.say(notices.IN_DIVIDED_WORK, stream.log.path)
         if member.works_alone:
             return None
-        if stream.turn != (turn := (moment.turn, moment.part)):
+        if stream.turn != (turn := (moment.turn, moment.place)):
             stream.turn, stream.instead = turn, self._enter(stream.log, moment, finding.site_of_open_files())
         return stream.instead
 

@@ -19,7 +19,8 @@ from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.logs import notices
 from lighthouse_client.integrations._shared.logs.backup import Backup, spool
 from lighthouse_client.integrations._shared.logs.locks import wait_until
-from lighthouse_client.integrations._shared.logs.notes import AFTER_COMMIT, FINISHED, START, Entry, Notes, Turn, editing
+from lighthouse_client.integrations._shared.logs.notes import START, Entry, Notes, Turn, editing
+from lighthouse_client.integrations._shared.logs.redo import Redo, size_of
 from lighthouse_client.integrations._shared.logs.wrapping import stock_open, stock_unlink
 
 
@@ -33,9 +34,10 @@ class Moment(NamedTuple):
     is_new: bool = False
     """It has had no part in a commit yet, so the others have long been where it is."""
     is_over: bool = False
-    part: str = AFTER_COMMIT
-    recipe: str = ""
-    launch: str = ""
+    place: int = -1
+    """Twice the committed steps, and one more once the next has begun. A checkpoint lies between those two."""
+    is_retried: bool = False
+    """The step has begun in another quorum."""
 
     @property
     def may_take_over(self) -> bool:
@@ -52,7 +54,7 @@ class Log:
         name = hashlib.sha256(json.dumps(self._address).encode()).hexdigest()[:32]
         self._notes_path, self._open_mark = folder / f"{name}.json", folder / f"{name}.open"
         """It is there from an owner's `open` to its `close`."""
-        self._backup = Backup(path, folder / name)
+        self._backup, self._redo = Backup(path, folder / name), Redo(path, folder / f"{name}.steps")
         self._held: list[tuple[Entry, IO[bytes]]] = []
         self._turn, self._numbers = START, Counter[str]()
         self._turns_alone: set[Turn] = set()
@@ -77,8 +79,7 @@ class Log:
         """
         if moment.turn != self._turn:
             self._turn, self._numbers = moment.turn, Counter()
-        site += moment.part
-        entry = Entry(moment.turn, site, self._numbers[site] + 1)
+        entry = Entry(moment.turn, site, self._numbers[site] + 1, moment.place, moment.is_retried)
         may_take_over = moment.may_take_over and (left is not None or not os.path.exists(self.path))
         try:
             if moment.is_writer or may_take_over or not self._writer or self._owned == moment.turn:
@@ -94,19 +95,23 @@ class Log:
         self._held.append((entry, held := spool()))
         return held
 
+    def new_part(self, data: bytes) -> bytes:
+        """Of an entry's bytes."""
+        return self._redo.new_part(data)
+
     def record(self, moment: Moment, data: bytes) -> None:
         """Before this process writes that."""
         if not (self._backup.has_begun or moment.is_over or self._is_busy):
             with self._notes(moment) as notes:
                 if notes:
-                    self._prepare(notes, moment)
+                    self._prepare(moment)
         self._backup.record(data)
 
     def settle(self, moment: Moment) -> None:
         """Write what has been held back, unless another process has."""
         try:
             if self._held and (seen := Notes.read(self._notes_path)).run == moment.run:  # Mostly no lock is needed.
-                self._held = [each for each in self._held if not seen.has(each[0])]
+                self._held = [each for each in self._held if not seen.has(each[0]) or _is_cut(seen, each[0], moment)]
             if self._held:
                 with self._notes(moment) as notes:
                     if self._write_held(notes, moment) and notes and notes.writer == moment.member:
@@ -129,28 +134,10 @@ class Log:
         with contextlib.suppress(FileNotFoundError):
             stock_unlink(self._open_mark)
 
-    def meet(self, moment: Moment) -> str | None:
-        """As a quorum begins. Returns a warning if the file has lines of steps that are still to come."""
-        (quorum, step), seen = moment.turn, Notes.read(self._notes_path)
-        if seen.quorum == quorum:
-            return None
-        with self._notes(moment) as notes:
-            if notes is None or notes.quorum == quorum:
-                return None
-            if _size_of(self.path) <= notes.size:  # A replica has emptied it, and the backup will be put there.
-                notes.last = notes.copied.copy()
-            is_rerun = moment.part == FINISHED and not (moment.launch and moment.launch == notes.launch)
-            if is_other := is_rerun or (seen.run, notes.recipe) != (moment.run, moment.recipe):
-                notes.forget_entries()
-            notes.quorum, notes.first_step, notes.found = quorum, step, notes.last.copy()
-        if is_other:
-            return notices.LOGGED_AGAIN if step and seen.has_reached(step, moment.part) else None
-        return notices.LOGGED_ALREADY if notes.has_reached(step + 1, AFTER_COMMIT) else None
-
     def level(self, moment: Moment, *, restores: bool) -> None:
         with self._notes(moment) as notes:
             if notes and self._backup.exists():
-                self._level(notes, restores=restores)
+                self._backup.level(restores=restores)
 
     def forget(self, moment: Moment) -> None:
         """The script replaces or removes the file. If it does so on every replica, only the writer's act counts."""
@@ -172,16 +159,16 @@ class Log:
                     file.truncate(left)
         done = self._numbers - Counter(entry.site for entry, _ in self._held if entry.turn == self._turn)
         turn.clear()
-        notes.forget_entries()
         turn.update(done if self._turn == moment.turn else {}, owner=moment.member)
 
     def _begin(self, notes: Notes, moment: Moment, entry: Entry, *, opens: bool) -> IO[bytes] | None:
         self._write_held(notes, moment)
-        self._prepare(notes, moment)
+        self._prepare(moment)
         if notes.has(entry):
             return spool()
-        notes.add(entry)
-        self._stamp(notes, moment)
+        notes.of_turn(entry.turn)[entry.site] = entry.number
+        self._redo.begin(notes, entry)
+        notes.latest, notes.latest_offset = "" if self._redo.is_comparing else str(entry[:3]), size_of(self.path)
         if opens:
             stock_open(self.path, "ab").close()  # Or another process would take it for moved.
             self._open_mark.touch()
@@ -192,10 +179,15 @@ class Log:
             self.unmark()
 
     def _drop_backup(self, notes: Notes) -> None:
-        self._version = notes.version = notes.version + 1
-        notes.forget_entries()
+        notes.version, notes.latest = notes.version + 1, ""
         self._backup.drop()
+        self._redo.drop()
+        self._begin_anew(notes)
+
+    def _begin_anew(self, notes: Notes) -> None:
+        self._version = notes.version
         self._backup.begin_anew()
+        self._redo.begin_anew()
 
     def _owns(self, notes: Notes, moment: Moment) -> bool:
         if moment.is_writer:
@@ -211,31 +203,37 @@ class Log:
     def _write_held(self, notes: Notes | None, moment: Moment) -> bool:
         """Returns whether any was missing."""
         held, self._held = self._held, []
-        missing = [data for entry, data in held if notes is None or notes.claim(entry)]
+        missing = [(entry, _content_of(data)) for entry, data in held if notes is None or notes.claim(entry)]
+        for entry, data in held:
+            if notes and _is_cut(notes, entry, moment) and (rest := self._rest_of(_content_of(data), notes)):
+                missing.insert(0, (entry, rest))
+                notices.say(notices.COMPLETED, self.path)
         if missing and notes:
             self._wait_for_owner()
-            self._prepare(notes, moment)
-            self._stamp(notes, moment)
-        for data in missing:
-            data.seek(0)
-            self._backup.record(content := data.read())
+            self._prepare(moment)
+            notes.latest = ""
+        for entry, content in missing:
+            if notes:
+                self._redo.begin(notes, entry)
+            self._backup.record(new := self._redo.new_part(content))
             with stock_open(self.path, "ab") as file:
-                file.write(content)
+                file.write(new)
         if missing and notes and not moment.is_over:
-            self._level(notes)
+            self._backup.level()
         return bool(missing)
 
-    def _stamp(self, notes: Notes, moment: Moment) -> None:
-        if moment.run:
-            notes.size, notes.recipe, notes.launch = _size_of(self.path), moment.recipe, moment.launch
+    def _rest_of(self, content: bytes, notes: Notes) -> bytes:
+        """Of the latest entry. Its lines are counted, since they may hold each process's own time."""
+        if not os.path.exists(self.path) or size_of(self.path) < notes.latest_offset:
+            return b""
+        with stock_open(self.path, "rb") as file:
+            file.seek(notes.latest_offset)
+            *whole, begun = file.read().split(b"\n")
+        return b"".join(each + b"\n" for each in content.split(b"\n")[len(whole) : -1]).removeprefix(begun)
 
-    def _prepare(self, notes: Notes, moment: Moment) -> None:
+    def _prepare(self, moment: Moment) -> None:
         if not (moment.is_over or self._backup.has_begun):
-            self._level(notes)
-
-    def _level(self, notes: Notes, *, restores: bool = False) -> None:
-        self._backup.level(restores=restores)
-        notes.copied = notes.last.copy()
+            self._backup.level()
 
     def _warn_if_alone(self, moment: Moment) -> None:
         if moment.run and not (self._is_on_jobs_disk or moment.is_writer) and len(self._turns_alone) < 2:
@@ -255,17 +253,20 @@ class Log:
             with editing(self._notes_path) as notes:
                 if moment.run and notes.run not in ("", moment.run):
                     self._drop_backup(notes)
-                    notes.writer, notes.turns = "", {}
+                    notes.writer, notes.turns, notes.place = "", {}, notes.place if moment.turn[1] else -1
                 if self._version != notes.version:
-                    self._version = notes.version
-                    self._backup.begin_anew()
+                    self._begin_anew(notes)
                 notes.address, notes.run = self._address, moment.run or notes.run
                 yield notes if notes.run == moment.run else None
         finally:
             self._is_busy = was_busy
 
 
-def _size_of(path: str) -> int:
-    with contextlib.suppress(FileNotFoundError):
-        return os.path.getsize(path)
-    return 0
+def _is_cut(notes: Notes, entry: Entry, moment: Moment) -> bool:
+    """Perhaps. An owner that is still a member has finished it before the members changed."""
+    return moment.is_writer and entry.turn[0] != moment.turn[0] and notes.is_latest(entry)
+
+
+def _content_of(held: IO[bytes]) -> bytes:
+    held.seek(0)
+    return held.read()

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +14,6 @@ Turn = tuple[str, int]
 """A quorum, and how many steps have been committed."""
 START = ("start", 0)
 """The turn before a replica has joined. It is noted for good, since each replica that starts comes to it."""
-AFTER_COMMIT, BEGUN, FINISHED = "abc"
-"""The parts of a turn, in order. A checkpoint lies after the first. Each site ends with its entries' part."""
 _KEPT = 4  # Quorums, and turns of each. A writer that has hung wakes up in one of its quorum's last.
 
 
@@ -24,6 +21,8 @@ class Entry(NamedTuple):
     turn: Turn
     site: str
     number: int
+    place: int
+    is_retried: bool
 
 
 class Notes:
@@ -36,15 +35,10 @@ class Notes:
         self.version = 0
         """It goes up whenever the log is begun anew."""
         self.turns: dict[str, Any] = {}
-        self.last: dict[str, list[int]] = {}
-        """The step and the number of each site's furthest entry."""
-        self.copied: dict[str, list[int]] = {}
-        """Likewise, of the entries that the backup has."""
-        self.size, self.recipe, self.launch = 0, "", ""
-        """As the latest entry began."""
-        self.quorum, self.first_step = "", 0
-        self.found: dict[str, list[int]] = {}
-        """`last`, as that quorum has found it at that step. It may have gone back to a checkpoint."""
+        self.place, self.quorum = -1, ""
+        """Of the furthest entry."""
+        self.latest, self.latest_offset = "", 0
+        """The entry that was begun last. Its owner may have died in the middle of it."""
         with contextlib.suppress(ValueError):
             vars(self).update(json.loads(text))
 
@@ -63,33 +57,17 @@ class Notes:
         return found
 
     def has(self, entry: Entry) -> bool:
-        return self._count(entry) >= entry.number
+        return bool(self.of_turn(entry.turn).get(entry.site, 0) >= entry.number)
 
-    def add(self, entry: Entry) -> None:
-        self.of_turn(entry.turn)[entry.site] = entry.number
-        if entry.turn != START:
-            self.last[entry.site] = max(self.last.get(entry.site, []), [entry.turn[1], entry.number])
+    def is_latest(self, entry: Entry) -> bool:
+        return self.latest == str(entry[:3])
 
     def claim(self, entry: Entry) -> bool:
         """Returns False if it has been written, or if a process that has begun the file anew has yet to come to it."""
-        if is_next := self._count(entry) + 1 == entry.number:
-            self.add(entry)
+        numbers = self.of_turn(entry.turn)
+        if is_next := bool(numbers.get(entry.site, 0) + 1 == entry.number):
+            numbers[entry.site] = entry.number
         return is_next
-
-    def has_reached(self, step: int, part: str) -> bool:
-        return any((at, site[-1]) >= (step, part) for site, (at, _) in self.last.items())
-
-    def forget_entries(self) -> None:
-        """Of earlier quorums, so that steps which are done again add theirs."""
-        self.last, self.copied, self.found = {}, {}, {}
-
-    def _count(self, entry: Entry) -> float:
-        """How many entries of its site and its turn have been written."""
-        step, count = entry.turn[1], int(self.of_turn(entry.turn).get(entry.site, 0))
-        last_step, last_count = self.found.get(entry.site, (-1, 0))
-        if entry.turn == START or not self.first_step <= step <= last_step:
-            return count
-        return max(count, last_count) if step == last_step else math.inf
 
 
 @contextlib.contextmanager

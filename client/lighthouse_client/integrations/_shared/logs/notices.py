@@ -1,5 +1,7 @@
 """What the script's user is told of a file that will not be that of one process."""
 
+from collections import defaultdict
+
 from lighthouse_client.connection import logger
 
 _ASK = "Test is_main_process, is_world_process_zero or is_global_zero each time"
@@ -11,23 +13,15 @@ EARLY = "the script has appended to %s before training, as each replica does whe
 BINARY = f"the script appends to %s in binary mode, so each replica adds to it, also in steps that it repeats. {_ASK}"
 OF_EACH = "each replica adds its own messages or data to %s, also in steps that it repeats"
 REWRITTEN = f"every replica writes %s anew, so one that reads or moves it may find it unfinished. {_ASK}"
-LOGGED_ALREADY = "the job has gone back to a checkpoint. %s has the lines of later steps, so they are not added again"
-LOGGED_AGAIN = "%s has lines from further on, of another launch or another script. They stay, and this one's follow"
+LOGGED_AGAIN = "%s has other lines of these steps, from before the job went back. They stay, and the new ones follow"
+BEGUN_ANEW = "the job has gone back, but %s is as later steps have left it, so lines may be missing or come twice"
+COMPLETED = "the last main process has left lines of %s unfinished. They are added, and come twice if it only hangs"
+_FILES_NAMED = 5  # With one text, since a script may have a file for each step.
+
+_named = defaultdict[str, set[str]](set)
 
 
-class Notices:
-    """Each text is said once, since a script may have a file for each step."""
-
-    def __init__(self) -> None:
-        self.if_divided: dict[str, str] = {}
-        """By text, a file that is right as long as one process does the whole job."""
-        self._said: set[str] = set()
-
-    def say(self, text: str, path: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            logger.warning(text, path)
-
-    def say_job_is_divided(self) -> None:
-        while self.if_divided:
-            self.say(*self.if_divided.popitem())
+def say(text: str, path: str) -> None:
+    if path not in _named[text] and len(_named[text]) < _FILES_NAMED:
+        _named[text].add(path)
+        logger.warning(text, path)

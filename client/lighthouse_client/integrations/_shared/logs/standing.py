@@ -6,18 +6,16 @@ from collections.abc import Callable, Iterator
 
 from lighthouse_client import settings
 from lighthouse_client.integrations._shared.logs.log import Moment
-from lighthouse_client.integrations._shared.logs.notes import AFTER_COMMIT, BEGUN, FINISHED
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.sharing import Sharing
 from lighthouse_client.integrations._shared.writer import Writer
 from lighthouse_client.training import Replica
-from lighthouse_client.training.runs import recipe
 
 
 class Outside:
     """Before the job, or after it, when nothing may keep the model alive. With None, files are left alone."""
 
-    works_alone = divides_work = repeats = False
+    works_alone = divides_work = repeats = has_finished = False
 
     def __init__(self, moment: Moment | None) -> None:
         self._moment = moment
@@ -36,8 +34,7 @@ class Standing:
         self._replica, self._writer, self._sharing, self._script = replica, writer, sharing, script
         self._quorum = uuid.uuid4().hex  # Of its last step. One that comes after the end has its turn to itself.
         self._may_follow, self._has_company = True, False
-        self._begun = (-1, BEGUN)
-        self._recipe, self._launch = "", settings.setting(None, settings.LAUNCH_VARIABLE) or ""
+        self._begun, self._first_quorum = -1, ""  # The step, and the quorum in which it began.
 
     @contextlib.contextmanager
     def between_steps(self) -> Iterator[None]:
@@ -45,10 +42,10 @@ class Standing:
         self._may_follow = True
         yield
         self._may_follow = False
-        self._begun = self._replica.step, FINISHED if self._replica.stop_reason == "finished" else BEGUN
-        self._recipe = self._recipe or recipe.digest(self._replica._context.run.recipe)
         if not self._replica.stop_reason and (deal := self._replica._driver.stepping.deal):
             self._quorum, self._has_company = str(deal.quorum_id), deal.size > 1
+        if self._begun != self._replica.step or not (self.has_committed or self._begun == 0):
+            self._begun, self._first_quorum = self._replica.step, self._quorum
 
     def moment(self) -> Moment:
         replica = self._replica
@@ -58,14 +55,18 @@ class Standing:
             (self._quorum, replica.step),
             is_writer=self._writer.is_this and not self._may_follow,
             is_new=self._may_follow or not (self.has_committed or replica.step == 0),
-            part=self._begun[1] if self._begun[0] == replica.step else AFTER_COMMIT,
-            recipe=self._recipe,
-            launch=self._launch,
+            place=2 * replica.step + (self._begun == replica.step),
+            is_retried=self._first_quorum != self._quorum and self._begun == replica.step,
         )
 
     def last_moment(self) -> Moment | None:
         """For the rest of the script, if other replicas run that too, or a launcher may start this one again."""
-        return self.moment()._replace(is_over=True) if self._has_company or self._launch else None
+        is_launched = settings.setting(None, settings.LAUNCH_VARIABLE)
+        return self.moment()._replace(is_over=True) if self._has_company or is_launched else None
+
+    @property
+    def has_finished(self) -> bool:
+        return self._replica.stop_reason == "finished"
 
     @property
     def works_alone(self) -> bool:

@@ -13,8 +13,8 @@ _METHODS = ("write", "seek", "truncate", "close")
 
 
 class Script(Protocol):
-    def take(self, stream: "Stream", data: bytes) -> bool:
-        """Returns whether it goes to the file."""
+    def take(self, stream: "Stream", data: bytes) -> bytes:
+        """Returns what goes to the file."""
 
     def before_reading(self, log: Log) -> None: ...
 
@@ -26,8 +26,8 @@ class Stream:
 
     def __init__(self, file: Any, log: Log, script: Script) -> None:
         self.log, self._script = log, script
-        self.turn: tuple[Turn, str] | None = None
-        """And its part."""
+        self.turn: tuple[Turn, int] | None = None
+        """And the place in it."""
         self.instead: IO[bytes] | None = None
         """Where the writes of that turn go, if not to the file."""
         self.is_own = False
@@ -51,13 +51,11 @@ class Stream:
             self._unmark()
 
     def _write(self, data: bytes) -> int:
-        if not (self._buffer.closed or self._script.take(self, data)):
-            return len(data)
-        count: int = self._stock.write(self._buffer, data)
+        self._stock.write(self._buffer, new := data if self._buffer.closed else self._script.take(self, data))
         # The others take the entry for written, so it must outlast this process.
-        if self._is_kept_open and data.endswith(b"\n"):
+        if self._is_kept_open and new.endswith(b"\n"):
             self._buffer.flush()
-        return count
+        return len(data)
 
     def _seek(self, *arguments: int) -> Any:
         if self._appends:
