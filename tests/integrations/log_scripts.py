@@ -1,5 +1,6 @@
 """Scripts that keep logs of their own, in the ways that people write them. Each line is the same in any process."""
 
+import atexit
 import csv
 import logging
 import os
@@ -303,6 +304,7 @@ class InTwoParts(lightning.Callback):
 def in_two_parts(directory, options):
     directory.mkdir(exist_ok=True)
     train_with(directory, options, InTwoParts(directory), 64)
+    atexit._run_exitfuncs()  # A script would, and the tests' processes do not.
 
 
 class Changing(lightning.Callback):

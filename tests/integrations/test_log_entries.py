@@ -5,6 +5,8 @@ import threading
 import time
 import types
 
+import pytest
+
 from lighthouse_client.integrations._shared.logs import locks
 from lighthouse_client.integrations._shared.logs.log import Log, Moment
 
@@ -69,3 +71,45 @@ def test_a_file_that_two_rewrite_at_once_has_the_text_of_one_and_is_read_whole(t
             own.write(" text")
         other.join()
     assert (read, (tmp_path / "metrics").read_text()) == (["a long text"], "short")
+
+
+def write(process, text, **changes):
+    process.moment = process.moment._replace(**changes)
+    if instead := process.log.enter(process.moment, "site", None, opens=False):
+        instead.write(text.encode())
+    else:
+        with process.path.open("ab") as file:
+            file.write(process.log.new_part(text.encode()))
+
+
+@pytest.mark.parametrize(
+    ("begun", "own", "expected"),
+    [
+        ("head\n1\n", "1\n2\n3\n", "head\n1\n2\n3\n"),
+        ("\n1", "\n1\n2", "\n1\n2"),
+        ("1 at noon\n2 at no", "1 at one\n2 at one\n3 at one\n", "1 at noon\n2 at no\n3 at one\n"),
+        ("\nwhole at noon", "\nwhole at one", "\nwhole at noon"),
+    ],
+)
+def test_the_next_writer_finishes_an_entry(tmp_path, begun, own, expected):
+    write(Process(tmp_path, "writer"), begun, place=2)
+    write(other := Process(tmp_path, "other"), own, place=2)
+    other.log.settle(other.moment._replace(turn=("next", 2), is_writer=True))
+    assert other.path.read_text() == expected
+
+
+@pytest.mark.parametrize("run", ["run", "from a named checkpoint"])
+@pytest.mark.parametrize(
+    ("old", "new", "added"),
+    [
+        ("head\n1\n", "1\n", ""),
+        ("1\n2 ha", "1\n2 half\n3\n", "lf\n3\n"),
+        ("{\n noon\n}\n", "{\n one\n}\n", "{\n one\n}\n"),
+        ("\nat noon", "\nat one", "\nat one"),
+        ("noon: ", "one: done\n", "\none: done\n"),
+    ],
+)
+def test_an_entry_that_is_done_again_is_left_out_or_whole(tmp_path, run, old, new, added):
+    write(Process(tmp_path, "writer"), old, place=2)
+    write(again := Process(tmp_path, "writer"), new, place=2, turn=("next", 1), run=run)
+    assert again.path.read_text() == old + added

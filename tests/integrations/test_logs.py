@@ -128,6 +128,12 @@ def test_the_next_writer_adds_the_lines_that_the_last_has_died_between(scenario)
 
 
 @long
+def test_after_the_last_step_it_says_that_they_are_missing(scenario):
+    _, survivor = scenario.pair(script("in_two_parts"), {}, [("a", "between", "kill", 7)])
+    assert survivor.exit_code() == 0 and f"{scenario.output / 'kept.txt'} lacks lines" in survivor.log()
+
+
+@long
 def test_steps_that_are_done_again_with_other_lines_or_into_a_moved_file_are_named(scenario):
     again = scenario.kill_all_and_resume(script("with_changing_lines"), 2, 7)
     lines = [each.split()[0] for each in (scenario.output / "timed").read_text().splitlines()]

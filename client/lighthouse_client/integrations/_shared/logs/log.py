@@ -7,6 +7,7 @@ their entries back until the next commit, and then write those that the owner ha
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import socket
@@ -111,6 +112,8 @@ class Log:
         """Write what has been held back, unless another process has."""
         try:
             if self._held and (seen := Notes.read(self._notes_path)).run == moment.run:  # Mostly no lock is needed.
+                if moment.is_over:
+                    self._warn_if_unfinished(seen)
                 self._held = [each for each in self._held if not seen.has(each[0]) or _is_cut(seen, each[0], moment)]
             if self._held:
                 with self._notes(moment) as notes:
@@ -178,10 +181,11 @@ class Log:
         if not wait_until(lambda: not self._open_mark.exists()):  # It has died, or keeps the file open.
             self.unmark()
 
-    def _drop_backup(self, notes: Notes) -> None:
+    def _drop_backup(self, notes: Notes, *, keeps_steps: bool = False) -> None:
         notes.version, notes.latest = notes.version + 1, ""
         self._backup.drop()
-        self._redo.drop()
+        if not keeps_steps:
+            self._redo.drop()
         self._begin_anew(notes)
 
     def _begin_anew(self, notes: Notes) -> None:
@@ -229,11 +233,22 @@ class Log:
         with stock_open(self.path, "rb") as file:
             file.seek(notes.latest_offset)
             *whole, begun = file.read().split(b"\n")
-        return b"".join(each + b"\n" for each in content.split(b"\n")[len(whole) : -1]).removeprefix(begun)
+        lines, count = io.BytesIO(content).readlines(), len(whole)
+        if whole and (last := whole[-1] + b"\n") in (first := lines[:count]):  # The owner may have added a header.
+            count = len(first) - first[::-1].index(last)
+        if (rest := b"".join(lines[count:])).startswith(begun):
+            return rest[len(begun) :]
+        return b"".join(rest.partition(b"\n")[1:])
 
     def _prepare(self, moment: Moment) -> None:
         if not (moment.is_over or self._backup.has_begun):
             self._backup.level()
+
+    def _warn_if_unfinished(self, notes: Notes) -> None:
+        """After the last commit, nothing tells an owner that has died from one that is slow."""
+        latest = next((_content_of(data) for entry, data in self._held if notes.is_latest(entry)), b"")
+        if latest and not wait_until(lambda: not self._rest_of(latest, notes)):
+            notices.say(notices.UNFINISHED, self.path)
 
     def _warn_if_alone(self, moment: Moment) -> None:
         if moment.run and not (self._is_on_jobs_disk or moment.is_writer) and len(self._turns_alone) < 2:
@@ -252,8 +267,9 @@ class Log:
         try:
             with editing(self._notes_path) as notes:
                 if moment.run and notes.run not in ("", moment.run):
-                    self._drop_backup(notes)
-                    notes.writer, notes.turns, notes.place = "", {}, notes.place if moment.turn[1] else -1
+                    goes_on = moment.turn[1] > 0  # From a checkpoint that the script has named.
+                    self._drop_backup(notes, keeps_steps=goes_on)
+                    notes.writer, notes.turns, notes.place = "", {}, notes.place if goes_on else -1
                 if self._version != notes.version:
                     self._begin_anew(notes)
                 notes.address, notes.run = self._address, moment.run or notes.run

@@ -16,6 +16,7 @@ REWRITTEN = f"every replica writes %s anew, so one that reads or moves it may fi
 LOGGED_AGAIN = "%s has other lines of these steps, from before the job went back. They stay, and the new ones follow"
 BEGUN_ANEW = "the job has gone back, but %s is as later steps have left it, so lines may be missing or come twice"
 COMPLETED = "the last main process has left lines of %s unfinished. They are added, and come twice if it only hangs"
+UNFINISHED = "%s lacks lines that another replica has begun to add. If that one has died, they stay missing"
 _FILES_NAMED = 5  # With one text, since a script may have a file for each step.
 
 _named = defaultdict[str, set[str]](set)
@@ -24,4 +25,4 @@ _named = defaultdict[str, set[str]](set)
 def say(text: str, path: str) -> None:
     if path not in _named[text] and len(_named[text]) < _FILES_NAMED:
         _named[text].add(path)
-        logger.warning(text, path)
+        logger.warning(text + ". No further such file is named" * (len(_named[text]) == _FILES_NAMED), path)

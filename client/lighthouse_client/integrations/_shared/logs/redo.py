@@ -24,6 +24,7 @@ class Redo:
         self._parts: dict[int, tuple[str, int, int | None]] | None = None
         self._old, self._at = b"", 0  # The present place's lines, each after a line break, and how far they have come.
         self._begun = b""  # The script's present line, as long as an old one begins with it.
+        self._left_out = bytearray()  # The present entry's lines before that.
 
     @property
     def is_comparing(self) -> bool:
@@ -31,7 +32,7 @@ class Redo:
 
     def begin(self, notes: Notes, entry: Entry) -> None:
         """Before this process writes it."""
-        quorum, place = entry.turn[0], entry.place
+        quorum, place, self._left_out = entry.turn[0], entry.place, bytearray()
         if place == self._place and (quorum == self._quorum or entry.is_retried):
             return
         self._parts = self._parts if quorum == self._quorum else None
@@ -59,7 +60,11 @@ class Redo:
             # Old lines may be passed over, such as a header that is written only into a new file.
             if (found := self._old.find(b"\n" + line, self._at)) < 0:
                 return self._end_with(line) + lines.read()
-            self._at, self._begun = (found + len(line), b"") if line.endswith(b"\n") else (self._at, line)
+            if line.endswith(b"\n"):
+                self._at = found + len(line)
+                self._left_out += line
+            else:
+                self._begun = line
         return b""
 
     def begin_anew(self) -> None:
@@ -76,7 +81,8 @@ class Redo:
         if (half := old.rpartition(b"\n")[2]) and line.startswith(half):
             return line[len(half) :]
         notices.say(notices.LOGGED_AGAIN, self._path)
-        return line
+        whole = bytes(self._left_out) + line  # The entry may be one record, which must not lack its beginning.
+        return b"\n" + whole if half and not whole.startswith(b"\n") else whole
 
     def _read(self) -> dict[int, tuple[str, int, int | None]]:
         with contextlib.suppress(OSError, ValueError), stock_open(self._index) as index:
