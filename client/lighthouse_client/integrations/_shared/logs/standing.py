@@ -4,7 +4,6 @@ import contextlib
 import uuid
 from collections.abc import Callable, Iterator
 
-from lighthouse_client import settings
 from lighthouse_client.integrations._shared.logs.log import Moment
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.sharing import Sharing
@@ -61,7 +60,7 @@ class Standing:
 
     def last_moment(self) -> Moment | None:
         """For the rest of the script, if other replicas run that too, or a launcher may start this one again."""
-        is_launched = settings.setting(None, settings.LAUNCH_VARIABLE)
+        is_launched = self._replica._context.entry._launch
         return self.moment()._replace(is_over=True) if self._has_company or is_launched else None
 
     @property
