@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import enum
 import itertools
+import operator
 import os
 import re
 import time
@@ -376,17 +377,29 @@ def writing_once(directory, options, where, size=100_000):
                 self.weights[-1] = 0.5
             return super().training_step(batch, batch_idx)
 
+    module = {"in a pass": InPass, "in a hook": InHook}.get(where, Writing)()
+    fit(directory, options, module, loader(sequences(56), 2), max_epochs=1, accumulate_grad_batches=4)
+    scenarios.report(module)
+
+
+def writing_into_a_table(directory, options, at, rows=1, with_hook=False):
+    """A pass sets one number, in code that hides the target."""
+
     class InTable(Module):
         def __init__(self):
             super().__init__()
-            self.table = pd.DataFrame({"weight": [1.0]})
+            self.table = pd.DataFrame({"weight": np.ones(rows)})
 
         def training_step(self, batch, batch_idx):
-            if batch_idx == 21:
-                pd.DataFrame.insert(self.table, 1, "other", 0.5)
-            return super().training_step(batch, batch_idx)
+            if batch_idx == at:
+                operator.setitem(self.table.iloc, (0, 0), 0.5)
+            return super().training_step(batch, batch_idx) * self.table.loc[0, "weight"]
 
-    module = {"in a pass": InPass, "in a hook": InHook, "in a table": InTable}.get(where, Writing)()
+    class WithHook(InTable):
+        def on_before_optimizer_step(self, optimizer):
+            assert self.table.weight.mean() > 0
+
+    module = WithHook() if with_hook else InTable()
     fit(directory, options, module, loader(sequences(56), 2), max_epochs=1, accumulate_grad_batches=4)
     scenarios.report(module)
 

@@ -80,16 +80,32 @@ def test_a_single_write_by_a_pass_near_the_end_of_a_long_array_is_refused(scenar
 
 
 @long
+def test_an_array_in_which_such_a_write_cannot_be_refused_is_named(scenario):
+    train = script("writing_once", where="nowhere", size=200_000)
+    assert [each.exit_code() for each in scenario.pair(train, {}, [])] == [0, 0]
+    assert "use self.weights, which is too large to be checked" in scenario.logs(), scenario.logs()
+
+
 @pytest.mark.parametrize(
     ("how", "warning"),
     [
-        ({"where": "nowhere", "size": 200_000}, "use self.weights, which is too large to be checked"),
-        ({"where": "in a table"}, "seem to write into self.table"),
+        ({"at": 21}, "seem to write into self.table"),
+        pytest.param({"at": 0}, "seem to write into self.table", marks=long),
+        pytest.param({"at": 21, "with_hook": True}, "self.table has changed, and cannot be sent", marks=long),
+        pytest.param({"at": 21, "rows": 200_000}, "use self.table, which is too large to be checked", marks=long),
     ],
 )
-def test_a_value_in_which_such_a_write_cannot_be_refused_is_named(scenario, how, warning):
-    assert [each.exit_code() for each in scenario.pair(script("writing_once", **how), {}, [])] == [0, 0]
+def test_one_in_a_table_is_named_though_its_process_dies_after_that_step(scenario, how, warning):
+    traps = [(name, "step", "kill", how["at"] // 4 + 1) for name in "ab"]
+    assert [each.exit_code() for each in scenario.pair(script("writing_into_a_table", **how), {}, traps)] == [-9, -9]
     assert warning in scenario.logs(), scenario.logs()
+
+
+@long
+def test_a_table_that_is_only_read_is_not_named(scenario):
+    train = script("writing_into_a_table", at=None, with_hook=True)
+    scenario.assert_as_stock(train, *scenario.kill_and_restart(train, 2, 3))
+    assert "self.table" not in scenario.logs(), scenario.logs()
 
 
 @long

@@ -7,7 +7,7 @@ also compared before each commit, since the only sign of a write would be lost w
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from numbers import Number
 from typing import Any
 
@@ -25,6 +25,14 @@ from lighthouse_client.training.state.tree import Path
 _SHARE_OF_TIME = 0.005
 _SMALL_BYTES, _SMALL_ITEMS = 1 << 20, 1 << 14  # Either takes about a millisecond to read.
 _PAST_VERSIONS = ("data", "numpy")  # A write through these moves no version counter.
+_BY_PASSES = (
+    "training passes seem to write into %(name)s, and each process runs only some of them. A cache does no harm. If it "
+    "gathers results, they are not those of one process: write into it %(advice)s"
+)
+_BY_EITHER = (
+    "%(name)s has changed, and cannot be sent to another replica. A cache does no harm. But what a training pass "
+    "writes there stays in one process, and what a hook writes cannot be healed. Keep such state in plain values"
+)
 
 
 class Readings:
@@ -37,7 +45,7 @@ class Readings:
         self._in_every_pass: set[Path] = set()
         self._caches: set[Path] = set()  # Perhaps. They may grow, so they are not read in every pass.
         self._last: dict[Path, tuple[object, list[Any]]] = {}  # What the watch sees of each value, and its mark.
-        self._last_opaque: dict[Path, list[Any]] = {}
+        self._small: set[Path] = set()  # Of those.
         self._named: set[str] = set()
         self._has_named_large = False
 
@@ -68,29 +76,23 @@ class Readings:
         with self._timed() if self._reads_all else contextlib.nullcontext():
             marks = self._places.marks_of(values, by_value=True, opaque=True)
             if self._reads_all:
-                outlines = self._outlines({path: each for path, each in values.items() if self._is_hidden(path, each)})
-                self._last = {path: (each, marks[path]) for path, each in outlines.items()}
-                self._last_opaque = {path: each for path in values if (each := _opaque_outlines(marks[path]))}
-                self._name_large(outlines.keys() - self._in_every_pass)
+                self._last, self._small = {}, set()
+                self._remember({path: each for path, each in values.items() if self._is_hidden(path, each)}, marks)
         written = changed(self._marks, marks)
         self._caches.update(path for path in written if not isinstance(values[path], torch.Tensor | np.ndarray))
         self._in_every_pass -= self._caches
         return [Change(path, None, values[path]) for path in written]
 
     def before_commit(self) -> None:
-        values = {path: self._places.get(path) for path in self._last.keys() - self._in_every_pass}
-        if small := {path: each for path, each in values.items() if _is_small(each)}:
-            self._compare(marks := self._places.marks_of(small, by_value=True))
-            self._last |= {path: (each, marks[path]) for path, each in self._outlines(small).items()}
+        self._read_again(self._small - self._in_every_pass)
 
     def finish(self) -> None:
         """This process will run no more passes."""
-        values = {path: self._places.get(path) for path in (*self._last, *self._last_opaque)}
-        self._compare(self._places.marks_of(values, by_value=True, opaque=True))
+        self._read_again(self._last)
 
     def forget(self) -> None:
         """The values may change for a good reason, such as a heal."""
-        self._last, self._last_opaque, self._next = {}, {}, 0.0
+        self._last, self._small, self._next = {}, set(), 0.0
 
     def judge(self, path: Path, value: Any) -> None:
         """Of a write in place that only some passes make. It reaches no other process, which only a cache can bear."""
@@ -100,15 +102,11 @@ class Readings:
             raise refusal(self._places, f"a training pass writes into {name_of(path)}")
         self.name(path)
 
-    def name(self, path: Path) -> None:
+    def name(self, path: Path, text: str = _BY_PASSES) -> None:
         """Once, where no trial can tell what has written into it, or why."""
         if (name := name_of(path)) not in self._named:
             self._named.add(name)
-            logger.warning(
-                "training passes seem to write into %s, and each process runs only some of them. A cache does no harm. "
-                "If it gathers results, they are not those of one process: write into it %s",
-                *(name, self._places.advice),
-            )
+            logger.warning(text, {"name": name, "advice": self._places.advice})
 
     def written_by_hooks(self) -> list[Path]:
         """What a new writer may lack: opaque objects, and long lists and arrays if the writer alone may fill them."""
@@ -117,35 +115,47 @@ class Readings:
         paths = (*self._places.opaque(hooks), *(path for path, each in values.items() if _is_long(each)))
         return [path for path in paths if self._is_target(hooks, path)]
 
+    def _read_again(self, paths: Iterable[Path]) -> None:
+        if values := {path: self._places.get(path) for path in paths if name_of(path) not in self._named}:
+            self._compare(marks := self._places.marks_of(values, by_value=True, opaque=True))
+            self._remember(values, marks)
+
+    def _remember(self, values: Mapping[Path, Any], marks: Mapping[Path, list[Any]]) -> None:
+        for path, outline in self._outlines(values).items():
+            self._last[path] = outline, marks[path]
+            if _is_small(values[path], marks[path]):
+                self._small.add(path)
+            else:
+                self._small.discard(path)
+                self._name_large(path, values[path])
+
     def _compare(self, marks: Mapping[Path, list[Any]]) -> None:
         """From now on, a pass that writes there is caught in the act."""
         places, last = self._places, {path: self._last.pop(path) for path in marks.keys() & self._last}
-        for path in marks.keys() & self._last_opaque:
-            has_changed = _opaque_outlines(marks[path]) != self._last_opaque.pop(path)
-            if has_changed and not places.is_named_by(places.of_hooks, path):
-                self.name(path)
         paths = (path for path in last.keys() - self._in_every_pass if marks[path] != last[path][1])
-        for path, outline in self._outlines({path: places.get(path) for path in paths}).items():
-            if outline == last[path][0]:
-                self._in_every_pass.add(path)
-                if not places.is_written_by(places.of_hooks, path):
-                    self.judge(path, places.get(path))
+        for path, outline in self._outlines(values := {path: places.get(path) for path in paths}).items():
+            if outline != last[path][0]:
+                continue
+            if places.reader.is_opaque(values[path]):
+                self.name(path, _BY_EITHER if places.is_named_by(places.of_hooks, path) else _BY_PASSES)
+                continue
+            self._in_every_pass.add(path)
+            if not places.is_written_by(places.of_hooks, path):
+                self.judge(path, values[path])
 
-    def _name_large(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            is_read_only = isinstance(value := self._places.get(path), np.ndarray) and not value.flags.writeable
-            if not (self._has_named_large or is_read_only or _is_small(value)):
-                self._has_named_large = True
-                logger.warning(
-                    "training passes use %s, which is too large to be checked in each step. If they only read it, all "
-                    "is well. A write there reaches no other process, and may go unnoticed",
-                    name_of(path),
-                )
+    def _name_large(self, path: Path, value: Any) -> None:
+        is_read_only = isinstance(value, np.ndarray) and not value.flags.writeable
+        if not (self._has_named_large or is_read_only or path in self._in_every_pass):
+            self._has_named_large = True
+            logger.warning(
+                "training passes use %s, which is too large to be checked in each step, or cannot be read. If they "
+                "only read it, all is well. A write there reaches no other process, and may go unnoticed",
+                name_of(path),
+            )
 
     def _may_be_written(self, path: Path) -> bool:
-        places, value = self._places, self._values[path]
-        is_unseen = self._is_hidden(path, value) or places.reader.is_opaque(value)
-        return is_unseen and self._is_target(places.of_passes, path) and path not in self._caches
+        is_hidden = self._is_hidden(path, self._values[path])
+        return is_hidden and self._is_target(self._places.of_passes, path) and path not in self._caches
 
     def _is_target(self, code: Code, path: Path) -> bool:
         """And no mere part of one, such as what a library's metric keeps for itself."""
@@ -154,6 +164,8 @@ class Readings:
     def _is_hidden(self, path: Path, value: Any) -> bool:
         """The script's passes name it, and could write into it without the watch's notice."""
         places = self._places
+        if places.reader.is_opaque(value):
+            return True
         is_tensor = isinstance(value, torch.Tensor) and not places.of_passes.reads.isdisjoint(_PAST_VERSIONS)
         is_own = places.owners[path[0]].is_the_scripts
         return is_own and (is_tensor or _is_long(value)) and places.is_named_by(places.of_passes, path)
@@ -161,10 +173,15 @@ class Readings:
     def _outlines(self, values: Mapping[Path, Any]) -> dict[Path, object]:
         """A change to one of these has been noticed when it was made."""
         tensors = self._places.reader.marks({path: each for path, each in values.items() if torch.is_tensor(each)})
-        return tensors | {
+        long = {
             path: (id(each), first_bytes(each) if isinstance(each, np.ndarray) else len(each))
             for path, each in values.items()
             if _is_long(each)
+        }
+        return {
+            **tensors,
+            **long,
+            **{at: id(each) for at, each in values.items() if self._places.reader.is_opaque(each)},
         }
 
     @contextlib.contextmanager
@@ -179,12 +196,9 @@ def _is_long(value: Any) -> bool:
     return size > COMPARED_ITEMS
 
 
-def _is_small(value: Any) -> bool:
+def _is_small(value: Any, mark: list[Any]) -> bool:
     if isinstance(value, torch.Tensor | np.ndarray):
         return value.nbytes <= _SMALL_BYTES
-    return isinstance(value, Sized) and len(value) <= _SMALL_ITEMS
-
-
-def _opaque_outlines(mark: list[Any]) -> list[object]:
-    """Without the digests, which also change when compiled code counts its calls."""
-    return [each.outline for each in mark if isinstance(each, OpaqueMark)]
+    if mark and isinstance(mark[0], OpaqueMark):
+        return mark[0].size <= _SMALL_BYTES
+    return len(value) <= _SMALL_ITEMS

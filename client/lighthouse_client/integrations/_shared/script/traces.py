@@ -118,7 +118,9 @@ class Traces:
                 continue
             is_new = (name := name_of(each.path)) not in self._tried
             if each.is_opaque:
-                is_new = self._is_worth_a_trial(each.path)
+                self.readings.name(each.path)  # A trial cannot tell a cache from a set or a maximum.
+                self._opaque_changes[name] += 1
+                is_new = self._opaque_changes[name] <= _OPAQUE_TRIALS
             if (is_new or may_be_state(self._places, each, changes)) and len(self.untried) < _MAX_NAMES:
                 self.untried.setdefault(name, each)
 
@@ -194,17 +196,9 @@ class Traces:
 
     def _judge_writes(self, changes: Iterable[Change]) -> None:
         """In place, which only some passes make, and which reach no other process."""
-        places = self._places
-        for each in (each for each in changes if each.box is None and places.owners[each.path[0]].is_the_scripts):
-            if not each.is_opaque or places.is_written_by(places.of_passes, each.path):
+        for each in changes:
+            if each.box is None and self._places.owners[each.path[0]].is_the_scripts:
                 self.readings.judge(each.path, each.before)
-
-    def _is_worth_a_trial(self, path: Path) -> bool:
-        """Of an opaque object that has changed again. A trial cannot tell a cache from a set or a maximum."""
-        self._opaque_changes[name := name_of(path)] += 1
-        if self._opaque_changes[name] > _OPAQUE_TRIALS:
-            self.readings.name(path)
-        return self._opaque_changes[name] <= _OPAQUE_TRIALS
 
     def _has_twin(self, path: Path, value: Any) -> bool:
         """An equal value of another class shows when a pass assigns the same again. torch.compile cannot read one."""

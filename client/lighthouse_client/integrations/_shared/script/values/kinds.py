@@ -10,6 +10,7 @@ import math
 import pickle
 import random
 import sys
+import threading
 import zlib
 from argparse import Namespace
 from collections import deque
@@ -17,7 +18,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, MutableMappi
 from datetime import date, timedelta
 from enum import Enum
 from pathlib import PurePath
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
@@ -37,6 +38,8 @@ SCALARS = {int, float, bool, str}
 LEAVES = (int, float, str, type(None), np.generic, np.ndarray, Enum, *TEXTS)
 _RECORD_DEPTH, _RECORD_ITEMS = 4, 100
 _BYTES_LIKE_AN_OBJECT = 1000  # They take as long to digest.
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_LEFT_OUT = (torch.nn.Parameter, FunctionType, ModuleType, type, io.IOBase, *GENERATORS, *_LOCKS)
 _IN_A_RECORD = (
     *LEAVES,
     *GENERATORS,
@@ -119,10 +122,10 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
     return (each for each in items if type(each[1]) in SCALARS) if isinstance(value, Dataset) else items
 
 
-def digest_of(value: Any, known: Container[int], limit: float = math.inf) -> tuple[int, int]:
-    """Of its pickle, with the size of that, as far as it can be made and up to `limit` bytes. It is never loaded.
+def digest_of(value: Any, known: Container[int], limit: float = math.inf) -> tuple[int, int, bool]:
+    """Of its pickle, up to `limit` bytes, with the size of that and whether it is whole. It is never loaded.
 
-    It is without the objects whose ids are `known`, and without random generators, which each process has for itself.
+    It is without the objects whose ids are `known`, and without code, generators and locks, which no process shares.
     """
     digest = size = 0
     objects = itertools.count()
@@ -137,10 +140,13 @@ def digest_of(value: Any, known: Container[int], limit: float = math.inf) -> tup
         def persistent_id(self, each: Any) -> object:
             if next(objects) * _BYTES_LIKE_AN_OBJECT > limit:
                 raise OverflowError
-            if id(each) in known or isinstance(each, (torch.nn.Parameter, *GENERATORS)):
+            if type(each) in SCALARS:
+                return None
+            if id(each) in known or isinstance(each, _LEFT_OUT):
                 return 0
             return checksum(each) if type(each) is torch.Tensor else None  # Its pickle holds its address.
 
     with contextlib.suppress(Exception):
         Pickler(SimpleNamespace(write=write), pickle.HIGHEST_PROTOCOL).dump(value)
-    return digest, size
+        return digest, size, True
+    return digest, size, False

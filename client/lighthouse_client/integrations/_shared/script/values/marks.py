@@ -1,6 +1,7 @@
 """What a script's value consists of, and marks of it, which differ once it has changed."""
 
 import itertools
+import math
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from enum import Enum
@@ -44,6 +45,8 @@ class OpaqueMark(NamedTuple):
     outline: object
     digest: int
     """It changes also if compiled code only counts its calls."""
+    size: float
+    """Of the pickle. It is infinite if that is unfinished."""
 
 
 class _Size(int):
@@ -136,15 +139,16 @@ class Reader:
 
     def digest_of(self, value: Any) -> tuple[int, int] | None:
         """Of an opaque object."""
-        return digest_of(value, self._known) if self.is_opaque(value) else None
+        return digest_of(value, self._known)[:2] if self.is_opaque(value) else None
 
     def _mark(self, part: Any, limit: int | None) -> Any:
         if not isinstance(part, Opaque):
             return _mark(part, limit)
         # Its attributes show what the pickle leaves out or does not reach, and the pickle what compiled code keeps.
         fields = self.marks({0: part.thing}, all_objects=True, by_value=True)
-        digest, size = digest_of(part.thing, self._known, _DIGESTED_BYTES)
-        return OpaqueMark((fields, isinstance(part.thing, Sized) and len(part.thing), _Size(size)), digest)
+        digest, size, is_whole = digest_of(part.thing, self._known, _DIGESTED_BYTES)
+        outline = fields, isinstance(part.thing, Sized) and len(part.thing), _Size(size)
+        return OpaqueMark(outline, digest, size if is_whole else math.inf)
 
     def _is_elsewhere(self, value: Any) -> bool:
         is_scheduler = hasattr(type(value), "get_last_lr")
