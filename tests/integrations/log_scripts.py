@@ -8,10 +8,12 @@ import pickle
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning
 import numpy as np
 import pandas as pd
+import pyarrow.csv
 import torch
 import transformers
 
@@ -45,6 +47,7 @@ class Logs(lightning.Callback):
         if trainer.is_global_zero:
             add(self.directory / "header.txt", "step", "w")
             add(self.directory / "begun.txt", "training begins")
+            add(self.directory / "mixed.txt", "step", "w")
 
     def on_train_epoch_start(self, trainer, module):
         add(self.directory / "epochs.txt", f"epoch {trainer.current_epoch} begins")
@@ -67,8 +70,7 @@ class Logs(lightning.Callback):
             self.status.seek(0)
             print(f"step {step:3}", file=self.status, flush=True)
         if trainer.global_rank == 0:
-            if step:  # In a file's first step, whoever comes first goes first.
-                add(self.directory / "mixed.txt", "by rank")
+            add(self.directory / "mixed.txt", "by rank")
             add_row(self.directory / "frame.txt", step=step)
             self.table.writerow([step])
         with open(self.directory / "counted.txt", "a+") as file:
@@ -78,6 +80,8 @@ class Logs(lightning.Callback):
             assert f"{step}\n" in file.readlines()
         add(self.directory / "numbers.txt", step)
         assert step in np.loadtxt(self.directory / "numbers.txt")
+        add(self.directory / "piped.txt", step)
+        subprocess.run(["grep", "-qx", str(step), self.directory / "piped.txt"], check=True)
 
     def use_scratch(self, step):
         (folder := self.directory / "scratch").mkdir(exist_ok=True)
@@ -322,3 +326,73 @@ class Changing(lightning.Callback):
 def with_changing_lines(directory, options):
     directory.mkdir(exist_ok=True)
     train_with(directory, options, Changing(directory))
+
+
+class Overtaking(lightning.Callback):
+    """The main process has a line more, and comes to the files only when the other replica is through with them."""
+
+    def __init__(self, directory, is_alone):
+        self.directory, self.is_alone, self.kept = directory, is_alone, open(directory / "kept.txt", "a")  # noqa: SIM115
+        add(directory / "there.txt", "step", "w")
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.write(trainer, self.directory.with_name(f"through {trainer.global_step}"), "there.txt", "new", "after")
+
+    def write(self, trainer, mark, *names):
+        if trainer.is_global_zero:
+            wait_until(lambda: self.is_alone or mark.exists())
+            print("the main process", file=self.kept)
+        print(trainer.global_step, file=self.kept, flush=True)
+        for name in names:
+            if trainer.is_global_zero and name != "after":
+                add(self.directory / name, "the main process")
+            add(self.directory / name, trainer.global_step)
+        mark.touch()
+
+
+def overtaking(directory, options):
+    directory.mkdir(exist_ok=True)
+    callback, data = Overtaking(directory, options is None), loader(sequences(32), 2)
+    trainer = fit(directory, options, Module(), data, [callback], max_epochs=1, accumulate_grad_batches=4)
+    if trainer.is_global_zero:
+        wait_until(lambda: options is None or directory.with_name("exited").exists())
+    with open(directory / "after", "a") as file:
+        file.write("the main process\n" * trainer.is_global_zero + "the end\n")
+    atexit._run_exitfuncs()
+    directory.with_name("exited").touch()
+
+
+class Elsewhere(lightning.Callback):
+    def __init__(self, directory):
+        self.directory, self.kept = directory, open(directory / "kept by a thread", "w")  # noqa: SIM115
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(add, self.directory / "by a thread", trainer.global_step).result()
+            pool.submit(print, trainer.global_step, file=self.kept, flush=True).result()
+        add(self.directory / "arrow", trainer.global_step)
+        if trainer.is_global_zero:
+            pyarrow.csv.read_csv(self.directory / "arrow")
+
+
+def from_elsewhere(directory, options):
+    directory.mkdir(exist_ok=True)
+    kept = open(directory / "kept by a collator", "w")  # noqa: SIM115
+
+    def collate(rows):
+        print(len(rows), file=kept, flush=True)
+        return scenarios.tokens_and_targets(rows)
+
+    class Using(Elsewhere):
+        def on_fit_end(self, trainer, module):
+            kept.close()
+
+    data = torch.utils.data.DataLoader(sequences(32), 2, collate_fn=collate)
+    fit(directory, options, Module(), data, [Using(directory)], max_epochs=1, accumulate_grad_batches=4)
+
+
+def from_workers(directory, options):
+    directory.mkdir(exist_ok=True)
+    data = torch.utils.data.DataLoader(Noting(directory / "samples"), 8, num_workers=1)
+    data.collate_fn = scenarios.tokens_and_targets
+    fit(directory, options, Module(), data, max_epochs=1, accumulate_grad_batches=4)

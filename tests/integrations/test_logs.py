@@ -41,7 +41,7 @@ def test_each_line_comes_once_and_in_order(scenario, framework, fault):
     train = script(f"under_{framework}")
     scenario.assert_as_stock(train, *run_through(scenario, train, fault))
     assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}, scenario.logs()
-    assert not re.search("adds to|before training|its own messages", scenario.logs()), scenario.logs()
+    assert not re.search("adds to|added to|before training|its own messages", scenario.logs()), scenario.logs()
     assert fault or "has been emptied" not in scenario.logs(), scenario.logs()
 
 
@@ -96,7 +96,8 @@ def test_lines_that_only_one_process_has_are_kept(scenario):
     assert sorted(lines["events"]) == ["a slow disk", "all is well", "all is well"]
     assert set(lines["samples"]) == set(map(str, range(96)))
     assert set(lines["messages"]) == {f"step {each}" for each in range(12)}
-    assert f"its own messages or data to {scenario.output / 'messages'}" in scenario.logs()
+    for name in ("messages", "samples"):
+        assert f"its own messages or data to {scenario.output / name}" in scenario.logs()
     of_processes = [each for name, each in lines.items() if name.startswith("process")]
     assert len(of_processes) == 3 and list(map(str, range(12))) in of_processes
 
@@ -140,3 +141,27 @@ def test_steps_that_are_done_again_with_other_lines_or_into_a_moved_file_are_nam
     assert lines.count("5") == 2 and lines.count("1") == lines.count("11") == 1
     assert f"{scenario.output / 'timed'} has other lines of these steps" in again.log()
     assert f"{scenario.output / 'moved'} is as later steps have left it" in again.log()
+
+
+def test_the_main_processs_further_lines_keep_their_place_or_the_file_is_named(scenario):
+    train = script("overtaking")
+    scenario.assert_as_stock(train, *scenario.pair(train, {}, []))
+    assert logs_in(scenario.output) == logs_in(scenario.stock_output) != {}
+    named = re.findall(r"has added to \S+/(\S+) before the main process", scenario.logs())
+    assert sorted(named) == ["after", "new"], scenario.logs()
+
+
+@long
+def test_files_of_threads_and_collators_are_named_and_so_is_one_that_compiled_code_reads(scenario):
+    assert [each.exit_code() for each in scenario.pair(script("from_elsewhere"), {}, [])] == [0, 0], scenario.logs()
+    for name in ("by a thread", "kept by a thread", "kept by a collator"):
+        assert f"its own messages or data to {scenario.output / name}" in scenario.logs()
+    assert len((scenario.output / "kept by a collator").read_text().split()) >= 16
+    assert f"{scenario.output / 'arrow'}, and compiled code" in scenario.logs()
+
+
+@long
+@pytest.mark.parametrize(("name", "file"), [("from_workers", "samples"), ("with_early_files", "started")])
+def test_a_lone_replica_names_what_a_restart_would_add_again(scenario, name, file):
+    replica = scenario.replica("a", script(name))
+    assert replica.exit_code() == 0 and f"to {scenario.output / file}" in replica.log(), replica.log()

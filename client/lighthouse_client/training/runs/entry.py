@@ -52,11 +52,11 @@ class Entry:
         # Whichever gives up more of the earlier run.
         self._resume = max(given, flag, "same", key=lambda each: _GO_ON.index(each) if each in _GO_ON else len(_GO_ON))
         self._is_given = self._resume == given
-        self._launch = settings.setting(None, settings.LAUNCH_VARIABLE)
+        self.launch = settings.setting(None, settings.LAUNCH_VARIABLE)
         # Each lighthouse that serves one launch alone has a job called "local".
-        owner = f"{client.job} {self._launch if os.environ.get(settings.OWN_SERVICE_VARIABLE) else ''}"
+        owner = f"{client.job} {self.launch if os.environ.get(settings.OWN_SERVICE_VARIABLE) else ''}"
         self._lease = saves and Lease(saves.directory, client.job, owner)
-        self._marker = f".launch-{seed_for(self._launch, self._resume, slot.after, slot.attempt):016x}"
+        self._marker = f".launch-{seed_for(self.launch, self._resume, slot.after, slot.attempt):016x}"
 
     def enter(self, recipe: Recipe, first_step: int, timeout_s: float) -> Entered:
         """Raises ConfigurationError if this script has no place in the job or in its folder."""
@@ -79,7 +79,7 @@ class Entry:
         answer = call_patiently(self._client, "POST", "/run", {}, "revision", timeout_s)
         if lease:
             lease.check_free()
-        has_begun = bool(self._launch and self._read(self._marker))  # This launch has started the run anew already.
+        has_begun = bool(self.launch and self._read(self._marker))  # This launch has started the run anew already.
         void_up_to, start = self._read(_START) or (0, None)
         saved, run = self._newest_save(void_up_to)
         named = None if has_begun and saved else self._named_save(recipe)
@@ -90,7 +90,7 @@ class Entry:
             logger.warning("the job is running, so this replica joins it, and does not start from step %d", first_step)
             wish = "same"
         start = named if named or wish == "anew" else start
-        launch = f"{self._launch} {self._slot.attempt}" if self._launch else secrets.token_hex(8)
+        launch = f"{self.launch} {self._slot.attempt}" if self.launch else secrets.token_hex(8)
         # Heartbeats tell a lighthouse that has lost its store of the job's progress, but not of its run.
         is_forgotten = answer["has_progress"] and not answer["text"] and wish != "anew"
         run_id = (is_forgotten and self._snapshots.last_run()) or secrets.token_hex(8)
@@ -106,7 +106,7 @@ class Entry:
             if is_void or (wish == "anew" and not saved):  # The next launch may come before this one's first save.
                 start = named
                 self._write(_START, [record.void_up_to, start and str(open_directory(start))])
-            if is_to_begin and self._launch:
+            if is_to_begin and self.launch:
                 self._write(self._marker, True)
         if has_begun and saved and saved.is_result:
             logger.warning(

@@ -7,6 +7,8 @@ from typing import Any
 
 class Early:
     def __init__(self) -> None:
+        self.of_one_process: set[str] = set()
+        """Those to which a dataset or a logger appends."""
         self._emptied: set[str] = set()  # Each replica begins these anew, so nothing comes twice.
         self._appended: set[str] = set()
         self._files = weakref.WeakKeyDictionary[Any, tuple[str, int | None]]()

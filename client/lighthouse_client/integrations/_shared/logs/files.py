@@ -15,6 +15,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+import torch
+
 from lighthouse_client.integrations._shared.logs import finding, notices, replacing
 from lighthouse_client.integrations._shared.logs.backup import spool
 from lighthouse_client.integrations._shared.logs.early import Early
@@ -41,9 +43,7 @@ class Files:
         self._sizes: dict[str, tuple[Turn, int]] = {}  # What this process has left of the files that it has emptied.
         self._thread, self._quorum = (0, 0), ""
         self._early, self._rewrites = Early(), Rewrites()
-        self._if_divided: set[tuple[str, str]] = set()  # Warnings, of files that are right if one process does it all.
         self._finished_jobs = 0
-        self._first_step: int | None = None
 
     def install(self) -> None:
         atexit.register(self.settle)
@@ -51,7 +51,7 @@ class Files:
             Wrapped(module, "open", self._open).install()
         if of_numpy := sys.modules.get("numpy.lib._datasource"):  # loadtxt and savetxt have kept the stock one.
             Wrapped(of_numpy, "open", self._open).install()
-        replacing.notice(lambda: list(self._logs), lambda path: self.note_replaced(self._logs[path]), self._emptied)
+        replacing.notice(lambda: self._logs, self.before_reading, self.note_replaced, self._emptied)
 
     @contextlib.contextmanager
     def noticing(self, folder: str) -> Iterator[None]:
@@ -62,7 +62,7 @@ class Files:
         self.settle()
         # A replica that starts late passes through the script's earlier jobs, and must leave this one's notes alone.
         self._folder = Path(f"{folder}.logs", f"run-{self._finished_jobs + 1}").absolute()
-        self._member, self._first_step = Outside(Moment("", uuid.uuid4().hex, START)), None
+        self._member = Outside(Moment("", uuid.uuid4().hex, START))
         self._logs, self._holding, self._thread, self._quorum = {}, set(), _this_thread(), ""
         try:
             self._is_in_job = True
@@ -79,12 +79,14 @@ class Files:
         self.find(places)
         early, self._early = self._early, Early()
         for path in early.appended():
-            self._if_divided.add((notices.EARLY, path))
+            notices.say(notices.EARLY, path)
+        for path in early.of_one_process:
+            notices.say(notices.OF_EACH, path)
         for file in early.open_files():
             if finding.is_a_text_file(file):
                 self._adopt(file, is_own=True)
             else:
-                self._if_divided.add((notices.OF_EACH, file.name))
+                notices.say(notices.OF_EACH, file.name)
 
     def find(self, places: Places) -> None:
         """The files that the script keeps open."""
@@ -104,9 +106,6 @@ class Files:
             stream.flush()
         if (moment := self._member.moment()) is None or self._folder is None:
             return
-        if self._first_step is None and moment.run:
-            self._first_step = moment.turn[1]
-        self._warn_if_divided(moment)
         logs = {each.log for each in written}
         self._sizes = {path: each for path, each in self._sizes.items() if each[0] == moment.turn}
         # Only a replica that has joined gives a reason to put a file back, and it may have emptied any.
@@ -142,28 +141,33 @@ class Files:
         open_it = functools.partial(stock, file, mode, *arguments, **keywords)
         if not ((self._folder or "r" not in mode) and (path := finding.path_of(file))):
             return open_it()
-        if not self._folder:
-            opened = open_it()
-            if "x" not in mode and _is_plain(path) and finding.site_in_script(sys._getframe(2)):
-                self._early.add(path, opened, mode)
-            return opened
         if (log := self._logs.get(path)) and "a" not in mode:
-            if "w" in mode or "+" in mode:
-                self.note_replaced(log)
-            else:
-                self.before_reading(log)
-        moment = self._moment() if "a" in mode or "w" in mode or path in self._rewrites else None
-        if not (moment and (site := finding.site_in_script(sys._getframe(2)))):
+            self.note_replaced(log) if "w" in mode or "+" in mode else self.before_reading(log)
+        is_noticed = ("a" in mode or "w" in mode or path in self._rewrites) and _is_plain(path)
+        if not (is_noticed and (site := finding.site_in_script(frame := sys._getframe(2)))):
             return open_it()
-        if "a" not in mode:
-            takes_turns = stock is stock_open and len(arguments) < 5 and "opener" not in keywords and _is_plain(path)
-            opened = self._rewrites.open(path, open_it) if takes_turns else open_it()
-            if "w" in mode:
-                self._note_rewrite(path, opened, moment)
+        if finding.is_of_one_process(frame) or (self._folder and self._thread != _this_thread()):
+            if "a" in mode and (self._folder or torch.utils.data.get_worker_info()):
+                notices.say(notices.OF_EACH, path)
+            elif "a" in mode:
+                self._early.of_one_process.add(path)
+            return open_it()
+        if not self._folder:
+            self._early.add(path, opened := open_it(), mode)
             return opened
+        if (moment := self._moment()) is None:
+            return open_it()
+        if "a" in mode:
+            return self._open_to_append(path, mode, open_it, moment, site)
+        takes_turns = stock is stock_open and len(arguments) < 5 and "opener" not in keywords
+        opened = self._rewrites.open(path, open_it) if takes_turns else open_it()
+        if "w" in mode:
+            self._note_rewrite(path, opened, moment)
+        return opened
+
+    def _open_to_append(self, path: str, mode: str, open_it: Callable[[], Any], moment: Moment, site: str) -> Any:
         if "b" in mode:  # numpy and others write part of such a file through its descriptor.
-            self._if_divided.add((notices.BINARY, path))
-            self._warn_if_divided(moment)
+            notices.say(notices.BINARY, path)
             return open_it()
         if (log := self._log_at(path)) is None:
             return open_it()
@@ -183,10 +187,6 @@ class Files:
             self._opened.add(file)
             replacing.tell_size(file, functools.partial(self._emptied, path))
 
-    def _warn_if_divided(self, moment: Moment) -> None:
-        while self._if_divided and moment.run and (self._first_step or not moment.is_writer):
-            notices.say(*self._if_divided.pop())
-
     def _emptied(self, path: str, size: int) -> None:
         if not self._folder:
             self._early.note_emptied(path)
@@ -200,18 +200,22 @@ class Files:
             (stream := Stream(file, log, self)).flush()
             stream.is_own = is_own
             if is_own:
-                self._if_divided.add((notices.OF_EACH, path))
+                notices.say(notices.OF_EACH, path)
             self._written.add(stream)
             with contextlib.suppress(OSError):
                 log.record(moment, b"")
 
     def take(self, stream: Stream, data: bytes) -> bytes:
-        if moment := self._moment():
+        moment = self._moment()
+        is_own = stream.is_own or moment is None or finding.is_of_one_process(sys._getframe(1))
+        if is_own and self._is_in_job:
+            notices.say(notices.OF_EACH, stream.log.path)
+        if moment:
             stream.log = self._log_at(stream.log.path) or stream.log  # It may have been open since an earlier job.
-            if not stream.is_own and (instead := self._instead(stream, moment)):
+            if not is_own and (instead := self._instead(stream, moment)):
                 instead.write(data)
                 return b""
-            if not (stream.is_own or self._member.works_alone):
+            if not (is_own or self._member.works_alone):
                 data = stream.log.new_part(data)
             with contextlib.suppress(OSError):
                 stream.log.record(moment, data)
@@ -233,6 +237,8 @@ class Files:
 
     def _enter(self, log: Log, moment: Moment, site: str, *, opens: bool = False) -> IO[bytes] | None:
         self._holding.add(log)
+        if self._member.reads_unseen and moment.run and not moment.is_writer:
+            notices.say(notices.READ_UNSEEN, log.path)
         turn, size = self._sizes.pop(log.path, (None, None))
         with contextlib.suppress(OSError):  # Without the notes, a line had better come twice than never.
             return log.enter(moment, site, size if turn == moment.turn else None, opens=opens)

@@ -13,13 +13,16 @@ from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
+import torch.utils.data
 
+import lighthouse_client.training.data
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.script.source.origins import is_a_framework, is_library
 from lighthouse_client.integrations._shared.script.values.kinds import CSV_WRITER
 
-# Each process loads batches of its own, and has its own messages.
-_OF_ONE_PROCESS = ("torch.utils.data.", "lighthouse_client.training.data.", "logging.")
+_OF_ONE_PROCESS = tuple(
+    each.__path__[0] + os.sep for each in (torch.utils.data, lighthouse_client.training.data, logging)
+)
 
 
 def path_of(file: Any) -> str:
@@ -31,10 +34,16 @@ def path_of(file: Any) -> str:
 def site_in_script(frame: FrameType) -> str | None:
     """The same where other replicas make this call. Frameworks keep locks and caches, also if the script calls them."""
     lines = [(each.f_globals.get("__name__", ""), line) for each, line in traceback.walk_stack(frame)]
-    caller = next((module for module, _ in lines if is_a_framework(module) or not is_library(module)), "sys")
-    if is_library(caller) or any(f"{module}.".startswith(_OF_ONE_PROCESS) for module, _ in lines):
+    if is_library(next((module for module, _ in lines if is_a_framework(module) or not is_library(module)), "sys")):
         return None
     return f"{site_of_open_files()} {zlib.crc32(repr([each for each in lines if not is_library(each[0])]).encode())}"
+
+
+def is_of_one_process(frame: FrameType | None) -> bool:
+    """Each process loads batches of its own, and has its own messages."""
+    while frame and not frame.f_code.co_filename.startswith(_OF_ONE_PROCESS):
+        frame = frame.f_back
+    return frame is not None
 
 
 def site_of_open_files() -> str:

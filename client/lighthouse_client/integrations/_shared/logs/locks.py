@@ -35,11 +35,11 @@ class Rewrites:
             _unlock(self._locked.popitem()[1])
 
 
-def wait_until(condition: Callable[[], bool], patience_s: float = _PATIENCE_S) -> bool:
+def wait_until(condition: Callable[[], bool], patience_s: float = _PATIENCE_S, poll_s: float = _POLL_S) -> bool:
     """Returns False if it has given up."""
     deadline = time.monotonic() + patience_s
     while not (holds := condition()) and time.monotonic() < deadline:
-        time.sleep(_POLL_S)
+        time.sleep(poll_s)
     return holds
 
 

@@ -1,8 +1,8 @@
 """One file, each of whose entries the replicas write once.
 
 An entry is what the script writes after one `open`, or within one turn if it keeps the file open. Each turn has an
-owner, who writes at once: the writer, or whoever comes first if no writer has appended to the file. The others hold
-their entries back until the next commit, and then write those that the owner has not, as when it has died.
+owner, who writes at once: the writer, or whoever makes the file, or comes first to one that no writer appends to. The
+others hold their entries back until the next commit, and then write those that the owner has not, as when it has died.
 """
 
 import contextlib
@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from lighthouse_client.connection import logger
-from lighthouse_client.integrations._shared.logs import notices
+from lighthouse_client.integrations._shared.logs import notices, unfinished
 from lighthouse_client.integrations._shared.logs.backup import Backup, spool
 from lighthouse_client.integrations._shared.logs.locks import wait_until
 from lighthouse_client.integrations._shared.logs.notes import START, Entry, Notes, Turn, editing
 from lighthouse_client.integrations._shared.logs.redo import Redo, size_of
+from lighthouse_client.integrations._shared.logs.transcript import Transcript, content_of
 from lighthouse_client.integrations._shared.logs.wrapping import stock_open, stock_unlink
 
 
@@ -39,6 +40,8 @@ class Moment(NamedTuple):
     """Twice the committed steps, and one more once the next has begun. A checkpoint lies between those two."""
     is_retried: bool = False
     """The step has begun in another quorum."""
+    has_guards: bool = False
+    """The script asks for the main process here, so the writer may have more lines than the others."""
 
     @property
     def may_take_over(self) -> bool:
@@ -62,6 +65,8 @@ class Log:
         self._writer = ""  # As in the notes, when this process last read them.
         self._version = 0
         self._owned: Turn | None = None
+        self._has_written = False  # Since it has joined.
+        self._transcript: Transcript | None = None
         self._is_busy = False  # A message about this work may go to the file itself.
 
     @staticmethod
@@ -87,13 +92,15 @@ class Log:
                 with self._notes(moment) as notes:
                     if notes and may_take_over:
                         self._take_over(notes, moment, left)
+                    if notes and moment.is_writer and not self._transcript and notes.overtaken[:-1] == [*moment.turn]:
+                        self._transcript = Transcript(self.path, notes.overtaken[-1])
                     if notes and self._owns(notes, moment):
                         return self._begin(notes, moment, entry, opens=opens)
         finally:
             self._numbers[site] += 1
         if not moment.may_take_over and self._writer != moment.member:
             return spool()
-        self._held.append((entry, held := spool()))
+        self._held.append((entry, held := self._transcribed()))
         return held
 
     def new_part(self, data: bytes) -> bytes:
@@ -107,13 +114,16 @@ class Log:
                 if notes:
                     self._prepare(moment)
         self._backup.record(data)
+        if self._transcript and data:
+            self._transcript.entries.append(io.BytesIO(data))
 
     def settle(self, moment: Moment) -> None:
         """Write what has been held back, unless another process has."""
         try:
             if self._held and (seen := Notes.read(self._notes_path)).run == moment.run:  # Mostly no lock is needed.
                 if moment.is_over:
-                    self._warn_if_unfinished(seen)
+                    latest = next((content_of(data) for entry, data in self._held if seen.is_latest(entry)), b"")
+                    unfinished.await_rest(latest, self.path, seen.latest_offset)
                 self._held = [each for each in self._held if not seen.has(each[0]) or _is_cut(seen, each[0], moment)]
             if self._held:
                 with self._notes(moment) as notes:
@@ -122,6 +132,9 @@ class Log:
         except OSError as error:
             self._held = []
             logger.error("%s may lack lines that another replica was to write: %s", self.path, error)
+        transcript, self._transcript = self._transcript, None
+        if transcript:
+            transcript.check()
 
     def complete(self, moment: Moment) -> None:
         """The script expects to find what it has appended. The owner may be at work on that, or have moved the file."""
@@ -162,34 +175,47 @@ class Log:
                     file.truncate(left)
         done = self._numbers - Counter(entry.site for entry, _ in self._held if entry.turn == self._turn)
         turn.clear()
+        notes.overtaken, self._transcript = [], None
         turn.update(done if self._turn == moment.turn else {}, owner=moment.member)
 
     def _begin(self, notes: Notes, moment: Moment, entry: Entry, *, opens: bool) -> IO[bytes] | None:
         self._write_held(notes, moment)
         self._prepare(moment)
         if notes.has(entry):
-            return spool()
+            return self._transcribed()
         notes.of_turn(entry.turn)[entry.site] = entry.number
-        self._redo.begin(notes, entry)
+        self._begin_writing(notes, moment, entry)
         notes.latest, notes.latest_offset = "" if self._redo.is_comparing else str(entry[:3]), size_of(self.path)
         if opens:
             stock_open(self.path, "ab").close()  # Or another process would take it for moved.
             self._open_mark.touch()
         return None
 
+    def _begin_writing(self, notes: Notes, moment: Moment, entry: Entry) -> None:
+        self._redo.begin(notes, entry)
+        self._has_written |= bool(moment.run)
+        if not (moment.is_writer or self._redo.is_comparing or notes.overtaken[:-1] == [*entry.turn]):
+            notes.overtaken = [*entry.turn, size_of(self.path)]
+
+    def _transcribed(self) -> IO[bytes]:
+        instead = spool()
+        if self._transcript:
+            self._transcript.entries.append(instead)
+        return instead
+
     def _wait_for_owner(self) -> None:
         if not wait_until(lambda: not self._open_mark.exists()):  # It has died, or keeps the file open.
             self.unmark()
 
     def _drop_backup(self, notes: Notes, *, keeps_steps: bool = False) -> None:
-        notes.version, notes.latest = notes.version + 1, ""
+        notes.version, notes.latest, notes.overtaken = notes.version + 1, "", []
         self._backup.drop()
         if not keeps_steps:
             self._redo.drop()
         self._begin_anew(notes)
 
     def _begin_anew(self, notes: Notes) -> None:
-        self._version = notes.version
+        self._version, self._transcript = notes.version, None
         self._backup.begin_anew()
         self._redo.begin_anew()
 
@@ -197,7 +223,7 @@ class Log:
         if moment.is_writer:
             notes.writer = moment.member
         self._writer, turn = notes.writer, notes.of_turn(moment.turn)
-        if moment.is_writer or not self._writer:
+        if moment.is_writer or not (self._writer or (moment.has_guards and not self._has_written)):
             turn.setdefault("owner", moment.member)
         self._owned = moment.turn if turn.get("owner") == moment.member else None
         if self._owned:
@@ -207,9 +233,11 @@ class Log:
     def _write_held(self, notes: Notes | None, moment: Moment) -> bool:
         """Returns whether any was missing."""
         held, self._held = self._held, []
-        missing = [(entry, _content_of(data)) for entry, data in held if notes is None or notes.claim(entry)]
+        missing = [(entry, content_of(data)) for entry, data in held if notes is None or notes.claim(entry)]
         for entry, data in held:
-            if notes and _is_cut(notes, entry, moment) and (rest := self._rest_of(_content_of(data), notes)):
+            if not (notes and _is_cut(notes, entry, moment)):
+                continue
+            if rest := unfinished.rest_of(content_of(data), self.path, notes.latest_offset):
                 missing.insert(0, (entry, rest))
                 notices.say(notices.COMPLETED, self.path)
         if missing and notes:
@@ -218,7 +246,7 @@ class Log:
             notes.latest = ""
         for entry, content in missing:
             if notes:
-                self._redo.begin(notes, entry)
+                self._begin_writing(notes, moment, entry)
             self._backup.record(new := self._redo.new_part(content))
             with stock_open(self.path, "ab") as file:
                 file.write(new)
@@ -226,29 +254,9 @@ class Log:
             self._backup.level()
         return bool(missing)
 
-    def _rest_of(self, content: bytes, notes: Notes) -> bytes:
-        """Of the latest entry. Its lines are counted, since they may hold each process's own time."""
-        if not os.path.exists(self.path) or size_of(self.path) < notes.latest_offset:
-            return b""
-        with stock_open(self.path, "rb") as file:
-            file.seek(notes.latest_offset)
-            *whole, begun = file.read().split(b"\n")
-        lines, count = io.BytesIO(content).readlines(), len(whole)
-        if whole and (last := whole[-1] + b"\n") in (first := lines[:count]):  # The owner may have added a header.
-            count = len(first) - first[::-1].index(last)
-        if (rest := b"".join(lines[count:])).startswith(begun):
-            return rest[len(begun) :]
-        return b"".join(rest.partition(b"\n")[1:])
-
     def _prepare(self, moment: Moment) -> None:
         if not (moment.is_over or self._backup.has_begun):
             self._backup.level()
-
-    def _warn_if_unfinished(self, notes: Notes) -> None:
-        """After the last commit, nothing tells an owner that has died from one that is slow."""
-        latest = next((_content_of(data) for entry, data in self._held if notes.is_latest(entry)), b"")
-        if latest and not wait_until(lambda: not self._rest_of(latest, notes)):
-            notices.say(notices.UNFINISHED, self.path)
 
     def _warn_if_alone(self, moment: Moment) -> None:
         if moment.run and not (self._is_on_jobs_disk or moment.is_writer) and len(self._turns_alone) < 2:
@@ -281,8 +289,3 @@ class Log:
 def _is_cut(notes: Notes, entry: Entry, moment: Moment) -> bool:
     """Perhaps. An owner that is still a member has finished it before the members changed."""
     return moment.is_writer and entry.turn[0] != moment.turn[0] and notes.is_latest(entry)
-
-
-def _content_of(held: IO[bytes]) -> bytes:
-    held.seek(0)
-    return held.read()

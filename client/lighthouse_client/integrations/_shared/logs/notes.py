@@ -39,6 +39,8 @@ class Notes:
         """Of the furthest entry."""
         self.latest, self.latest_offset = "", 0
         """The entry that was begun last. Its owner may have died in the middle of it."""
+        self.overtaken: list[Any] = []
+        """The last turn in which another replica than the writer has written, and from which offset."""
         with contextlib.suppress(ValueError):
             vars(self).update(json.loads(text))
 

@@ -10,8 +10,13 @@ IN_DIVIDED_WORK = (
     "the file will not be that of one process. Write it after the step or the evaluation"
 )
 EARLY = "the script has appended to %s before training, as each replica does whenever it starts. Open it in a hook"
-BINARY = f"the script appends to %s in binary mode, so each replica adds to it, also in steps that it repeats. {_ASK}"
-OF_EACH = "each replica adds its own messages or data to %s, also in steps that it repeats"
+BINARY = "the script appends to %s in binary mode, so each replica that does so adds to it, also in repeated steps"
+OF_EACH = "each process adds its own messages or data to %s, also in steps that it repeats"
+READ_UNSEEN = f"every replica adds to %s, and compiled code that reads it may not find this step's lines yet. {_ASK}"
+OVERTAKEN = (
+    "another replica has added to %s before the main process, which has further lines. Those are missing or stand too "
+    "late. Add all of a file's lines on the main process"
+)
 REWRITTEN = f"every replica writes %s anew, so one that reads or moves it may find it unfinished. {_ASK}"
 LOGGED_AGAIN = "%s has other lines of these steps, from before the job went back. They stay, and the new ones follow"
 BEGUN_ANEW = "the job has gone back, but %s is as later steps have left it, so lines may be missing or come twice"

@@ -10,11 +10,13 @@ from lighthouse_client.integrations._shared.sharing import Sharing
 from lighthouse_client.integrations._shared.writer import Writer
 from lighthouse_client.training import Replica
 
+_COMPILED_READERS = ("duckdb", "polars", "pyarrow")
+
 
 class Outside:
     """Before the job, or after it, when nothing may keep the model alive. With None, files are left alone."""
 
-    works_alone = divides_work = repeats = has_finished = False
+    works_alone = divides_work = repeats = has_finished = reads_unseen = False
 
     def __init__(self, moment: Moment | None) -> None:
         self._moment = moment
@@ -47,25 +49,31 @@ class Standing:
             self._begun, self._first_quorum = self._replica.step, self._quorum
 
     def moment(self) -> Moment:
-        replica = self._replica
+        replica, is_new = self._replica, self._may_follow or not (self.has_committed or self._replica.step == 0)
         return Moment(
             replica._context.run._id,
             replica.replica_id,
             (self._quorum, replica.step),
             is_writer=self._writer.is_this and not self._may_follow,
-            is_new=self._may_follow or not (self.has_committed or replica.step == 0),
+            is_new=is_new,
             place=2 * replica.step + (self._begun == replica.step),
             is_retried=self._first_quorum != self._quorum and self._begun == replica.step,
+            has_guards=self._script().places.of_hooks.asks_for_writer and not is_new,
         )
 
     def last_moment(self) -> Moment | None:
         """For the rest of the script, if other replicas run that too, or a launcher may start this one again."""
-        is_launched = self._replica._context.entry._launch
-        return self.moment()._replace(is_over=True) if self._has_company or is_launched else None
+        is_launched = self._replica._context.entry.launch
+        return self.moment()._replace(is_over=True, has_guards=False) if self._has_company or is_launched else None
 
     @property
     def has_finished(self) -> bool:
         return self._replica.stop_reason == "finished"
+
+    @property
+    def reads_unseen(self) -> bool:
+        """The script's hooks use a library that reads files without Python's `open`."""
+        return not self._script().places.of_hooks.packages.isdisjoint(_COMPILED_READERS)
 
     @property
     def works_alone(self) -> bool:

@@ -9,7 +9,12 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from lighthouse_client.integrations._shared.script.source.frames import Body, accesses, holder_of, value_of
-from lighthouse_client.integrations._shared.script.source.origins import bases_in_script, is_library, until_adoption
+from lighthouse_client.integrations._shared.script.source.origins import (
+    bases_in_script,
+    is_library,
+    package_of,
+    until_adoption,
+)
 from lighthouse_client.integrations._shared.script.source.stores import acted_on, stores_in
 
 _ASKING_FOR_WRITER = {
@@ -26,6 +31,8 @@ class Code:
         self.reads: set[str] = set()
         """The attributes and variables that it loads."""
         self.texts: set[str] = set()
+        self.packages: set[str] = set()
+        """Those that it imports, or whose modules or functions it names."""
         self.sets: set[str] = set()
         """The attributes and global variables that it assigns."""
         self.computes: set[str] = set()
@@ -72,6 +79,8 @@ class Code:
         self._note_names(steps, names, {name for name, _ in found})
         for name, holder in found:
             value = value_of(name, holder)
+            if isinstance(value, ModuleType) or inspect.isroutine(value):
+                self.packages.add(package_of(getattr(inspect.getmodule(value), "__name__", "")))
             if isinstance(value, ModuleType):
                 fields = {} if is_library(value.__name__) else vars(value)
                 found += [(each, fields) for each in names if not isinstance(fields.get(each, value), ModuleType)]
@@ -103,6 +112,7 @@ class Code:
                     self.computes.add(name)
         self.reads |= reads
         self.texts |= texts
+        self.packages.update(package_of(each.argval) for each in steps if each.opname == "IMPORT_NAME")
         self.acts_on.update(acted_on(steps))
         for store in stores_in(steps):
             self.sets_in.add(store.holder)
