@@ -46,6 +46,17 @@ class StockLoop:
             self.step, self.loss, self._losses = self.step + 1, sum(self._losses) / len(self._losses), []
 
 
+class Scale(torch.nn.Module):
+    """DDP sends its buffer to the other ranks in a forward pass, which is no write by that pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("factor", torch.tensor(0.9))
+
+    def forward(self, values):
+        return values * self.factor
+
+
 def prepare(directory, options, batch_size=2, accumulation=4, *, shuffle=True, streams=False, sharded=False):
     directory.mkdir(exist_ok=True)
     project = accelerate.utils.ProjectConfiguration(str(directory), automatic_checkpoint_naming=True)
@@ -60,7 +71,7 @@ def prepare(directory, options, batch_size=2, accumulation=4, *, shuffle=True, s
             scenarios.offer_fsdp_on_cpu()
         accelerator = LighthouseAccelerator(**arguments, lighthouse=options)
     accelerator.init_trackers("test")
-    model = scenarios.tiny_network()
+    model = scenarios.tiny_network().append(Scale())
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 24 * accelerator.num_processes)
     data = Stream(sequences(43)) if streams else sequences(43)

@@ -152,6 +152,7 @@ class Job:
 
     def __enter__(self) -> Self:
         self._stack.enter_context(self.replica)
+        self._stack.enter_context(self.replica._context.sync.ddp.keeping_versions())
         self._stack.enter_context(FILES.noticing(self._folder))
         self._stack.push(self._leave)
         return self

@@ -7,9 +7,11 @@ buckets are filled from DDP's, as each of those is finished, and both averages o
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
@@ -84,6 +86,14 @@ class DdpWrappers:
             )
 
     @contextlib.contextmanager
+    def keeping_versions(self) -> Iterator[None]:
+        """Of the buffers that DDP sends to the ranks, as torch 2.13 does. Or that looks like a forward pass's write."""
+        with contextlib.ExitStack() as patches:
+            for wrapper in self._wrappers:
+                patches.enter_context(patch.object(wrapper, "_sync_buffers", functools.partial(_send_buffers, wrapper)))
+            yield
+
+    @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for wrapper in self._wrappers:
@@ -136,6 +146,12 @@ class DdpWrappers:
         summed = dist.all_reduce(flat.div_(group.size()), group=group, async_op=True).get_future()
         averaged: torch.futures.Future[torch.Tensor] = summed.then(hand_on)
         return averaged
+
+
+def _send_buffers(wrapper: DistributedDataParallel) -> None:
+    buffers = tuple(each for each in wrapper.modules_buffers if not each.is_inference())
+    with _unsafe_preserve_version_counter(buffers):
+        DistributedDataParallel._sync_buffers(wrapper)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
