@@ -9,7 +9,6 @@ import copy
 import functools
 import math
 import shutil
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from accelerate.utils import RNG_STATE_NAME, set_seed
 from torch.utils.data import IterableDataset
 
 from lighthouse_client import ConfigurationError
+from lighthouse_client.integrations._accelerate.draws import Draws
 from lighthouse_client.integrations._accelerate.loop import Loop
 from lighthouse_client.integrations._shared import (
     Job,
@@ -87,11 +87,11 @@ class LighthouseAccelerator(Accelerator):
         optimizer, *optimizers = self._optimizers
         state = {"models": models, "optimizers": optimizers, "schedulers": list(self._schedulers)}
         state |= {"registered": list(self._custom_objects), "scaler": self.scaler, "saves": _SaveNumber(self)}
-        self._lighthouse_draws = draws = Counter[int]()
+        self._lighthouse_draws = draws = Draws(whole)
         self._lighthouse_job = job = Job(
             model,
             optimizer,
-            {**state, "_draws": draws},
+            {**state, "_draws": draws.of_torch, "_shared_draws": draws.of_shared},
             whole,
             self._lighthouse_arguments,
             places=Places({}, {}),  # The loop finds them when it begins.
@@ -103,8 +103,8 @@ class LighthouseAccelerator(Accelerator):
             start=_start_at(first_step, whole, per_step) if first_step else None,
             steps=steps,
             epochs=epochs,
-            added={"_draws"},
-            draws=lambda epoch, batches: draws[epoch],
+            added={"_draws", "_shared_draws"},
+            draws=draws.draw,
         )
         self._lighthouse_loop = loop = Loop(self, job, per_step, steps, weight, update)
         try:
@@ -112,6 +112,7 @@ class LighthouseAccelerator(Accelerator):
                 for each in self._optimizers:
                     hooks.enter_context(each.optimizer.register_step_post_hook(loop._note_optimizer_step))
                 for other in self._lighthouse_loaders.keys() - {loader}:
+                    hooks.enter_context(draws.set_apart(other, self._lighthouse_loaders[other][0]))
                     count = functools.partial(loop._begin_reading, other, other.begin)
                     hooks.enter_context(patch.object(other, "begin", count))
                 yield loop

@@ -31,6 +31,7 @@ _REFUSED_CALLBACKS = {
     callbacks.BatchSizeFinder: "would find another batch size on each replica",
     callbacks.LearningRateFinder: "would find another rate on each replica",
     callbacks.GradientAccumulationScheduler: "would change a step's size, by which a newcomer follows the data",
+    callbacks.ModelPruning: "renames parameters as it goes, so a heal would not fit",
     callbacks.StochasticWeightAveraging: "swaps the scheduler, so a heal would not fit. Use WeightAveraging",
 }
 

@@ -16,8 +16,6 @@ from lighthouse_client.integrations._shared import (
     MeanLoss,
     Moved,
     Pass,
-    logger,
-    seeds_drawn,
 )
 from lighthouse_client.integrations._shared.script.source.guards import Guards
 from lighthouse_client.training import ReplicaError
@@ -51,7 +49,7 @@ class Loop:
         self._last_step = 0  # The job's, when this loop last knew where it was.
         self._passes: Iterator[Pass] = iter(())
         self._pass: Pass | None = None  # Whose batch the script has, or gets next.
-        self._owes_backward = self._has_stepped = self._has_checked = self._has_warned = False
+        self._owes_backward = self._has_stepped = self._has_checked = False
         self._guards = Guards()
         self._losses = MeanLoss(job)
         self._clippings: list[tuple[str, list[torch.Tensor], list[float]]] = []  # Since the last commit.
@@ -223,16 +221,7 @@ class Loop:
         begin()
 
     def _count_draws(self, loader: Any) -> None:
-        """An evaluation moves the next epoch's order. One that only some members do must not."""
-        draws = self._accelerator._lighthouse_draws
-        if not self._guards.may_apply():
-            draws[self.epoch] += seeds_drawn(loader, is_first=not draws)
-        elif seeds_drawn(loader, is_first=not draws) and not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "the script may be reading a DataLoader on the main process alone. In one process that draws a seed, "
-                "so later epochs are shuffled as under another seed. To keep the order, give the loader a generator"
-            )
+        self._accelerator._lighthouse_draws.count(loader, self.epoch, is_guarded=self._guards.may_apply())
 
     def _finish(self) -> None:
         step = self.step

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, SpikeDetection
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
@@ -53,6 +53,8 @@ class Books:
             if callback_state := state["callbacks"].get(callback.state_key):
                 if isinstance(callback, ModelCheckpoint):  # Its default differs by process.
                     callback.dirpath = callback_state["dirpath"]
+                if isinstance(callback, SpikeDetection):  # It looks for its mean under that name.
+                    callback.running = callback.running_mean
                 callback.load_state_dict(copy.deepcopy(callback_state))
         if trainer.datamodule is not None and state.get("datamodule"):
             trainer.datamodule.load_state_dict(state["datamodule"])
@@ -79,6 +81,7 @@ def places_of(trainer: Trainer, effects: Effects) -> Places:
     """`on_train_epoch_start` may set one by the epoch, and a newcomer misses that call."""
     adopt(type(trainer.lightning_module).training_step.__module__)
     others = {f"{type(each).__name__} {at}": each for at, each in enumerate(trainer.callbacks)}
+    others |= {} if trainer.datamodule is None else {"the datamodule": trainer.datamodule}
     found = Places({"self": trainer.lightning_module}, others, _LIGHTNINGS_OWN, lambda one: isinstance(one, Metric))
     found.kept_elsewhere = lambda: [("self", name) for name in effects.lists]
     return found

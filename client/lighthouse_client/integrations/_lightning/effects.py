@@ -16,9 +16,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
-from torchmetrics.wrappers import Running
+from torchmetrics.wrappers import MetricTracker, Running
 
 from lighthouse_client.integrations._lightning import private
+from lighthouse_client.integrations._lightning.files import Files
 from lighthouse_client.integrations._lightning.private import METRIC_COUNT, METRIC_LAST, METRIC_RESULT
 from lighthouse_client.integrations._shared.reports import can_be_sent, packed, unpacked
 
@@ -37,18 +38,21 @@ _MERGES: dict[Any, tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]] 
 
 
 def metrics_of(trainer: Trainer) -> dict[str, Metric]:
+    return {name: each for name, each in _modules_of(trainer) if isinstance(each, Metric)}
+
+
+def _modules_of(trainer: Trainer) -> Iterator[tuple[str, torch.nn.Module]]:
     roots = {"": trainer.lightning_module}
     for number, callback in enumerate(trainer.callbacks):
         roots |= {f"callback {number}.{name}": each for name, each in vars(callback).items() if _holds_metrics(each)}
-    found = (pair for prefix, root in roots.items() for pair in root.named_modules(prefix=prefix))
-    return {name: each for name, each in found if isinstance(each, Metric)}
+    return (pair for prefix, root in roots.items() for pair in root.named_modules(prefix=prefix))
 
 
 class Effects:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._module, self._metrics = trainer, trainer.lightning_module, metrics_of(trainer)
-        self._names = {id(each): name for name, each in self._metrics.items()}
-        self._merges = {name: _merges_of(each) for name, each in self._metrics.items()}
+    def __init__(self, trainer: Trainer, files: Files) -> None:
+        self._trainer, self._module, self._files = trainer, trainer.lightning_module, files
+        self._trackers = {name: each for name, each in _modules_of(trainer) if isinstance(each, MetricTracker)}
+        self._find_metrics()
         self.lists: set[str] = set()
         """The module's lists to which batches have added."""
         self._held: list[Report] = []
@@ -60,20 +64,34 @@ class Effects:
     def _results(self) -> Any:
         return private.active_results(self._trainer)
 
+    def _find_metrics(self) -> None:
+        self._metrics = metrics_of(self._trainer)
+        self._names = {id(each): name for name, each in self._metrics.items()}
+        self._merges = {name: _merges_of(each) for name, each in self._metrics.items()}
+        self._tracked = list(map(len, self._trackers.values()))
+
+    def _follow_trackers(self) -> None:
+        """Each `increment()` adds a metric."""
+        if self._trackers and self._tracked != list(map(len, self._trackers.values())):
+            self._find_metrics()
+
     @contextlib.contextmanager
     def taken(self) -> Iterator[Report]:
-        report: Report = {"logs": [], "calls": [], "states": {}, "lists": {}}
+        self._follow_trackers()
+        report: Report = {"logs": [], "calls": [], "states": {}, "lists": {}, "rows": []}
         before = {name: _state_of(each) for name, each in self._metrics.items()}
         results = [vars(each)[METRIC_RESULT] for each in self._metrics.values()]
         lists = {name: (each, len(each), each[-1:]) for name, each in vars(self._module).items() if type(each) is list}
         with contextlib.ExitStack() as stack:
-            self._held = report["logs"]
+            self._held, self._files.rows = report["logs"], report["rows"]
+            stack.callback(setattr, self._files, "rows", None)
             stack.enter_context(patch.multiple(self._results, log=self._holder, reset=_keep_all))
             for name in (name for name, merges in self._merges.items() if merges is None):
                 stack.enter_context(_noting_calls(self._metrics[name], name, report["calls"]))
             yield report
         computed = (vars(each)[METRIC_RESULT] for each in self._metrics.values())
-        report["reads"] = any(now is not None and now is not then for now, then in zip(computed, results, strict=True))
+        pairs = zip(self._metrics, computed, results, strict=True)
+        report["reads"] = [name for name, now, then in pairs if now is not None and now is not then]
         called = tuple(f"{name}." for name, *_ in report["calls"])
         for name, metric in self._metrics.items():
             then, now = before[name], vars(metric)
@@ -94,6 +112,9 @@ class Effects:
                 report["lists"][name], items[length:] = items[length:], []
 
     def apply(self, report: Report) -> None:
+        self._follow_trackers()
+        for number, arguments, keywords in report["rows"]:
+            self._trainer.loggers[number].log_metrics(*arguments, **keywords)
         for name, (added, count) in report["states"].items():
             fields = vars(self._metrics[name])
             for key, (_, merge) in (self._merges[name] or {}).items():
@@ -119,7 +140,8 @@ class Effects:
         return values
 
     def state_dict(self) -> dict[str, Any]:
-        results = []
+        self._follow_trackers()
+        results, tracked = [], dict(zip(self._trackers, self._tracked, strict=True))
         for each in self._results.values():
             settings = {**vars(each.meta), "rank_zero_only": each.meta.sync.rank_zero_only}
             fields = {
@@ -131,11 +153,18 @@ class Effects:
         self.lists = {name for name in self.lists if can_be_sent(getattr(self._module, name, []))}
         lists = {name: getattr(self._module, name, []) for name in self.lists}
         # As bytes, which a heal sends whole, and which bring each tensor back to the kind of device that it was on.
-        return {"effects": packed([results, metrics, lists]), "totals": self._released_totals}
+        return {"effects": packed([results, metrics, lists]), "totals": self._released_totals, "tracked": tracked}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Format 1 has only totals, which wait until their names are logged and so their settings known."""
         self._results.clear()
+        for name, tracker in self._trackers.items():
+            length = state.get("tracked", {}).get(name, len(tracker))
+            for added, _ in list(tracker.named_children())[length:]:
+                delattr(tracker, added)
+            while len(tracker) < length:
+                tracker.increment()
+        self._follow_trackers()
         self._released_totals = dict(state["totals"])
         device = self._trainer.strategy.root_device
         results, metrics, lists = unpacked(state["effects"], device) if "effects" in state else ([], {}, {})

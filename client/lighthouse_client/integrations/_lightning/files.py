@@ -19,8 +19,10 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._shared import Job
+from lighthouse_client.integrations._shared import logger as log
+from lighthouse_client.integrations._shared.reports import copy_to_send
 
-_ROWS_COMPARED = 10_000
+_ROWS_COMPARED, _ROW_BYTES = 10_000, 4 << 20
 
 
 class Files:
@@ -28,6 +30,8 @@ class Files:
 
     def __init__(self, trainer: Trainer, rank: int) -> None:
         self.job: Job | None = None
+        self.rows: list[Any] | None = None
+        """Within a batch, the calls of `log_metrics` go here, each after its logger's number."""
         self._trainer, self._rank, self._first_step = trainer, rank, 0
         self._early: list[Callable[[], object]] = []  # Each writer does these first, such as the hyperparameters.
         self._checkpoints = [each for each in trainer.callbacks if isinstance(each, ModelCheckpoint)]
@@ -103,6 +107,10 @@ class Files:
             vars(callback).update(fields)
         for logger, version in zip(self._file_loggers(), state["versions"], strict=False):
             if logger.version != version:
+                if os.path.isdir(logger.log_dir):
+                    log.warning(
+                        "the script has logged to %s before this replica joined. It is not the job's", logger.log_dir
+                    )
                 private.reopen(logger, version)
 
     def _known_paths(self) -> set[str]:
@@ -115,13 +123,20 @@ class Files:
         return self._paths
 
     def _leave_to_writer(self, owner: Any, *names: str) -> None:
-        def deferred(method: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
+        def deferred(name: str, method: Callable[..., object], *arguments: Any, **keywords: Any) -> None:
+            if (
+                self.rows is not None
+                and name == "log_metrics"
+                and (call := copy_to_send([arguments, keywords], _ROW_BYTES))
+            ):
+                self.rows.append([self._trainer.loggers.index(owner), *call])
+                return
             action = functools.partial(method, *arguments, **keywords)
             self._early.append(action) if self.job is None else self._write(action)
 
         for name in names:
             vars(owner).pop(name, None)  # An earlier fit's.
-            setattr(owner, name, functools.partial(deferred, getattr(owner, name)))
+            setattr(owner, name, functools.partial(deferred, name, getattr(owner, name)))
 
     def _write(self, action: Callable[[], object]) -> bool:
         if self.job is not None:

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 from unittest.mock import patch
 
+import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
@@ -19,7 +21,7 @@ from lighthouse_client.integrations._lightning.effects import Effects
 from lighthouse_client.integrations._lightning.files import Files
 from lighthouse_client.integrations._lightning.steps import Steps
 from lighthouse_client.integrations._lightning.validation import Validation
-from lighthouse_client.integrations._shared import Job, Moved, note_workers_stopped, seeds_drawn
+from lighthouse_client.integrations._shared import Job, Moved, draw_as_if_read, note_workers_stopped
 from lighthouse_client.integrations._shared.arguments import NAMES_A_LAUNCH
 
 _IN_RECIPE = ("precision", "gradient_clip_val", "gradient_clip_algorithm", "limit_train_batches", "overfit_batches")
@@ -78,7 +80,8 @@ class Fit:
     def _join(self) -> NoReturn:
         trainer, loops = self._trainer, self._loops
         self._books = Books(trainer, loops)
-        validation = Validation(trainer, effects := Effects(trainer))
+        validation = Validation(trainer, effects := Effects(trainer, self._files), self._loader.generator)
+        places = places_of(trainer, effects)
         state = {
             "_trainer": self._books,
             "_logs": Logs(loops, effects, self._files),
@@ -95,7 +98,7 @@ class Fit:
             state,
             self._loader,
             self._arguments,
-            places=places_of(trainer, effects),
+            places=places,
             directory=trainer.default_root_dir,
             batches_per_step=trainer.accumulate_grad_batches,
             config=_config(trainer),
@@ -108,7 +111,8 @@ class Fit:
             batches_per_epoch=None if trainer.num_training_batches == math.inf else trainer.num_training_batches,
             added={"_validation"},
             released_place=self._released_place,
-            draws=functools.partial(_draws_of_validation, trainer),
+            draws=functools.partial(_draw_for_validation, trainer, self._loader.generator),
+            tells_epoch="set_epoch" in places.of_hooks.reads,
         )
         self._steps = Steps(trainer, job, self._books, effects, self._weight)
         self._stack.enter_context(job)
@@ -182,7 +186,7 @@ def _settings(path: str, value: Any, name: object) -> dict[str, Any]:
     return {path: value} if all(isinstance(each, int | float | str | None) for each in items) else {}
 
 
-def _draws_of_validation(trainer: Trainer, epoch: int, done: float) -> int:
+def _draw_for_validation(trainer: Trainer, shared: torch.Generator | None, epoch: int, done: float) -> None:
     """In the epoch's first `done` batches. They move the next epoch's order."""
     batches, interval, every = trainer.num_training_batches, trainer.val_check_batch, trainer.check_val_every_n_epoch
 
@@ -195,6 +199,5 @@ def _draws_of_validation(trainer: Trainer, epoch: int, done: float) -> int:
 
     loaders = private.Loops(trainer).validation_loaders()
     runs = range(runs_by(epoch), runs_by(epoch + 1) if done >= batches else runs_by(epoch, done))
-    return sum(
-        seeds_drawn(each, is_first=not (run or trainer.num_sanity_val_steps)) for run in runs for each in loaders
-    )
+    for run, loader in itertools.product(runs if epoch >= 0 else (), loaders):
+        draw_as_if_read(loader, shared, is_first=not (run or trainer.num_sanity_val_steps))

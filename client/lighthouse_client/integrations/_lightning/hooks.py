@@ -8,6 +8,7 @@ import dis
 import inspect
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 from lightning.pytorch import Trainer
 from torchmetrics import Metric, MetricCollection
@@ -46,12 +47,15 @@ class BatchHooks:
 
         self._books, self._loops = books, private.Loops(trainer)
         self._script, self._late, self._with_batches = script, reading(END, 0), reading(END, 1)
+        self._with_batches += [each for each in hooks_of_script(trainer, END) if _weighs_logs(getattr(each, END))]
         modules = trainer.lightning_module.named_modules()
         metrics = (name.rpartition(".")[2] for name, each in modules if isinstance(each, Metric | MetricCollection))
         owners = hooks_of_script(trainer, END)
         self._code = [(each, script.places.code_of([each], END.__eq__)) for each in owners]
         self.starting, self.may_change_batches = hooks_of_script(trainer, START), reading(START, 0)
-        self.read_batches, self.read_outputs = bool(self.may_change_batches or self._with_batches), bool(self._late)
+        weighs = any(_weighs_logs(getattr(each, START)) for each in self.starting)
+        self.read_batches = bool(self.may_change_batches or self._with_batches or weighs)
+        self.read_outputs = bool(self._late)
         self.exist = bool(hooks_of_script(trainer, START, END))
         self._named = {name for owner, code in self._code if owner in self._late for name in code.texts}
         self._named |= {each for owner in self._late for each in vars(owner).values() if isinstance(each, str)}
@@ -105,8 +109,9 @@ class BatchHooks:
 
     def catch_up(self, slot: int, index: int, report: dict[str, Any]) -> None:
         batch = self._batches.pop(slot)
-        for owner in self._late:
-            self._loops.call_hook(owner, END, _outputs(report), batch, index)
+        with patch.multiple(self._loops.results, batch=batch, batch_size=None):
+            for owner in self._late:
+                self._loops.call_hook(owner, END, _outputs(report), batch, index)
 
     def give_last(self, report: dict[str, Any]) -> None:
         """Lightning itself calls the hooks of the step's last batch, after the update."""
@@ -125,6 +130,12 @@ def _outputs(report: dict[str, Any]) -> dict[str, Any]:
     outputs = report["outputs"] or {"sent": {}, "withheld": ()}
     loss = {} if report["loss"] is None else {"loss": report["loss"]}
     return {**outputs["sent"], **{name: _withheld(name) for name in outputs["withheld"]}, **loss}
+
+
+def _weighs_logs(hook: Callable[..., Any]) -> bool:
+    """It may log a mean over the epoch, for which Lightning looks up the batch's size."""
+    constants = getattr(getattr(inspect.unwrap(hook), "__code__", None), "co_consts", ())
+    return any(isinstance(each, tuple) and "on_epoch" in each and "batch_size" not in each for each in constants)
 
 
 def _reads(hook: Callable[..., Any], place: int) -> bool:

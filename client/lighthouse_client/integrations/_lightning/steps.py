@@ -24,13 +24,17 @@ _STOPS_LATE = (
     "on_train_batch_end has set should_stop after batch %d, from results that come only at the step's end. So the job "
     "takes step %d, which one process would have dropped. To get the same, stop only when the optimizer has stepped"
 )
+_READS_A_METRIC = (
+    "training_step calls compute() on %s, which there lacks the step's earlier batches, so the value is not that of "
+    "one process. Log the metric itself, or compute it in on_train_batch_end"
+)
 
 
 class Steps:
     def __init__(
         self, trainer: Trainer, job: Job, books: Books, effects: Effects, weight: Callable[[Any], Any] | None
     ) -> None:
-        self._is_open = False
+        self._is_open = self._has_named_reads = False
         self._trainer, self._job, self._books, self._effects, self._weight = trainer, job, books, effects, weight
         self._module, self._loops = trainer.lightning_module, private.Loops(trainer)
         self._passes: Iterator[Pass] | None = None  # Of the present slot, until it has been run.
@@ -83,6 +87,7 @@ class Steps:
         for one in passes:
             self._run_further_pass(one)
         assert self._latest is not None
+        self._loops.results.batch = batch  # For what the hooks log.
         slot, self._books.slot = self._books.slot, self._books.slot + 1
         if self._books.slot >= self._job.size:
             return self._end(slot, self._latest[1].extra)
@@ -194,6 +199,9 @@ class Steps:
                 private.call_strategy(
                     self._trainer, "backward", result.closure_loss * factor, self._trainer.optimizers[0]
                 )
+        if report["reads"] and job.size > 1 and not self._has_named_reads:
+            self._has_named_reads = True
+            logger.warning(_READS_A_METRIC, report["reads"][0])
         self._latest = self._keep(kept, result, report)
         self._report(one, report, result.loss, self._latest[1].extra)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from lightning.pytorch import Trainer
 
 from lighthouse_client import ConfigurationError
@@ -23,7 +24,9 @@ _TRIES = 2  # The first may fill a cache.
 
 
 class Validation:
-    def __init__(self, trainer: Trainer, effects: Effects) -> None:
+    """`shared` is the training loader's generator, from which the job draws in validation's place."""
+
+    def __init__(self, trainer: Trainer, effects: Effects, shared: torch.Generator | None) -> None:
         self.is_shared = False
         self.job: Job | None = None
         self._trainer, self._effects, self._loops = trainer, effects, private.Loops(trainer)
@@ -31,13 +34,21 @@ class Validation:
             trainer.validating = True
             self._loops.validation.setup_data()
             trainer.training = True
-        self._tries = 0
+        self._tries, self._shared = 0, shared
         self._obstacles: list[str] = []
         self._growth: dict[Any, dict[str, int]] = {}  # By loader: how many items a batch adds to each list.
 
     def run(self, stock: Callable[[], Any]) -> Any:
         assert self.job is not None
         self.job.sharing.seed_alike()
+        with contextlib.ExitStack() as stack:
+            if self._shared is not None:
+                stack.callback(self._shared.set_state, self._shared.get_state())
+                self._shared.manual_seed(torch.initial_seed())
+            return self._run(stock)
+
+    def _run(self, stock: Callable[[], Any]) -> Any:
+        assert self.job is not None
         private.level_buffers(self._trainer.strategy.model)
         if self.is_shared and not self._trainer.should_stop:  # Which one member alone may have set.
             with contextlib.closing(self._replayed(self.job)) as batches, self._loops.validating_on(batches):
@@ -54,16 +65,28 @@ class Validation:
         return outputs
 
     def state_dict(self) -> dict[str, Any]:
-        return {"is_shared": self.is_shared, "tries": self._tries}
+        generators = [each.get_state() for each in self._generators()]
+        return {"is_shared": self.is_shared, "tries": self._tries, "generators": generators}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.is_shared, self._tries = state["is_shared"], state["tries"]
+        for generator, its in zip(self._generators(), state.get("generators", ()), strict=False):
+            generator.set_state(its)
+
+    def _generators(self) -> list[torch.Generator]:
+        loaders = self._loops.validation_loaders()
+        found = (getattr(each, "generator", None) for one in loaders for each in (one, getattr(one, "sampler", None)))
+        return [each for each in found if isinstance(each, torch.Generator) and each is not self._shared]
 
     def _known_obstacles(self) -> list[str]:
         owners = hooks_of_script(self._trainer, "on_validation_batch_start", "on_validation_batch_end")
         found = [f"the batch hooks of {type(each).__name__}" for each in owners]
         if not self._loops.validates_in_turn():
             found.append("how it reads its batches")
+        assert self.job is not None
+        step = self.job.script.places.code_of([self._trainer.lightning_module], "validation_step".__eq__)
+        if step.reports_from_writer:
+            found.append("what validation_step reports from the main process")
         return found
 
     def _watched(self, step: Callable[..., Any]) -> Callable[..., Any]:

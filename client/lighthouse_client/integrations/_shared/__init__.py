@@ -2,7 +2,13 @@
 
 from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.arguments import batches_per_step, check_arguments, refuse_if_any
-from lighthouse_client.integrations._shared.batches import Pass, note_workers_stopped, seeds_drawn
+from lighthouse_client.integrations._shared.batches import (
+    Pass,
+    draw_as_if_read,
+    draw_seeds,
+    note_workers_stopped,
+    seeds_drawn,
+)
 from lighthouse_client.integrations._shared.job import Job, Moved, Start
 from lighthouse_client.integrations._shared.work import MeanLoss, Work
 
@@ -15,6 +21,8 @@ __all__ = [
     "Work",
     "batches_per_step",
     "check_arguments",
+    "draw_as_if_read",
+    "draw_seeds",
     "logger",
     "note_workers_stopped",
     "refuse_if_any",

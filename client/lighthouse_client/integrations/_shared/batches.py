@@ -4,10 +4,12 @@ import contextlib
 import copy
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, RandomSampler
+import torch
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared.released import Rest, is_released
@@ -20,10 +22,15 @@ from lighthouse_client.training.data.ledger import Ledger, Runs, cut, numbers_in
 from lighthouse_client.training.data.loader.sequence import READ_LOADERS
 from lighthouse_client.training.data.source import Notes
 
-_COUNTED, _COUNT = "next step's batches", "next step's count"
+__all__ = ["Batches", "Draws", "Pass", "draw_as_if_read", "draw_seeds", "note_workers_stopped", "seeds_drawn"]
 
-Draws = Callable[[int, float], int]
-"""How many seeds a framework draws from torch's generator in an epoch's first so many batches, besides the loader's."""
+_COUNTED, _COUNT = "next step's batches", "next step's count"
+_SHUFFLING = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+Draws = Callable[[int, float], object]
+"""It draws from the generators what a framework would in an epoch's first so many batches, besides the loader.
+
+Epoch -1 stands for what comes before the first."""
 
 
 class Pass(NamedTuple):
@@ -49,6 +56,16 @@ def seeds_drawn(loader: Any, *, is_first: bool) -> int:
     return (is_first or not loader.persistent_workers) + (type(sampler) is RandomSampler)
 
 
+def draw_as_if_read(loader: Any, shared: torch.Generator | None, *, is_first: bool) -> None:
+    """From torch's generator, and from the `shared` one of the training loader."""
+    if isinstance(loader, DataLoader):
+        if loader.generator in (None, shared):
+            draw_seeds(is_first or not loader.persistent_workers, loader.generator)
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        if isinstance(sampler, _SHUFFLING) and sampler.generator in (None, shared):
+            deque(sampler, maxlen=0)
+
+
 def note_workers_stopped(loader: DataLoader[Any]) -> None:
     """The stock framework ends even persistent ones after a run, so its next run draws a seed for new ones."""
     READ_LOADERS.discard(loader)
@@ -60,7 +77,7 @@ class _Draws(NamedTuple):
     within: Draws
 
     def set_epoch(self, epoch: int) -> None:
-        draw_seeds(self.within(epoch - 1, math.inf) if epoch else 0)
+        self.within(epoch - 1, math.inf)
 
 
 class Batches(ElasticLoader):
@@ -80,9 +97,10 @@ class Batches(ElasticLoader):
         count: Callable[[Any], Any] | None,
         start: Ledger,
         draws: Draws | None,
+        tells_epoch: bool,
     ) -> None:
         self.reports = Reports(replica._context.ranks, replica._context.state.device)
-        self._draws = draws
+        self._draws, self._script_tells_epoch = draws, tells_epoch
         self.total: float | None = None
         """Of `count` over all batches of the step, during a pass."""
         self._limit, self._count_of, self._least_epoch = limit, count, 0
@@ -161,6 +179,9 @@ class Batches(ElasticLoader):
             self._early[epoch, numbers[place]] = batch = super()._load(epoch, numbers[place], later)
         return copy.deepcopy(batch)
 
+    def _tells_epoch(self) -> bool:
+        return self._script_tells_epoch or self._rest is not None
+
     def _kept_open(self, rank: int) -> set[int]:
         return set(range(self._width)) if self._loads_all else super()._kept_open(rank)
 
@@ -197,8 +218,9 @@ class Batches(ElasticLoader):
         super()._leave_generators()
         last, batches = self._last_trained()
         if self._draws is not None and last >= 0:
-            earlier = () if self._is_indexed else range(last)  # Among the samplers, `_Draws` has drawn for those.
-            draw_seeds(sum(self._draws(epoch, math.inf) for epoch in earlier) + self._draws(last, batches))
+            for epoch in () if self._is_indexed else range(-1, last):  # Among the samplers, `_Draws` has done those.
+                self._draws(epoch, math.inf)
+            self._draws(last, batches)
 
     def _last_trained(self) -> tuple[int, float]:
         epoch, batches = super()._last_trained()

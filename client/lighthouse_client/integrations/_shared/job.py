@@ -38,6 +38,7 @@ from lighthouse_client.integrations._shared.logs.files import FILES
 from lighthouse_client.integrations._shared.logs.standing import Standing
 from lighthouse_client.integrations._shared.probes import Probes
 from lighthouse_client.integrations._shared.script.attributes import Attributes
+from lighthouse_client.integrations._shared.script.feeding import Feeding
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.sharing import Sharing
@@ -74,6 +75,7 @@ class Job:
     with "_" are not compared among members, and those in `added` may be missing from a save.
     `follow` does the framework's update for a newcomer that is catching up. Without it, the others wait for each heal.
     `accumulation` names the framework's setting that gives a step more batches.
+    `tells_epoch`: the plain script calls the dataset's `set_epoch`.
     `released_place()` gives the epoch and the batch of a save of release 0.1.0, if its epochs were not the data's.
     """
 
@@ -99,6 +101,7 @@ class Job:
         count: Callable[[Any], Any] | None = None,
         added: Collection[str] = (),
         draws: Draws | None = None,
+        tells_epoch: bool = True,
         released_place: Callable[[], tuple[int, int] | None] = lambda: None,
     ) -> None:
         step, self.epoch, self.batch, goes_back = start or Start(goes_back=False)
@@ -117,7 +120,9 @@ class Job:
         self._is_whole = True  # False from a commit until the framework is through with that step.
         self._sharded = [each for each in model.modules() if isinstance(each, FSDPModule)]
         reshard(self._sharded)
-        self.script = Keeper(places, is_per_replica=bool(arguments.get("per_replica_state")))
+        self._loader, self._is_per_replica = loader, bool(arguments.get("per_replica_state"))
+        self._updaters = _updaters_in([optimizer, state, arguments.get("state")])
+        self.script = self._keeper_of(places)
         self._attributes = Attributes(self.script)
         self.catch_up_on_variables = self._attributes.catch_up
         self._has_led = False  # Since the last commit. A newcomer may have become the writer.
@@ -135,7 +140,9 @@ class Job:
         self.replica = Replica(model, optimizer, **arguments)
         self.replica._context.state.optional = {f"{name}@framework" for name in added}
         first = Ledger(self.epoch, self.batch)
-        self._batches = Batches(self.replica, loader, batches_per_step, epochs, batches_per_epoch, count, first, draws)
+        self._batches = Batches(
+            self.replica, loader, batches_per_step, epochs, batches_per_epoch, count, first, draws, tells_epoch
+        )
         self.ranks, self.has_pass = self._batches.ranks, self._batches.has_pass_by
         self.load_all_batches, self.batch_at = self._batches.load_all, self._batches.batch_at
         self._optimizers = list(self.replica._context.state.optimizers().values())
@@ -192,7 +199,7 @@ class Job:
 
     def look_after(self, places: Places) -> None:
         """Before `join`, in place of those that the job was made with."""
-        self.script = Keeper(places, is_per_replica=self.script.is_per_replica)
+        self.script = self._keeper_of(places)
         self._attributes.begin(self.script)
 
     def join(self) -> None:
@@ -232,6 +239,7 @@ class Job:
         if is_fresh:  # What the hooks at the step's beginning have done must outlast passes that are thrown away.
             context.sync.buffers.remember()
             self.script.begin_step(is_last=self._is_last_step())
+            self._feeding.begin_step(self.replica.step, is_within_epoch=self.batch > 0)
             if self.script.reads_all:
                 FILES.find(self.script.places)
             FILES.look()
@@ -331,6 +339,11 @@ class Job:
         """This is the writer's first rank."""
         return self.is_writer and not self.replica._context.ranks.rank
 
+    def _keeper_of(self, places: Places) -> Keeper:
+        places.reader.pass_over(self._updaters)
+        self._feeding = Feeding(places, self._loader)
+        return Keeper(places, is_per_replica=self._is_per_replica)
+
     def _leave(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._passes.close()
         self.sharing.close()
@@ -416,6 +429,16 @@ class Job:
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
+
+
+def _updaters_in(state: Any) -> list[Any]:
+    """Optimizers and schedulers, with those that a scheduler wraps or chains, which a script may name too."""
+    if isinstance(state, Mapping | list | tuple):
+        items = state.values() if isinstance(state, Mapping) else state
+        return [each for item in items for each in _updaters_in(item)]
+    if hasattr(type(state), "get_last_lr"):
+        return [state, *_updaters_in([vars(state).get(name) for name in ("scheduler", "_schedulers")])]
+    return [state] * isinstance(state, torch.optim.Optimizer)
 
 
 def reshard(modules: Iterable[torch.nn.Module]) -> None:

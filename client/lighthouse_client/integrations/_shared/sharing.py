@@ -5,10 +5,12 @@ computes them itself. So each ends with all results, whoever fails, and also if 
 """
 
 import contextlib
+import copy
 import itertools
 import math
 import threading
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -21,7 +23,7 @@ from lighthouse_client.connection import logger
 from lighthouse_client.integrations._shared.reports import packed, unpacked
 from lighthouse_client.training import Replica, StateError
 from lighthouse_client.training.collectives.group import Group
-from lighthouse_client.training.data.chance import seed_all, seed_for
+from lighthouse_client.training.data.chance import draw_seeds, seed_all, seed_for
 from lighthouse_client.training.data.fetching import Indexed, IndexedData
 from lighthouse_client.training.data.loader import contents
 from lighthouse_client.training.data.refusals import has_own_iter
@@ -54,21 +56,23 @@ class Sharing:
         """For an evaluation that every member runs whole."""
         seed_all(seed_for(self._context.position.seed, self._replica.step, "evaluation"), with_gpu=True)
 
-    def gather(self, results: Results[T], name: str, loader: Any = None) -> list[T]:
+    def _take_turn(self, name: str, loader: Any = None) -> None:
         """`name` and `loader` tell evaluations apart, in case one member runs one that the others do not."""
-        step, driver = self._replica.step, self._replica._driver
         what = repr([name, contents.describe(loader) if isinstance(loader, DataLoader) else None])
-        if step != self._turn[0]:
+        if (step := self._replica.step) != self._turn[0]:
             self._times.clear()
         self._times[what] += 1
         self._turn = (step, what, self._times[what])
-        seat = driver.trainer.seat
+
+    def _gather(self, results: Results[T], order: int = 0) -> list[T]:
+        """`order`: members whose loaders give other batches must not join their results."""
+        seat = (driver := self._replica._driver).trainer.seat
         members = list(seat.trainers) if seat is not None and not self._replica.stop_reason else []
         if len(members) < 2 or driver.seating.group.rank not in members:
             found = self._compute(results, lambda number: True)
         else:
             with patch.object(self, "is_dividing", True):
-                found = self._among(members, results)
+                found = self._among(members, results, order)
         seed_all(self.seed_for("after"), with_gpu=True)
         return [found[number] for number in range(len(found))]
 
@@ -77,14 +81,23 @@ class Sharing:
 
         Under FSDP2 the ranks must run a row of batches together. Where the last row is short, they repeat its last.
         """
-        ranks = self._context.ranks.size
+        self._take_turn(name, loader)
+        ranks, count, indices = self._context.ranks.size, None if limit == math.inf else int(limit), None
+        if isinstance(loader, DataLoader) and not (isinstance(loader.dataset, IterableDataset) or has_own_iter(loader)):
+            seed_all(
+                self.seed_for("order")
+            )  # It is read once, since a sampler with a generator gives another order next.
+            if getattr(loader.sampler, "generator", None) is not None:
+                draw_seeds(1, loader.generator)
+            sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            indices = list(map(copy.copy, itertools.islice(sampler, count)))
 
         def rows(wanted: Callable[[int], bool]) -> Iterator[tuple[int, Any]]:
-            for number, batch in self._batches(loader, wanted, limit):
+            for number, batch in self._batches(loader, indices, wanted, count):
                 seed_all(self.seed_for(number), with_gpu=True)
                 yield number // ranks, (number, run(number, batch))
 
-        found = self._of_all_ranks(dict(self.gather(rows, name, loader)))
+        found = self._of_all_ranks(dict(self._gather(rows, zlib.crc32(repr(indices).encode()))))
         return [found[number] for number in sorted(found)]
 
     def union(self, own: dict[int, T]) -> dict[int, T]:
@@ -104,40 +117,42 @@ class Sharing:
     def _of_members(self, own: T, name: str) -> list[T]:
         """After a failure, this one's stands for all."""
         members = range(self._replica._deal().size)
-        return self.gather(lambda wanted: ((number, own) for number in members if wanted(number)), name)
+        self._take_turn(name)
+        return self._gather(lambda wanted: ((number, own) for number in members if wanted(number)))
 
     def _of_all_ranks(self, own: dict[int, T]) -> dict[int, T]:
         for data in self._context.ranks.gather_bytes(packed(own)) if self._context.ranks.size > 1 else ():
             own |= unpacked(data, self._context.state.device)
         return own
 
-    def _batches(self, loader: Any, wanted: Callable[[int], bool], limit: float) -> Iterator[tuple[int, Any]]:
+    def _batches(
+        self, loader: Any, indices: list[Any] | None, wanted: Callable[[int], bool], count: int | None
+    ) -> Iterator[tuple[int, Any]]:
         """This rank's of the wanted rows, with their numbers. Other batches are loaded only if they must be."""
         rank, ranks = self._context.ranks.rank, self._context.ranks.size
 
         def own_of(items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
             seed_all(self.seed_for("order"))
-            numbered = itertools.islice(enumerate(items), None if limit == math.inf else int(limit))
+            numbered = itertools.islice(enumerate(items), count)
             while row := list(itertools.islice(numbered, ranks)):
                 if wanted(row[0][0] // ranks):
                     yield row[min(rank, len(row) - 1)]
                 if items is loader:
                     seed_all(self.seed_for(row[0][0], "next"))
 
-        if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset) or has_own_iter(loader):
+        if indices is None:
             yield from own_of(loader)
             return
-        indices = own_of(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
-        requests = [Indexed(0, number, self.seed_for(number, "batch"), each) for number, each in indices]
+        requests = [Indexed(0, number, self.seed_for(number, "batch"), each) for number, each in own_of(indices)]
         with contextlib.closing(IndexedData(loader, self.seed_for)) as data:
             for place, request in enumerate(requests, start=1):
                 yield request.number, data.fetch(request, lambda: itertools.islice(requests, place, None))  # noqa: B023
 
-    def _among(self, members: list[int], results: Results[T]) -> dict[int, T]:
+    def _among(self, members: list[int], results: Results[T], order: int) -> dict[int, T]:
         quorum = self._replica._driver.seating.group
         place, started = members.index(quorum.rank), time.monotonic()
         found = self._compute(results, lambda number: number % len(members) == place)
-        others = self._exchange(quorum, members, found, 2 * time.monotonic() - started + _GRACE_S)
+        others = self._exchange(quorum, members, found, order, 2 * time.monotonic() - started + _GRACE_S)
         if self._context.ranks.any(others is None)[0] or others is None:
             self.close()
             others = self._compute(results, lambda number: number % len(members) != place)
@@ -151,7 +166,9 @@ class Sharing:
             self._replica.report_progress()
         return found
 
-    def _exchange(self, quorum: Group, members: list[int], own: dict[int, T], deadline: float) -> dict[int, T] | None:
+    def _exchange(
+        self, quorum: Group, members: list[int], own: dict[int, T], order: int, deadline: float
+    ) -> dict[int, T] | None:
         channel, received = self._channel(quorum, members), list[dict[int, T]]()
 
         def exchange() -> None:
@@ -159,7 +176,7 @@ class Sharing:
                 with quorum.on_abort(channel.group.close):
                     if is_new:
                         channel.group.connect()
-                    received.append(_all_gather(channel, own, self.seed_for(), self._context.state.device))
+                    received.append(_all_gather(channel, own, self.seed_for(order), self._context.state.device))
             except (PeerError, StateError) as error:
                 logger.info("this replica does all of the evaluation itself: %s", error)
                 channel.group.close()

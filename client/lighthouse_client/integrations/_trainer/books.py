@@ -3,7 +3,7 @@
 import itertools
 import json
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +12,9 @@ from transformers import TrainerCallback, TrainerControl
 from transformers.trainer_callback import ExportableState
 
 from lighthouse_client.integrations._shared.script.places import Owner, Places
+from lighthouse_client.integrations._shared.script.source.origins import is_from_the_script
 from lighthouse_client.integrations._trainer import stock
+from lighthouse_client.integrations._trainer.tallies import trl_metrics
 
 _STATE_FIELDS = (
     *("epoch", "global_step", "num_input_tokens_seen", "total_flos", "log_history"),
@@ -29,6 +31,8 @@ class Books:
         """The job is past the evaluation at its start."""
         self.whole_evaluations = 0
         """How many could not be divided among the members."""
+        self.draws = Counter[int]()
+        """By epoch: the seeds that evaluations have drawn, which move the next one's order under some samplers."""
         self.start_time = time.time()
         """As if the job had trained without a break, so that its speed is right after a heal."""
         self._trainer = trainer
@@ -43,6 +47,8 @@ class Books:
             "step": [getattr(trainer, stock.LOSS)],
             "callbacks": {name: each.state().get("attributes", {}) for name, each in self._stateful_callbacks()},
             "metrics": (trl_metrics(trainer) or {}).get("train", {}),
+            "losses": getattr(trainer, stock.TRACKED_LOSSES, {}).get("train", {}),
+            "draws": list(self.draws.items()),
             "has_begun": self.has_begun,
             "whole_evaluations": self.whole_evaluations,
             "stopped_early": trainer.control.should_training_stop and state.global_step < state.max_steps,
@@ -61,6 +67,11 @@ class Books:
                 setattr(callback, attribute, value)
         if (metrics := trl_metrics(trainer)) is not None:
             metrics["train"] = defaultdict(list, books.get("metrics", {}))
+        losses = {
+            name: torch.tensor(each, device=trainer.args.device) for name, each in books.get("losses", {}).items()
+        }
+        getattr(trainer, stock.TRACKED_LOSSES, {})["train"] = losses
+        self.draws = Counter(dict(books.get("draws", ())))
         trainer.control = TrainerControl(should_training_stop=books.get("stopped_early", False))
         self.whole_evaluations = books.get("whole_evaluations", 0)
         self.has_begun, self.start_time = books.get("has_begun", True), time.time() - books.get("seconds", 0)
@@ -68,11 +79,6 @@ class Books:
     def _stateful_callbacks(self) -> list[tuple[str, Any]]:
         found = [each for each in self._trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
         return [(f"{number} {type(each).__name__}", each) for number, each in enumerate(found)]
-
-
-def trl_metrics(trainer: Any) -> dict[str, Any] | None:
-    metrics: Any = getattr(trainer, stock.TRL_METRICS, None)
-    return metrics if isinstance(metrics, dict) and isinstance(metrics.get("train"), defaultdict) else None
 
 
 def places_of(trainer: Any) -> Places:
@@ -92,6 +98,13 @@ def held_modules(trainer: Any) -> dict[str, torch.nn.Module]:
         if own := _tensors_of(each) - known:
             found[name], known = each, known | own
     return found
+
+
+def held_tensors(trainer: Any) -> dict[str, list[torch.Tensor]]:
+    """The lists of them in libraries' callbacks, such as the averages of TRL's BEMA. The script's are watched."""
+    callbacks = {name: each for name, each in _callbacks(trainer).items() if not is_from_the_script(each)}
+    lists = ((f"{at}.{name}", value) for at, each in callbacks.items() for name, value in vars(each).items())
+    return {name: each for name, each in lists if type(each) is list and {*map(type, each)} == {torch.Tensor}}
 
 
 def _modules_of(trainer: Any) -> Iterator[tuple[str, torch.nn.Module]]:

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from accelerate.data_loader import DataLoaderDispatcher
-from accelerate.utils import find_batch_size, recursively_apply, send_to_device
+from accelerate.utils import recursively_apply, send_to_device
 from torch.utils.data import DataLoader, IterableDataset
+from transformers.trainer_pt_utils import find_batch_size
 
 from lighthouse_client.integrations._shared import Job
 from lighthouse_client.integrations._shared.sharing import MAX_GATHERED_BYTES
 from lighthouse_client.integrations._trainer import stock
-from lighthouse_client.integrations._trainer.books import trl_metrics
-from lighthouse_client.integrations._trainer.passes import Apart, as_one_process
+from lighthouse_client.integrations._trainer.passes import as_one_process
+from lighthouse_client.integrations._trainer.tallies import Apart, Calls, make_calls, put_off, trl_metrics
 
 
 class CannotShare(Exception):
@@ -40,14 +41,15 @@ class SharedEvaluation:
         description: str,
         prediction_loss_only: bool | None = None,
         ignore_keys: list[str] | None = None,
+        *more: Any,
         **rest: Any,
     ) -> Any:
         trainer = self._trainer
         loss_only = trainer.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        self._options, self._name = (loss_only, ignore_keys), repr([description, loss_only, ignore_keys, rest])
+        self._options, self._name = (loss_only, ignore_keys), repr([description, loss_only, ignore_keys, more, rest])
         own = {"prediction_step": self._replay, "preprocess_logits_for_metrics": None, "gather_function": self._cut}
         with stock.replaced(trainer, own), as_one_process(trainer), self._reading():
-            return loop(self, description, prediction_loss_only, ignore_keys, **rest)
+            return loop(self, description, prediction_loss_only, ignore_keys, *more, **rest)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._whole, name)
@@ -89,6 +91,7 @@ class SharedEvaluation:
         return recursively_apply(lambda each: each[:count], values) if count > 0 else values
 
     def _replay(self, *arguments: Any, **keywords: Any) -> Any:
+        make_calls(self._trainer, self._current["calls"])
         for name, values in self._current["metrics"].items():
             own = (trl_metrics(self._trainer) or {})["eval"]
             own[name] = own[name] + values
@@ -99,7 +102,8 @@ class SharedEvaluation:
         if not isinstance(self._whole.dataset, IterableDataset):
             self._prepared.end_of_dataloader = number == len(self._whole) - 1
         size = find_batch_size(inputs := send_to_device(inputs, args.device))
-        with Apart(trainer, "eval") as metrics:
+        later = put_off(trainer, [stock.TRACK_LOSSES], calls := Calls())
+        with Apart(trainer, "eval") as metrics, stock.replaced(trainer, later):
             loss, logits, labels = self._predict(trainer.model, inputs, loss_only, ignore_keys=ignore_keys)
         if logits is not None and self._preprocess is not None:  # It exists to keep the logits from piling up.
             logits = self._preprocess(logits, labels)
@@ -107,6 +111,7 @@ class SharedEvaluation:
             "outputs": (loss, logits, labels),
             "inputs": dict(inputs) if "inputs" in args.include_for_metrics else None,
             "metrics": dict(metrics),
+            "calls": calls,
             "size": size,
         }
         result = result if args.eval_accumulation_steps is None else dict(send_to_device(result, "cpu"))

@@ -16,7 +16,7 @@ from lighthouse_client.integrations._shared import Job, Pass
 from lighthouse_client.integrations._shared.reports import copy_to_send
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES
 from lighthouse_client.integrations._trainer import stock
-from lighthouse_client.integrations._trainer.books import trl_metrics
+from lighthouse_client.integrations._trainer.tallies import Apart, Calls, Unknown, make_calls, put_off, trl_metrics
 
 _TRL_TOKENS_LOGGED = "num_tokens"
 _NOTHING = contextlib.nullcontext()
@@ -39,7 +39,8 @@ class Passes:
         self._has_trl_tokens = hasattr(trainer, stock.TRL_TOKENS)
         self._alone, self._in_pass = as_one_process(trainer), as_one_process(trainer)
         self._in_pass.also(trainer.accelerator, {"backward": self._scaled_backward})
-        self._in_pass.also(trainer, {"log": lambda *arguments, **keywords: self._logged.append([arguments, keywords])})
+        self._calls, self._unknown = Calls(), Unknown(trainer)
+        self._in_pass.also(trainer, put_off(trainer, ["log", stock.TRACK_LOSSES], self._calls))
         self._in_pass.also(trainer.state, {"num_input_tokens_seen": 0})
         self._in_pass.also(trainer, {stock.TRL_TOKENS: 0} if self._has_trl_tokens else {})
 
@@ -67,21 +68,24 @@ class Passes:
         trainer, device = self._trainer, self._device
         count = None if job.count is None else self._constant(_whole_if_it_is(job.count), None, ())
         trainer.current_gradient_accumulation_steps, self._factor = job.size, job.size * one.share
-        self._logged: list[Any] = []
+        self._calls.clear()
         self._note_loss = job.note_loss
         with self._in_pass, _NOTHING if one.is_last else self._no_sync(model), Apart(trainer, "train") as metrics:
             batch = one.batch if device.type == "cpu" else send_to_device(one.batch, device)
             if self._may_change_batches:
                 (batch,), _ = self._stock["get_batch_samples"](iter([batch]), 1, device)
-            sums = {"loss": self._stock["training_step"](model, batch, count)}
+            with (
+                self._unknown.noticing() if one.is_last and job.script.reads_all and job.script.is_shared else _NOTHING
+            ):
+                sums = {"loss": self._stock["training_step"](model, batch, count)}
             with self._counting_once:
                 sums["flos"] = float(self._stock["floating_point_ops"](batch))
             self._stock[stock.TRACK_TOKENS](batch)
             sums["tokens"] = trainer.state.num_input_tokens_seen
             if self._has_trl_tokens:
                 sums["TRL's tokens"] = getattr(trainer, stock.TRL_TOKENS)
-        if self._logged:
-            if (calls := copy_to_send(self._logged, MAX_BYTES)) is None:
+        if self._calls:
+            if (calls := copy_to_send(self._calls, MAX_BYTES)) is None:
                 raise ConfigurationError(
                     "a training pass may log only tensors and plain values, to be sent to the writer"
                 )
@@ -91,10 +95,9 @@ class Passes:
         for name, value in sums.items() if one.counts else ():
             self._sums[name] += value
 
-    def log_again(self, place: int, reports: list[Any]) -> None:
-        """What that batch's pass has logged, on whichever member."""
-        for arguments, keywords in reports[place] or ():
-            self._trainer.log(*arguments, **keywords)
+    def make_calls(self, place: int, reports: list[Any]) -> None:
+        """Those that the pass of that batch has put off, on whichever member."""
+        make_calls(self._trainer, reports[place])
 
     def add_up(self, reduced: Mapping[str, Any]) -> None:
         """The step is committed."""
@@ -128,21 +131,6 @@ def as_one_process(trainer: Any) -> stock.replaced:
     """The job sums over ranks as it does over replicas, so Trainer must not."""
     alone = dict.fromkeys(("gather", "pad_across_processes") if trainer.args.world_size > 1 else (), _unchanged)
     return stock.replaced(trainer.accelerator, alone).also(trainer.args, {"average_tokens_across_devices": False})
-
-
-class Apart:
-    """The metrics that TRL gathers in the block, which its own lists do not get."""
-
-    def __init__(self, trainer: Any, mode: str) -> None:
-        self._metrics, self._mode = trl_metrics(trainer) or {}, mode
-
-    def __enter__(self) -> dict[str, list[Any]]:
-        self._before, self._metrics[self._mode] = self._metrics.get(self._mode), defaultdict(list)
-        own: dict[str, list[Any]] = self._metrics[self._mode]
-        return own
-
-    def __exit__(self, *error: object) -> None:
-        self._metrics[self._mode] = self._before
 
 
 def _unchanged(tensor: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -21,14 +21,20 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.optimization import GreedyLR
 
-from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, logger
+from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, draw_seeds, logger, seeds_drawn
 from lighthouse_client.integrations._shared.arguments import folder_of_job
 from lighthouse_client.integrations._shared.logs.files import FILES
 from lighthouse_client.integrations._shared.script.places import Places
 from lighthouse_client.integrations._shared.script.source.code import methods_of
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.arguments import config_of
-from lighthouse_client.integrations._trainer.books import Books, has_hooks_between_batches, held_modules, places_of
+from lighthouse_client.integrations._trainer.books import (
+    Books,
+    has_hooks_between_batches,
+    held_modules,
+    held_tensors,
+    places_of,
+)
 from lighthouse_client.integrations._trainer.evaluation import CannotShare, SharedEvaluation
 from lighthouse_client.integrations._trainer.passes import Passes
 from lighthouse_client.integrations._trainer.writing import Reporters, save_checkpoint
@@ -44,9 +50,10 @@ class Run:
         self._goes_back, self._ranks = goes_back, trainer.args.world_size
         self._books, self._passes, self._reporters = Books(trainer), Passes(trainer), Reporters(trainer)
         self._stack = contextlib.ExitStack()
-        self._modules: dict[str, torch.nn.Module] = {}
+        self._modules: dict[str, object] = {}
         self._unsplit = weakref.WeakKeyDictionary[Any, Any]()
         self._epoch = self._slots = self._padding = 0
+        self._seed, self._evaluates_at_start = torch.initial_seed(), trainer.args.eval_on_start
 
     def train(self, loop: Callable[[], Any]) -> Any:
         trainer, args = self._trainer, self._args
@@ -82,7 +89,10 @@ class Run:
 
     def _prepare(self, prepare: Callable[..., Any], loader: Any, *arguments: Any, **keywords: Any) -> Any:
         """The job deals a loader as it was before Accelerate split it among the ranks, with the seeded sampler."""
-        if (prepared := prepare(loader, *arguments, **keywords)) is not loader:
+        # That sampler starts from torch's seed, which the job has replaced by the time of an evaluation.
+        with patch.object(torch.random, "initial_seed", lambda: self._seed):
+            prepared = prepare(loader, *arguments, **keywords)
+        if prepared is not loader:
             self._unsplit[prepared] = loader
         return prepared
 
@@ -128,6 +138,7 @@ class Run:
         # On the class, so that a subclass's loop which calls Trainer's is shared too.
         self._stack.enter_context(patch.object(Trainer, "evaluation_loop", self._shared(Trainer.evaluation_loop)))
         self.job.join()
+        self._reporters.has_joined = True
         self._before_epochs = self._stack.enter_context(contextlib.ExitStack())
         if self._books.has_begun:
             self._before_epochs.enter_context(stock.replaced(args, {"eval_on_start": False}))
@@ -140,7 +151,7 @@ class Run:
         batches, has_length = args.gradient_accumulation_steps * self._ranks, self._epochs != sys.maxsize
         epoch, steps = divmod(state.global_step, self._steps_per_epoch)
         start = Start(state.global_step, epoch, 0 if args.ignore_data_skip else steps * batches, self._goes_back)
-        self._modules, self._books.start_time = held_modules(trainer), time.time()
+        self._modules, self._books.start_time = {**held_modules(trainer), **held_tensors(trainer)}, time.time()
         own = {"_trainer": self._books, "scheduler": trainer.lr_scheduler, "scaler": trainer.accelerator.scaler}
         return Job(
             trainer.model_wrapped,
@@ -161,14 +172,21 @@ class Run:
             batches_per_epoch=self._slots_per_epoch * self._ranks if has_length else None,
             count=self._passes.count,
             added=self._modules,
+            draws=self._draw_for_evaluations,
         )
+
+    def _draw_for_evaluations(self, epoch: int, batches: float) -> None:
+        data = self._trainer.eval_dataset
+        at_start = self._evaluates_at_start * (len(data) if isinstance(data, dict) else 1)
+        draw_seeds(at_start if epoch < 0 else self._books.draws[epoch])
 
     def _read_script(self, places: Places) -> None:
         trainer = self._trainer
         self._has_batch_hooks = has_hooks_between_batches(trainer)
         # A `log` of the script's own may read what a pass has set, and its calls wait for the step's reports.
         self._logs_late = "log" in places.of_passes.reads and "log" in dict(methods_of(trainer.__class__))
-        self._may_gather = not places.code_of([trainer], "prediction_step".__eq__).reads.isdisjoint(_MAY_GATHER)
+        predicting = places.code_of([trainer], "prediction_step".__eq__)
+        self._may_gather = predicting.reports_from_writer or not predicting.reads.isdisjoint(_MAY_GATHER)
 
     # The loop.
 
@@ -235,9 +253,9 @@ class Run:
             if self._has_batch_hooks:
                 job.script.turns.come_to(slot)
             return self._no_loss
-        job.end_step(self._passes.log_again)
         if not model.training:  # This member has had no pass since an evaluation.
             self._set_training()
+        job.end_step(self._passes.make_calls)
         self._passes.add_up(job.reduced)
         state = self._trainer.state
         if self._goes_by_epochs and job.epoch < self._epochs and job.replica.step >= state.max_steps:
@@ -279,6 +297,8 @@ class Run:
         def evaluate(trainer: Any, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
             if not (trainer is self._trainer and isinstance(dataloader, DataLoader) and dataloader in self._unsplit):
                 return loop(trainer, dataloader, *arguments, **keywords)
+            if self._books.has_begun:
+                self._books.draws[self._epoch] += seeds_drawn(self._unsplit[dataloader], is_first=not self._books.draws)
             if self._books.whole_evaluations < _TRIES_TO_SHARE and not self._may_gather:
                 with contextlib.suppress(CannotShare):
                     shared = SharedEvaluation(trainer, self._job, dataloader, self._unsplit[dataloader])

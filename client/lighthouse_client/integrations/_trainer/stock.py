@@ -32,9 +32,12 @@ COUNTERS = (
 )
 
 # TRL's: lists of numbers by mode and name, the tokens so far, and what its online trainers generate for a step.
-TRL_METRICS = "_metrics"
+TRL_METRICS = ("_metrics", "_stored_metrics")
 TRL_TOKENS = "_total_train_tokens"
 TRL_GENERATIONS = "_buffered_inputs"
+
+# Those of sentence-transformers: a method that adds the parts of a loss to the sums in this attribute, by mode.
+TRACK_LOSSES, TRACKED_LOSSES = "track_loss_components", "accum_loss_components"
 
 
 def check_release() -> None:

@@ -14,7 +14,7 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from lighthouse_client.integrations._shared import Job
+from lighthouse_client.integrations._shared import Job, logger
 from lighthouse_client.integrations._trainer import stock
 
 
@@ -24,12 +24,14 @@ class Reporters:
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._handler = trainer, trainer.callback_handler
         self._all = [each for each in self._handler.callbacks if _is_reporter(each)]
-        self._have_begun = False
+        self._have_begun = self.has_joined = False
 
     def follow(self, is_writer: bool) -> None:
         trainer, handler, args = self._trainer, self._handler, self._trainer.args
         trainer.state.is_world_process_zero = is_writer and args.process_index == 0
         trainer.state.is_local_process_zero = is_writer and args.local_process_index == 0
+        if is_writer and self.has_joined and getattr(trainer, "evaluator", None):
+            logger.warning("this replica is now the main process. The evaluator's files may lack the last step's row")
         self.mute()
         if is_writer and not self._have_begun:
             self._have_begun = True

@@ -12,6 +12,7 @@ from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, VARIABLES, name_of
 from lighthouse_client.integrations._shared.script.plain import Missing, Restorer, is_left_out, plain
+from lighthouse_client.integrations._shared.script.source.code import hooks_on
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
 from lighthouse_client.integrations._shared.script.values.kinds import GENERATORS, SCALARS, is_a_resource
@@ -19,6 +20,10 @@ from lighthouse_client.integrations._shared.script.values.marks import changed
 from lighthouse_client.integrations._shared.script.values.withheld import Missed
 from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.state.tree import Path, rebuild_state, split_state, tensors_by_path
+
+_HOOKS = "hooks"
+_FOR_VALUES = "Keep tensors and plain values in it, or make it before training and give it a state_dict()"
+_FOR_HOOKS = "Register them before training, and let a flag say when they act"
 
 
 class Attributes:
@@ -35,7 +40,8 @@ class Attributes:
         self._large = {id(each): each for each in self._first_tensors if each.nbytes > MAX_BYTES}
         self._large_marks = self._places.reader.marks(self._large)
         self._first_digests = self._digests(self._first)
-        self._first_children = self._children()
+        self._first_children, self._first_hooks = self._children(), self._hooks()
+        self._needed_hooks: dict[Path, list[str]] = {}
         self._lost: list[Path] = []
         self._waiting: dict[Path, Any] = {}  # For variables of a loop that this process has yet to enter.
         self._start_anew(self._first, ())
@@ -71,6 +77,7 @@ class Attributes:
             "swapped": {
                 path: kind for path, kind in self._children().items() if self._first_children.get(path, kind) != kind
             },
+            "hooks": {path: each for path, each in self._hooks().items() if self._first_hooks.get(path, []) != each},
             "missed": self._keeper.lead.missed(),
             "announced": self._keeper.announced,
             "of_passes": sorted(self._keeper.traces.attributes),
@@ -88,7 +95,7 @@ class Attributes:
         for path in (path for path in values if path[1] == BUFFERS and path[0] in places.owners):
             places.owners[path[0]].thing._non_persistent_buffers_set.add(path[2])
         self._lost += [path for path, kind in self._children().items() if state["swapped"].get(path, kind) != kind]
-        self._keeper.announced = state["announced"]
+        self._keeper.announced, self._needed_hooks = state["announced"], dict(state.get("hooks", {}))
         for path in state["deleted"]:
             places.put(path, ABSENT)
         self._keeper.traces.attributes.update(state["of_passes"])
@@ -103,11 +110,14 @@ class Attributes:
 
     def check(self) -> None:
         """Before this replica trains on with what it has loaded."""
+        if self._needed_hooks:  # The hooks at an epoch's beginning have had their chance to add them.
+            own, needed, self._needed_hooks = self._hooks(), self._needed_hooks, {}
+            self._lost += [path for path, each in needed.items() if own.get(path) != each]
         while self._lost:
+            path = self._lost.pop()
             text = (
-                f"{name_of(self._lost.pop())} has changed during training, and cannot be sent, so this replica would "
-                "go on without that change. Keep tensors and plain values in it, or make it before training and give "
-                "it a state_dict()"
+                f"{name_of(path)} has changed during training, and cannot be sent, so this replica would go on without "
+                f"that change. {_FOR_HOOKS if path[1:] == (_HOOKS,) else _FOR_VALUES}"
             )
             if not self._keeper.is_per_replica:
                 raise ConfigurationError(f"{text}. {ACCEPTING}")
@@ -141,6 +151,8 @@ class Attributes:
         """Passes depend on it, or hooks build on it. One that was not there at first is opened on demand."""
         places, first = self._places, self._first.get(path)
         owner, hooks = places.owners[path[0]], places.of_hooks
+        if owner.only is not None:
+            return not is_a_resource(places.get(path))
         if first is None or is_a_resource(first) or path in self._keeper.traces.attributes:
             return False
         if not owner.is_the_scripts:
@@ -183,6 +195,13 @@ class Attributes:
             ((name, key), each) for name, one in modules if name not in changing for key, each in one._modules.items()
         )
         return {path: type(each).__qualname__ for path, each in parts}
+
+    def _hooks(self) -> dict[Path, list[str]]:
+        """The script's on modules and their parameters, unless its passes add them, as this process's will too."""
+        if any(each.startswith("register_") and each.endswith("hook") for each in self._places.of_passes.reads):
+            return {}
+        modules = ((name, owner.thing) for name, owner in self._places.owners.items() if owner.is_module)
+        return {(name, _HOOKS): [hook.__qualname__ for hook in hooks_on(each)] for name, each in modules}
 
     def _unsaved_buffers(self) -> dict[Path, Any]:
         modules = ((name, owner.thing) for name, owner in self._places.owners.items() if owner.is_module)

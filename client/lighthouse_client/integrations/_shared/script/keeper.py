@@ -42,7 +42,7 @@ class Keeper:
         self._steps = self._trials = self._probed = self._edits_tried = self._untried_passes = 0
         self._has_counted = False  # A pass of this step.
         self._is_last_step = False
-        self._has_warned = self._has_made_gradients_up = False
+        self._has_warned = self._has_made_gradients_up = self._has_named_reports = False
 
     @contextlib.contextmanager
     def announcing(self, epoch: int) -> Iterator[None]:
@@ -79,6 +79,7 @@ class Keeper:
         if self.is_shared:
             for path in self.places.iterators(self.places.of_passes):
                 raise refusal(self.places, f"a training pass takes items from {name_of(path)}")
+            self._name_reports()
         self.teachers.begin_step(self.watch.values())
 
     @property
@@ -185,6 +186,14 @@ class Keeper:
     @property
     def is_shared(self) -> bool:
         return self.is_divided and not self.is_per_replica
+
+    def _name_reports(self) -> None:
+        if not self._has_named_reports and self.places.of_passes.reports_from_writer and not self.places.has_own_loop:
+            self._has_named_reports = True
+            logger.warning(
+                "a training pass asks for the main process, or writes to a tracker. The main process runs only some of "
+                "the passes, so that covers only some of the batches. Use self.log, or a hook after the step"
+            )
 
     def _is_input(self, path: Path) -> bool:
         """Of passes. A callback's attribute may only share its name with one."""

@@ -31,7 +31,9 @@ from lighthouse_client.training.state.tree import Path
 ABSENT: Any = object()
 BUFFERS, VARIABLES = "_buffers", "variable"
 
-_OF_EVERY_MODULE = set(vars(torch.nn.Module())) - {"training"}
+# With that flag, transformers notes that it has put its hooks on the model, which each process must do for itself.
+_OF_EVERY_MODULE = {*vars(torch.nn.Module()), "_output_capturing_hooks_installed"} - {"training"}
+_OF_ADALORA = ("ipt", "exp_avg_ipt", "exp_avg_unc", "rank_pattern")
 _IN_A_PASS = {
     *("forward", "training_step", "compute_loss", "compute_loss_func"),
     *("backward", "on_before_backward", "on_after_backward"),
@@ -44,9 +46,13 @@ class Owner(NamedTuple):
     fields: MutableMapping[str, Any]
     passed_over: Collection[str]
     is_the_scripts: bool
+    only: Collection[str] | None = None
+    """These are the job's state, and the other attributes are not."""
 
     def keeps(self, key: str, value: Any) -> bool:
         """Frameworks keep their books in other attributes. FSDP2's have two underscores, and methods are replaced."""
+        if self.only is not None:
+            return key in self.only
         is_value = type(value) in SCALARS or type(value) is torch.Tensor
         if key in self.passed_over or not (self.is_the_scripts or is_value or not is_of_frameworks(type(self.thing))):
             return False
@@ -102,6 +108,10 @@ class Places:
         for name, each in {id(each): (name, each) for name, each in configs.items()}.values():
             if hasattr(each, "__dict__") and not self.reader.is_open(each):
                 self.owners[name] = Owner(each, vars(each), (), False)
+        for name, each in modules:
+            if allocator := vars(each).get("rankallocator"):
+                for key, part in {"rankallocator": allocator, "peft_config": allocator.peft_config}.items():
+                    self.owners[f"{name}.{key}"] = Owner(part, vars(part), (), True, _OF_ADALORA)
         self.owners |= settings or {}
         things = [*own_modules, *others.values()]
         self.classes: dict[str, type] = {}
@@ -124,6 +134,20 @@ class Places:
         whole = self.code_of(things, lambda name: not name.endswith(("__init__", *_LOADS_DATA)), in_passes + between)
         self.variables = Variables(with_loops(whole))
         self.owners[VARIABLES] = Owner(None, self.variables, (), True)
+
+    def add_parts(self, parts: Mapping[str, Any]) -> list[str]:
+        """Of these objects, the attributes count that hooks may change. Returns the names of those that have any."""
+        known, hooks = {id(each.thing) for each in self.owners.values()}, self.of_hooks
+        new = {id(each): (name, each) for name, each in parts.items() if id(each) not in known}
+        hooks.add_kinds(type(each) for _, each in new.values())
+        changing = hooks.sets | hooks.sets_in | hooks.acts_on
+        added = {
+            name: Owner(each, vars(each), (), True, keys)
+            for name, each in new.values()
+            if hasattr(each, "__dict__") and (keys := changing.intersection(dir(each)))
+        }
+        self.owners |= added
+        return list(added)
 
     def code_of(self, things: Collection[Any], is_wanted: Callable[[str], bool], more: Collection[Any] = ()) -> Code:
         """Their methods and the functions in their attributes, by name, with what those may call."""

@@ -104,7 +104,7 @@ class Indices(Sequence):
         loader = self._setting.loader
         self._starts.pop(epoch - 2, None)
         self._starts[epoch] = Generators.now(), self._samplers.way_back() if epoch else self._samplers.rewind
-        for part in (loader.dataset, *self._samplers.parts):
+        for part in [loader.dataset] * self._setting.tells_epoch() + self._samplers.parts:
             tell_epoch(part, epoch)
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         batches = iter(sampler)

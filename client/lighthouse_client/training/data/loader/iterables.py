@@ -13,7 +13,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -53,10 +53,12 @@ class _Reading:
     """The job's."""
     first_needed: int
     cuts: list[Cut]
+    tells_epoch: bool
 
     def __iter__(self) -> Iterator[Entry]:
         dataset = unshared(self.dataset) if is_streaming_dataset(self.dataset) else self.dataset
-        tell_epoch(dataset, self.key[0])
+        if self.tells_epoch:
+            tell_epoch(dataset, self.key[0])
         start = Generators.now()
         entries = self._from_bookmark(dataset)
         if entries is None:
@@ -130,8 +132,9 @@ class _Iterable(Sequence):
         first_needed = self._front[1] if self._front[0] == epoch else 0
         marks = self._setting.marks.agreed.get(key, [])
         self._at = (epoch, 0)
+        cuts, tells_epoch = self._setting.cuts, self._setting.tells_epoch()
         return _Reading(
-            loader.dataset, loader.batch_size, loader.drop_last, key, marks, first_needed, self._setting.cuts
+            loader.dataset, loader.batch_size, loader.drop_last, key, marks, first_needed, cuts, tells_epoch
         )
 
     def _base_seed(self, epoch: int) -> tuple[int, torch.Generator]:
@@ -295,7 +298,7 @@ class _Worker(IterableDataset[Entry | None]):
         reading, shared, told_at = self.reading, self.shared, time.monotonic()
         key = (shared.epoch, reading.key[1])
         if key != reading.key:
-            reading = _Reading(reading.dataset, reading.batch_size, reading.drop_last, key, [], 0, reading.cuts)
+            reading = replace(reading, key=key, marks=[], first_needed=0)
         if self.persistent and shared.epoch:
             seed_all(seed_for(self.seed, key))
         with self._reaches_the_end():

@@ -297,9 +297,20 @@ class ElasticLoader(NumberedSource):
         self._origin, self._marks = origin.to_json(), Marks(self._untrained)
         progress, per_step = self._replica.report_progress, self._per_step or 1
         self._setting = Setting(
-            self._loader, origin, self._marks, self._batch_seed, progress, per_step, cuts, self._was_read
+            self._loader,
+            origin,
+            self._marks,
+            self._batch_seed,
+            progress,
+            per_step,
+            cuts,
+            self._was_read,
+            self._tells_epoch,
         )
         self._has_compared = False
+
+    def _tells_epoch(self) -> bool:
+        return True
 
     def _batch_seed(self, epoch: int, number: int) -> int:
         return seed_for(self._replica.seed, epoch, number, "batch")

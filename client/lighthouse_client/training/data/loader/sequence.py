@@ -47,6 +47,8 @@ class Setting:
     cuts: list[Cut]
     was_read: bool
     """The plain script would have read the loader before this run."""
+    tells_epoch: Callable[[], bool]
+    """It would call the dataset's `set_epoch`."""
 
     def starts_workers(self, epoch: int) -> bool:
         """Whether the plain loader would, and so draw a seed for them. It also does if it has none."""

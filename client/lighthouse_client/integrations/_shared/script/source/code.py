@@ -21,6 +21,8 @@ _ASKING_FOR_WRITER = {
     *("is_main_process", "is_local_main_process", "is_world_process_zero", "is_local_process_zero"),
     *("is_global_zero", "rank_zero_only"),
 }
+_TRACKERS = {"clearml", "comet_ml", "mlflow", "neptune", "swanlab", "trackio", "wandb"}
+_OF_TRACKERS = {"experiment", "log_audio", "log_image", "log_table", "log_text", "log_video"}  # Lightning's loggers.
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -58,10 +60,19 @@ class Code:
     def asks_for_writer(self) -> bool:
         return not self.reads.isdisjoint(_ASKING_FOR_WRITER)
 
+    @property
+    def reports_from_writer(self) -> bool:
+        """It may write what only the writer's files or trackers get."""
+        return self.asks_for_writer or bool(self.reads & _OF_TRACKERS or self.packages & _TRACKERS)
+
     def add_loop(self, body: Body, variables: Collection[str]) -> None:
         """Of its frame's variables, only these count."""
         self.sets |= body.assigned  # A function may read a global one that is not bound yet.
         self._follow(list(self._read(body.steps, [(name, holder_of(body.frame, name)) for name in sorted(variables)])))
+
+    def add_kinds(self, kinds: Iterable[type]) -> None:
+        self.kinds |= dict.fromkeys(kinds)
+        self._follow([])
 
     def _follow(self, waiting: list[FunctionType]) -> None:
         while True:
@@ -133,7 +144,9 @@ def functions_in(thing: object) -> list[tuple[str, FunctionType]]:
 
 def hooks_on(module: object) -> list[FunctionType]:
     """The script's, which torch calls in a pass."""
-    hooks = (each for name in _HOOKS for each in vars(module)[name].values())
+    hooks = [each for name in _HOOKS for each in vars(module)[name].values()]
+    parameters = vars(module)["_parameters"].values()
+    hooks += [each for one in parameters for each in (getattr(one, "_backward_hooks", None) or {}).values()]
     return [function for each in hooks for function in own_function(each) or own_function(type(each).__call__)]
 
 

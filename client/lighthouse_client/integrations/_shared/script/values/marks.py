@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset
 
 from lighthouse_client.integrations._shared.script.source.code import methods_of
@@ -62,7 +64,13 @@ class Reader:
     """`known` are the ids of the objects that are looked after elsewhere, such as the model's modules."""
 
     def __init__(self, known: Collection[int]) -> None:
-        self._known = known
+        self._known = set(known)
+        self._trained: set[int] | None = None
+
+    def pass_over(self, parts: Collection[object]) -> None:
+        """The job's optimizers and schedulers. From now on, any others are the script's state."""
+        self._known.update(map(id, parts))
+        self._trained = {id(each) for one in parts if isinstance(one, Optimizer) for each in _parameters_of(one)}
 
     def parts(
         self, value: Any, path: Path = (), *, all_objects: bool = False, opaque: bool = False
@@ -81,6 +89,9 @@ class Reader:
             elif isinstance(value, torch.nn.Module) and not is_metric(value):
                 tensors = [*value.named_parameters(), *value.named_buffers()] if self.has_own_state(value) else ()
                 yield from (((*path, name), each) for name, each in tensors if is_plain(each))
+            elif isinstance(value, Optimizer):
+                if self.has_own_state(value):
+                    yield from (((*path, at), each) for at, each in enumerate(tree_leaves(value.state_dict())))
             elif isinstance(value, CONTAINERS) or all_objects or self.is_open(value) or self.has_own_state(value):
                 seen.add(id(value))
                 box = box_of(value)
@@ -119,7 +130,7 @@ class Reader:
         return found
 
     def has_own_state(self, value: Any) -> bool:
-        """As a library's moving average has. The job has optimizers, schedulers and the place in the data already."""
+        """As a library's moving average has. The job has the place in the data already."""
         kind: type = type(value)
         if isinstance(value, torch.nn.Module):
             return not (is_metric(value) or any(id(each) in self._known for each in value.modules()))
@@ -151,8 +162,9 @@ class Reader:
         return OpaqueMark(outline, digest, size if is_whole else math.inf)
 
     def _is_elsewhere(self, value: Any) -> bool:
-        is_scheduler = hasattr(type(value), "get_last_lr")
-        return id(value) in self._known or isinstance(value, torch.optim.Optimizer | DataLoader) or is_scheduler
+        if isinstance(value, Optimizer):  # The script may hold the job's in a wrapper.
+            return self._trained is None or not self._trained.isdisjoint(map(id, _parameters_of(value)))
+        return id(value) in self._known or isinstance(value, DataLoader)
 
 
 def changed(before: Mapping[K, list[Any]], after: Mapping[K, list[Any]]) -> list[K]:
@@ -162,6 +174,10 @@ def changed(before: Mapping[K, list[Any]], after: Mapping[K, list[Any]]) -> list
 def glances(tensors: Iterable[torch.Tensor]) -> list[bytes]:
     """Of each one's first values. Its version counter would miss a change through `.data`."""
     return fingerprints([local(each).detach().flatten()[:GLANCED_VALUES] for each in tensors])
+
+
+def _parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (each for group in optimizer.param_groups for each in group["params"])
 
 
 def _mark(part: Any, limit: int | None) -> Any:
