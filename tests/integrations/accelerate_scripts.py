@@ -57,7 +57,7 @@ class Scale(torch.nn.Module):
         return values * self.factor
 
 
-def prepare(directory, options, batch_size=2, accumulation=4, *, shuffle=True, streams=False, sharded=False):
+def prepare(directory, options, batch_size=2, accumulation=4, *, shuffle=True, streams=False, sharded=False, seed=None):
     directory.mkdir(exist_ok=True)
     project = accelerate.utils.ProjectConfiguration(str(directory), automatic_checkpoint_naming=True)
     arguments = {"project_config": project, "log_with": Tracker(directory / "log")}
@@ -75,8 +75,11 @@ def prepare(directory, options, batch_size=2, accumulation=4, *, shuffle=True, s
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 24 * accelerator.num_processes)
     data = Stream(sequences(43)) if streams else sequences(43)
-    loader = DataLoader(data, batch_size, shuffle and not streams, collate_fn=tokens_and_targets)
-    held_out = DataLoader(sequences(8), 2, collate_fn=tokens_and_targets)
+    alike = {"collate_fn": tokens_and_targets, "generator": seed and torch.Generator().manual_seed(seed)}
+    loader, held_out = (
+        DataLoader(data, batch_size, shuffle and not streams, **alike),
+        DataLoader(sequences(8), 2, **alike),
+    )
     return accelerator, *accelerator.prepare(model, optimizer, scheduler, loader, held_out)
 
 

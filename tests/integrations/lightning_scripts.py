@@ -136,7 +136,8 @@ def fit(directory, options, module, data, extra_callbacks=(), resume=None, held_
         gradient_clip_val=0.5,
         **arguments,
     )
-    trainer.fit(module, data, held_out or loader(sequences(10), 2), ckpt_path=resume)
+    held_out = None if isinstance(data, lightning.LightningDataModule) else held_out or loader(sequences(10), 2)
+    trainer.fit(module, data, held_out, ckpt_path=resume)
     scenarios.report(module, **books(trainer))
     return trainer
 
@@ -357,5 +358,6 @@ def refusals(directory):
     attempt("lighthouse-run --ranks 2", accelerator="cpu", devices=2)
     attempt("reload_dataloaders", reload_dataloaders_every_n_epochs=1)
     attempt("GradientAccumulationScheduler", callbacks=[callbacks.GradientAccumulationScheduler({1: 2})])
+    attempt("ModelPruning", callbacks=[callbacks.ModelPruning("l1_unstructured")])
     attempt("in time", val_check_interval="00:00:01:00")
     attempt("closure twice", SecondOrder(), max_epochs=2)

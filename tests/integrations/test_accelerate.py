@@ -66,6 +66,13 @@ def test_preemption_loses_no_step_and_a_break_ends_the_job(scenario):
     assert late.exit_code() == 0 and not steps(late), scenario.logs()
 
 
+@pytest.mark.parametrize("shares", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_an_evaluation_may_have_the_training_loaders_generator(scenario, shares):
+    assert_as_stock(
+        scenario, train := script("train", seed=3, shares=shares), scenario.preempt_and_resume(train, at=14)
+    )
+
+
 def test_a_teacher_that_moves_with_each_step_is_as_stock(scenario):
     scenario.assert_as_stock(script("distilled"), *scenario.kill_and_restart(script("distilled"), 4, 8))
 

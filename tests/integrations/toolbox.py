@@ -107,3 +107,13 @@ class Decay(transformers.TrainerCallback):
 
 def main(train):
     train(callbacks=[Decay()])
+
+
+class Tallying(transformers.Trainer):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.lengths = []
+
+    def compute_loss(self, model, inputs, *arguments, **keywords):
+        self.lengths.append(inputs["input_ids"].shape[1])
+        return super().compute_loss(model, inputs, *arguments, **keywords)

@@ -140,14 +140,13 @@ class Places:
         known, hooks = {id(each.thing) for each in self.owners.values()}, self.of_hooks
         new = {id(each): (name, each) for name, each in parts.items() if id(each) not in known}
         hooks.add_kinds(type(each) for _, each in new.values())
-        changing = hooks.sets | hooks.sets_in | hooks.acts_on
-        added = {
-            name: Owner(each, vars(each), (), True, keys)
-            for name, each in new.values()
-            if hasattr(each, "__dict__") and (keys := changing.intersection(dir(each)))
-        }
-        self.owners |= added
-        return list(added)
+        added = []
+        for name, part in (each for each in new.values() if hasattr(each[1], "__dict__")):
+            inner = {key for key, each in vars(part).items() if id(each) in new}
+            if keys := (hooks.sets | (hooks.sets_in | hooks.acts_on) - inner).intersection(dir(part)):
+                self.owners[name] = Owner(part, vars(part), (), True, keys)
+                added.append(name)
+        return added
 
     def code_of(self, things: Collection[Any], is_wanted: Callable[[str], bool], more: Collection[Any] = ()) -> Code:
         """Their methods and the functions in their attributes, by name, with what those may call."""

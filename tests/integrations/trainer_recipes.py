@@ -1,0 +1,105 @@
+"""What the libraries around Hugging Face's Trainer do, one habit to a script."""
+
+import os
+
+import datasets
+import peft
+import transformers
+import trl
+
+from lighthouse_client.integrations.transformers import LighthouseMixin
+from tests.integrations import trainer_scripts
+from tests.integrations.scenarios import VOCABULARY, sequences
+from tests.integrations.trainer_scripts import collate, samples, tiny_model, tiny_tokenizer
+
+TEXTS = [" ".join(map(str, each)) + " " for each in sequences(200)]
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+
+
+def train(directory, options, model, parts=None, kind=transformers.Trainer, config=None, **changes):
+    """Three epochs of four steps, with an evaluation after each."""
+    usual = {"num_train_epochs": 3, "eval_strategy": "epoch", "per_device_eval_batch_size": 4, "bf16": False}
+    args = trainer_scripts.arguments(directory, config or transformers.TrainingArguments, **usual | changes)
+    data = {"train_dataset": samples(27), "eval_dataset": samples(13, 1), "data_collator": collate}
+    kinds = [kind, type(kind.__name__, (LighthouseMixin, kind), {})]
+    trainer_scripts.train(options, model, args, kinds, **data | (parts or {}))
+
+
+def parts_of(rows):
+    train_rows, eval_rows = map(datasets.Dataset.from_list, (rows[:27], rows[27:40]))
+    return {"train_dataset": train_rows, "eval_dataset": eval_rows, "data_collator": None}
+
+
+def with_experts(directory, options):
+    """Its loss needs the router's logits, which transformers captures with hooks that it adds in the first pass."""
+    transformers.set_seed(0)
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES, **heads, output_router_logits=True))
+    train(directory, options, model, prediction_loss_only=True)
+
+
+def grouped(directory, options):
+    train(directory, options, tiny_model(), train_sampling_strategy="group_by_length", eval_on_start=True)
+
+
+def with_bema(directory, options):
+    class Exporting(transformers.TrainerCallback):
+        def on_train_end(self, args, state, control, model, **_):
+            model.load_state_dict(bema.running_model.state_dict())
+
+    bema = trl.BEMACallback(update_freq=2)
+    train(directory, options, tiny_model(), {"callbacks": [bema, Exporting()]})
+
+
+def with_adalora(directory, options):
+    class Allocating(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **_):
+            model.base_model.update_and_allocate(state.global_step)
+
+    schedule = {"init_r": 6, "target_r": 2, "tinit": 2, "tfinal": 3, "deltaT": 2, "total_step": 12}
+    config = peft.AdaLoraConfig(**schedule, target_modules=["up_proj", "q_proj"], task_type="CAUSAL_LM")
+    train(directory, options, peft.get_peft_model(tiny_model(), config), {"callbacks": [Allocating()]})
+
+
+def with_orpo(directory, options):
+    from trl.experimental.orpo import ORPOConfig, ORPOTrainer
+
+    rows = [{"prompt": TEXTS[at], "chosen": TEXTS[at + 60], "rejected": TEXTS[at + 120]} for at in range(40)]
+    parts = parts_of(rows) | {"processing_class": tiny_tokenizer()}
+    train(directory, options, tiny_model(), parts, ORPOTrainer, ORPOConfig)
+
+
+def with_splade(directory, options):
+    """It logs the parts of its loss, and shuffles its evaluation."""
+    from sentence_transformers import SparseEncoder, SparseEncoderTrainer, SparseEncoderTrainingArguments
+    from sentence_transformers.sparse_encoder import losses
+
+    transformers.set_seed(0)
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    encoder = transformers.BertForMaskedLM(transformers.BertConfig(**SIZES, num_attention_heads=2, **no_dropout))
+    for part in (encoder, tiny_tokenizer()):
+        part.save_pretrained(folder := directory.parent / str(os.getpid()) / "encoder")
+    model = SparseEncoder(str(folder), device="cpu")
+    loss = losses.SpladeLoss(model, losses.SparseMultipleNegativesRankingLoss(model), 0.1, 0.1)
+    parts = parts_of([{"anchor": TEXTS[at], "positive": TEXTS[at + 60]} for at in range(40)]) | {"loss": loss}
+    train(directory, options, model, parts, SparseEncoderTrainer, SparseEncoderTrainingArguments)
+
+
+def with_a_librarys_tally(directory, options):
+    from tests.integrations.library_scripts import install
+
+    train(directory, options, tiny_model(), kind=install(directory).Tallying)
+
+
+def with_a_collator_that_grows(directory, options):
+    class Collator:
+        length = 3
+
+        def __call__(self, rows):
+            return collate([{"input_ids": each["input_ids"][: self.length]} for each in rows])
+
+    class Growing(transformers.TrainerCallback):
+        def on_epoch_begin(self, args, state, control, train_dataloader, **_):
+            train_dataloader.collate_fn.data_collator.length += 1
+
+    train(directory, options, tiny_model(), {"data_collator": Collator(), "callbacks": [Growing()]})
