@@ -53,7 +53,7 @@ def test_trainers_are_as_stock(scenario, name, fault):
     ("train", "warnings"),
     [
         (under_lightning("reading_in_a_pass"), ["calls compute() on mean", "pass asks for the main process"]),
-        (under_lightning("curriculum", in_each_step=True), ["changes the dataset.dataset.length within an epoch"]),
+        (under_lightning("curriculum", in_each_step=True), ["loader.dataset.dataset.length within an epoch"]),
         (under_trainer("with_a_librarys_tally"), ["passes change the trainer's lengths"]),
     ],
 )

@@ -88,10 +88,12 @@ class LighthouseAccelerator(Accelerator):
         state = {"models": models, "optimizers": optimizers, "schedulers": list(self._schedulers)}
         state |= {"registered": list(self._custom_objects), "scaler": self.scaler, "saves": _SaveNumber(self)}
         self._lighthouse_draws = draws = Draws(whole)
+        others = [each for prepared, (each, _) in self._lighthouse_loaders.items() if prepared is not loader]
+        generators = draws.generators_of(others)
         self._lighthouse_job = job = Job(
             model,
             optimizer,
-            {**state, "_draws": draws.of_torch, "_shared_draws": draws.of_shared},
+            {**state, "_draws": draws.of_torch, "_shared_draws": draws.of_shared, "_generators": generators},
             whole,
             self._lighthouse_arguments,
             places=Places({}, {}),  # The loop finds them when it begins.
@@ -103,8 +105,9 @@ class LighthouseAccelerator(Accelerator):
             start=_start_at(first_step, whole, per_step) if first_step else None,
             steps=steps,
             epochs=epochs,
-            added={"_draws", "_shared_draws"},
+            added={"_draws", "_shared_draws", "_generators"},
             draws=draws.draw,
+            held_out={f"prepared loader {number}": each for number, each in enumerate(others)},
         )
         self._lighthouse_loop = loop = Loop(self, job, per_step, steps, weight, update)
         try:
@@ -204,7 +207,7 @@ class LighthouseAccelerator(Accelerator):
                 save(output_dir, *arguments, **keywords)
 
         is_written = job.write(functools.partial(self._unnoticed, write))
-        project.iteration += 1
+        project.iteration += is_named  # Otherwise it names nothing, and the script may save on the writer alone.
         return folder if is_written else None
 
     def _noted(self, method: str, parameters: Any, *limits: float) -> list[torch.Tensor]:

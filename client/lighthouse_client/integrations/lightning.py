@@ -88,6 +88,8 @@ class LighthouseStrategy(RanksStrategy):
         if trainer.state.fn == TrainerFn.FITTING:
             trainer.fit_loop.setup_data()  # It sets the accumulation, from which schedules are made in the next line.
             self._fitting.enter_context(FILES.noticing(folder_of_job(self._arguments, trainer.default_root_dir)))
+            if FILES.aside:  # For the sanity check, whose hooks take it for a validation.
+                self._fitting.enter_context(private.around_sanity_check(trainer, FILES.aside.taking_texts))
         super().setup(trainer)
 
     def validation_step(self, *arguments: Any, **keywords: Any) -> Any:
@@ -96,7 +98,12 @@ class LighthouseStrategy(RanksStrategy):
         return super().validation_step(*arguments, **keywords)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        write = functools.partial(self.write_checkpoint, checkpoint, filepath, storage_options)
+        place = (
+            FILES.aside.place_to_write(os.path.abspath(filepath))
+            if FILES.aside and "://" not in str(filepath)
+            else filepath
+        )
+        write = functools.partial(self.write_checkpoint, checkpoint, place, storage_options)
         self._files.save(os.fspath(filepath), write) if self._files else write()
 
     def remove_checkpoint(self, filepath: Any) -> None:

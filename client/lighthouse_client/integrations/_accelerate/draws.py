@@ -2,10 +2,11 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from accelerate.data_loader import get_sampler
 
 from lighthouse_client.integrations._shared import draw_seeds, logger, seeds_drawn
@@ -20,6 +21,11 @@ class Draws:
         self._sharing: set[int] = set()  # The ids of the loaders that had that generator too.
         self._has_warned = False
 
+    def generators_of(self, loaders: Iterable[Any]) -> list[torch.Generator]:
+        """Those that other loaders have to themselves, which are part of the job's state."""
+        found = (getattr(each, "generator", None) for each in loaders)
+        return [each for each in found if isinstance(each, torch.Generator) and each is not self._shared]
+
     @contextlib.contextmanager
     def set_apart(self, prepared: Any, whole: Any) -> Iterator[None]:
         """Another loader must not draw from the training loader's generator, since a newcomer has not read it."""
@@ -31,16 +37,17 @@ class Draws:
                         stack.enter_context(patch.object(each, "generator", None))
             yield
 
-    def count(self, loader: Any, epoch: int, *, is_guarded: bool) -> None:
-        """An evaluation that only some members do must not move the order."""
+    def count(self, loader: Any, epoch: int, *, is_uneven: bool) -> None:
+        """`is_uneven`: not all members read it, or not once, so it must not move the order."""
         draws = self.of_shared if id(loader) in self._sharing else self.of_torch
-        if not is_guarded:
+        if not is_uneven:
             draws[epoch] += seeds_drawn(loader, is_first=not draws)
         elif seeds_drawn(loader, is_first=not draws) and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "the script may be reading a DataLoader on the main process alone. In one process that draws a seed, "
-                "so later epochs are shuffled as under another seed. To keep the order, give the loader a generator"
+                "the script may be reading a DataLoader on the main process alone, or before an epoch's batches. In "
+                "one process that draws a seed, so epochs are shuffled as under another seed. To keep the order, give "
+                "the loader a generator"
             )
 
     def draw(self, epoch: int, batches: float) -> None:

@@ -41,7 +41,7 @@ class Loop:
         self.epoch = job.epoch
         self._accelerator, self._job, self._per_step, self._steps = accelerator, job, per_step, steps
         self._weight, self._update = weight, update
-        self._in_epoch = False
+        self._in_epoch = self._is_announcing = False
         self._slots = 0
         self._carried: Carried | None = None
         self._last_batch: LastBatch | None = None
@@ -74,6 +74,7 @@ class Loop:
             self._in_epoch, self._last_step = True, self.step
             with self._announcing:
                 self._announcing.enter_context(job.script.announcing(self.epoch))
+                self._announcing.enter_context(patch.object(self, "_is_announcing", True))
                 yield self.epoch
 
     def batches(self) -> Iterator[Any]:
@@ -221,7 +222,8 @@ class Loop:
         begin()
 
     def _count_draws(self, loader: Any) -> None:
-        self._accelerator._lighthouse_draws.count(loader, self.epoch, is_guarded=self._guards.may_apply())
+        is_uneven = self._is_announcing or self._guards.may_apply()  # The epoch's order has been drawn by then.
+        self._accelerator._lighthouse_draws.count(loader, self.epoch, is_uneven=is_uneven)
 
     def _finish(self) -> None:
         step = self.step

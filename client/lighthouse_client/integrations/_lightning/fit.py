@@ -48,13 +48,16 @@ class Fit:
         self._loops, self._stack = private.Loops(trainer), contextlib.ExitStack()
         self._start = start_of_checkpoint(trainer, self._loops)
         self._job: Job | None = None
+        self._told: list[Any] = []  # What the first epoch's hooks have given to the dataset's `set_epoch`.
+        self._until_joining = contextlib.ExitStack()
         self._goes_on = False  # Within an epoch, whose hooks have run and whose counters stand.
 
     def run(self, stock_run: Callable[[], None]) -> None:
         epochs = self._loops.epochs
         if epochs.skip:
             return
-        with self._stack:
+        with self._stack, self._until_joining:
+            self._note_epochs_told()
             self._replace(epochs, "on_run_start", lambda stock: self._job is None and stock())
             self._replace(
                 epochs, "on_advance_start", lambda stock: self._files.show_epoch() if self._goes_on else stock()
@@ -77,8 +80,21 @@ class Fit:
         batch = self._steps.fetch()
         return (batch, 0, 0), self._books.slot + 1 == self._job.size < self._trainer.accumulate_grad_batches
 
+    def _note_epochs_told(self) -> None:
+        """Lightning does not call it. If the script does, so does the job, whose newcomers read ahead of the hooks."""
+
+        def note(*arguments: Any, **keywords: Any) -> Any:
+            self._told = [*arguments, *keywords.values()]
+            return stock(*arguments, **keywords)
+
+        dataset: Any = self._loader.dataset
+        if hasattr(dataset, "__dict__") and hasattr(dataset, "set_epoch"):
+            stock = dataset.set_epoch
+            self._until_joining.enter_context(patch.object(dataset, "set_epoch", note))
+
     def _join(self) -> NoReturn:
         trainer, loops = self._trainer, self._loops
+        self._until_joining.close()
         self._books = Books(trainer, loops)
         validation = Validation(trainer, effects := Effects(trainer, self._files), self._loader.generator)
         places = places_of(trainer, effects)
@@ -112,7 +128,8 @@ class Fit:
             added={"_validation"},
             released_place=self._released_place,
             draws=functools.partial(_draw_for_validation, trainer, self._loader.generator),
-            tells_epoch="set_epoch" in places.of_hooks.reads,
+            tells_epoch=self._told == [trainer.current_epoch],
+            held_out={f"validation loader {at}": each for at, each in enumerate(loops.validation_loaders())},
         )
         self._steps = Steps(trainer, job, self._books, effects, self._weight)
         self._stack.enter_context(job)

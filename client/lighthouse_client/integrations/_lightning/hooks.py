@@ -18,11 +18,13 @@ from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.books import Books
 from lighthouse_client.integrations._shared.reports import copy_to_send
 from lighthouse_client.integrations._shared.script.keeper import Keeper
-from lighthouse_client.integrations._shared.script.places import name_of
+from lighthouse_client.integrations._shared.script.places import Places, name_of
+from lighthouse_client.integrations._shared.script.source.code import Code
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
 from lighthouse_client.integrations._shared.script.values.withheld import Withheld
 
 START, END = "on_train_batch_start", "on_train_batch_end"
+_TRANSFER = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _OF_TENSORS = {"data", "grad", "requires_grad"}
 _LOGGED = ("callback_metrics", "logged_metrics", "progress_bar_metrics")
 
@@ -47,14 +49,16 @@ class BatchHooks:
 
         self._books, self._loops = books, private.Loops(trainer)
         self._script, self._late, self._with_batches = script, reading(END, 0), reading(END, 1)
-        self._with_batches += [each for each in hooks_of_script(trainer, END) if _weighs_logs(getattr(each, END))]
         modules = trainer.lightning_module.named_modules()
         metrics = (name.rpartition(".")[2] for name, each in modules if isinstance(each, Metric | MetricCollection))
         owners = hooks_of_script(trainer, END)
         self._code = [(each, script.places.code_of([each], END.__eq__)) for each in owners]
+        self._with_batches += [owner for owner, code in self._code if _weighs_logs(code)]
         self.starting, self.may_change_batches = hooks_of_script(trainer, START), reading(START, 0)
-        weighs = any(_weighs_logs(getattr(each, START)) for each in self.starting)
-        self.read_batches = bool(self.may_change_batches or self._with_batches or weighs)
+        self.count_batches = counts_in_transfer(trainer, script.places)
+        weighs = _weighs_logs(script.places.code_of(self.starting, START.__eq__))
+        self.read_batches = bool(self.may_change_batches or self._with_batches or weighs or self.count_batches)
+        self.weigh_logs = _weighs_logs(script.places.of_hooks)
         self.read_outputs = bool(self._late)
         self.exist = bool(hooks_of_script(trainer, START, END))
         self._named = {name for owner, code in self._code if owner in self._late for name in code.texts}
@@ -132,10 +136,15 @@ def _outputs(report: dict[str, Any]) -> dict[str, Any]:
     return {**outputs["sent"], **{name: _withheld(name) for name in outputs["withheld"]}, **loss}
 
 
-def _weighs_logs(hook: Callable[..., Any]) -> bool:
+def _weighs_logs(code: Code) -> bool:
     """It may log a mean over the epoch, for which Lightning looks up the batch's size."""
-    constants = getattr(getattr(inspect.unwrap(hook), "__code__", None), "co_consts", ())
-    return any(isinstance(each, tuple) and "on_epoch" in each and "batch_size" not in each for each in constants)
+    return any("on_epoch" in each and "batch_size" not in each for each in code.keywords)
+
+
+def counts_in_transfer(trainer: Trainer, places: Places) -> bool:
+    """The script's hooks for moving a batch keep a count or the like, so each member must run them for all."""
+    owners = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]
+    return bool(places.code_of(owners, _TRANSFER.__contains__).builds)
 
 
 def _reads(hook: Callable[..., Any], place: int) -> bool:

@@ -213,6 +213,16 @@ def active_results(trainer: Trainer) -> Any:
     return trainer._results
 
 
+def around_sanity_check(
+    trainer: Trainer, context: Callable[[], contextlib.AbstractContextManager[object]]
+) -> contextlib.AbstractContextManager[Any]:
+    def run(stock: Callable[[], None] = trainer._run_sanity_check) -> None:
+        with context():
+            stock()
+
+    return patch.object(trainer, "_run_sanity_check", run)
+
+
 def level_buffers(model: torch.nn.Module) -> None:
     """DDP would do it in the next forward pass, where it would look like that pass's doing."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel) and model.will_sync_module_buffers():

@@ -4,12 +4,15 @@ import contextlib
 import copy
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.utilities.data import extract_batch_size
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.utilities.memory import recursive_detach
 
 from lighthouse_client import ConfigurationError
@@ -135,7 +138,7 @@ class Steps:
         self._is_open, self._first = True, job.batch
         self._hooks.find_late()
         for slot in range(self._books.slot - self._books.waiting, self._books.slot):  # It takes over within a step.
-            self._hooks.keep(slot, self._loops.transfer(job.batch_at(slot)) if self._hooks.read_batches else None)
+            self._hooks.keep(slot, self._transfer_again(job.batch_at(slot)) if self._hooks.read_batches else None)
         self._losses.start_again()
 
     def _end(self, last: int, extra: dict[str, Any]) -> Any:
@@ -156,6 +159,7 @@ class Steps:
                 self._hooks.check_none_has_missed(has_waited=slot >= last - waiting)
 
         reports = job.end_step(after_batch)
+        self._loops.results.batch_size = reports[-1].get("size")  # For what the hooks after the step log.
         if reports[-1]["outputs"] is not None:
             self._hooks.give_last(reports[-1])
         if progress.is_last_batch:
@@ -172,9 +176,15 @@ class Steps:
             self._report(one, {}, None, {})
         return one.batch is not None
 
+    def _transfer_again(self, batch: Any) -> Any:
+        if not self._hooks.count_batches:
+            return self._loops.transfer(batch)
+        with contextlib.ExitStack() as undo, self._job.script.repeating(undo):
+            return self._loops.transfer(batch)
+
     def _run_further_pass(self, one: Pass) -> None:
         """The hooks of its batch have run. The script's may have changed the batch, so they run again if they can."""
-        batch = self._loops.transfer(one.batch)
+        batch = self._transfer_again(one.batch)
         owners = self._hooks.may_change_batches if one.is_audit or one.number < 0 else self._hooks.starting
         script, is_own = self._job.script, one.number >= 0 and not one.is_audit
         with script.turns.as_before(one.number if is_own else math.inf), contextlib.ExitStack() as stack:
@@ -211,7 +221,11 @@ class Steps:
         if loss is not None:
             self._losses.add(one, loss * self._trainer.accumulate_grad_batches)
         outputs = self._hooks.report(extra) if self._hooks.read_outputs and self._hooks.must_wait else None
-        self._job.report(one, {"effects": effects, "loss": loss, "outputs": outputs})
+        report = {"effects": effects, "loss": loss, "outputs": outputs}
+        if self._hooks.weigh_logs and one.batch is not None and one.number == self._job.size - 1:
+            with contextlib.suppress(MisconfigurationException), warnings.catch_warnings(action="ignore"):
+                report["size"] = extract_batch_size(self._loops.results.batch)
+        self._job.report(one, report)
 
     def _rehearse(self, batch: Any) -> None:
         """If the first batches are other members', a hook may look for a logged value before there is one."""

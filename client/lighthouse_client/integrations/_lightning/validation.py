@@ -15,7 +15,7 @@ from lightning.pytorch import Trainer
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._lightning import private
 from lighthouse_client.integrations._lightning.effects import Effects, Report
-from lighthouse_client.integrations._lightning.hooks import hooks_of_script
+from lighthouse_client.integrations._lightning.hooks import counts_in_transfer, hooks_of_script
 from lighthouse_client.integrations._shared import Job, logger
 from lighthouse_client.integrations._shared.script.values.marks import changed
 from lighthouse_client.integrations._shared.sharing import MAX_GATHERED_BYTES
@@ -87,6 +87,8 @@ class Validation:
         step = self.job.script.places.code_of([self._trainer.lightning_module], "validation_step".__eq__)
         if step.reports_from_writer:
             found.append("what validation_step reports from the main process")
+        if counts_in_transfer(self._trainer, self.job.script.places):
+            found.append("what the script keeps as it moves a batch")
         return found
 
     def _watched(self, step: Callable[..., Any]) -> Callable[..., Any]:

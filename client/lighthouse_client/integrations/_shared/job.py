@@ -75,7 +75,7 @@ class Job:
     with "_" are not compared among members, and those in `added` may be missing from a save.
     `follow` does the framework's update for a newcomer that is catching up. Without it, the others wait for each heal.
     `accumulation` names the framework's setting that gives a step more batches.
-    `tells_epoch`: the plain script calls the dataset's `set_epoch`.
+    `tells_epoch`: the plain script calls the dataset's `set_epoch`. `held_out`: the loaders or datasets of evaluations.
     `released_place()` gives the epoch and the batch of a save of release 0.1.0, if its epochs were not the data's.
     """
 
@@ -102,6 +102,7 @@ class Job:
         added: Collection[str] = (),
         draws: Draws | None = None,
         tells_epoch: bool = True,
+        held_out: Mapping[str, Any] | None = None,
         released_place: Callable[[], tuple[int, int] | None] = lambda: None,
     ) -> None:
         step, self.epoch, self.batch, goes_back = start or Start(goes_back=False)
@@ -114,13 +115,14 @@ class Job:
         """This entry of a save that release 0.1.0 wrote, if the job has just resumed from one."""
         self._per_step, self._follow, self._on_writer = batches_per_step, follow, on_writer
         self._advice = "" if arguments.get("global_batch_size") else f", and {accumulation} as many times larger"
-        self._steps, self._epochs, self._slots = steps, epochs, 0
+        self._first_step, self._steps, self._epochs, self._slots = step, steps, epochs, 0
         self._is_open = False  # A step has begun, and has not been committed.
         self._is_committing = self._has_moved = self._has_advised = False
         self._is_whole = True  # False from a commit until the framework is through with that step.
         self._sharded = [each for each in model.modules() if isinstance(each, FSDPModule)]
         reshard(self._sharded)
-        self._loader, self._is_per_replica = loader, bool(arguments.get("per_replica_state"))
+        self._loader, self._held_out = loader, held_out or {}
+        self._is_per_replica = bool(arguments.get("per_replica_state"))
         self._updaters = _updaters_in([optimizer, state, arguments.get("state")])
         self.script = self._keeper_of(places)
         self._attributes = Attributes(self.script)
@@ -205,6 +207,7 @@ class Job:
     def join(self) -> None:
         FILES.join(self._standing, self.script.places)
         self._next_step()
+        FILES.end_aside(keeps=self.is_writer and self.replica.step == self._first_step)
         FILES.settle()
         FILES.look()
 
@@ -341,7 +344,7 @@ class Job:
 
     def _keeper_of(self, places: Places) -> Keeper:
         places.reader.pass_over(self._updaters)
-        self._feeding = Feeding(places, self._loader)
+        self._feeding = Feeding(places, self._loader, self._held_out)
         return Keeper(places, is_per_replica=self._is_per_replica)
 
     def _leave(self, kind: object, error: BaseException | None, trace: object) -> None:

@@ -33,6 +33,8 @@ class Books:
         """How many could not be divided among the members."""
         self.draws = Counter[int]()
         """By epoch: the seeds that evaluations have drawn, which move the next one's order under some samplers."""
+        self.readings = Counter[str]()
+        """How often each evaluation's loader has been read."""
         self.start_time = time.time()
         """As if the job had trained without a break, so that its speed is right after a heal."""
         self._trainer = trainer
@@ -49,6 +51,8 @@ class Books:
             "metrics": (trl_metrics(trainer) or {}).get("train", {}),
             "losses": getattr(trainer, stock.TRACKED_LOSSES, {}).get("train", {}),
             "draws": list(self.draws.items()),
+            "readings": self.readings,
+            "card": _card_logs(trainer),
             "has_begun": self.has_begun,
             "whole_evaluations": self.whole_evaluations,
             "stopped_early": trainer.control.should_training_stop and state.global_step < state.max_steps,
@@ -72,6 +76,7 @@ class Books:
         }
         getattr(trainer, stock.TRACKED_LOSSES, {})["train"] = losses
         self.draws = Counter(dict(books.get("draws", ())))
+        self.readings, _card_logs(trainer)[:] = Counter(books.get("readings", {})), books.get("card", [])
         trainer.control = TrainerControl(should_training_stop=books.get("stopped_early", False))
         self.whole_evaluations = books.get("whole_evaluations", 0)
         self.has_begun, self.start_time = books.get("has_begun", True), time.time() - books.get("seconds", 0)
@@ -83,7 +88,17 @@ class Books:
 
 def places_of(trainer: Any) -> Places:
     models, others = {"model": trainer.model, **dict(_modules_of(trainer))}, {"trainer": trainer, **_callbacks(trainer)}
-    return Places(models, others, settings={"args": Owner(trainer.args, vars(trainer.args), _SET_BY_THE_JOB, False)})
+    places = Places(models, others, settings={"args": Owner(trainer.args, vars(trainer.args), _SET_BY_THE_JOB, False)})
+    if "eval_dataset" in places.of_hooks.sets:
+        places.owners["the trainer"] = Owner(trainer, vars(trainer), (), True, ["eval_dataset"])
+    return places
+
+
+def held_out(trainer: Any) -> dict[str, Any]:
+    data = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"": trainer.eval_dataset}
+    return {"the tokenizer": trainer.processing_class} | {
+        f"eval_dataset {at}".strip(): each for at, each in data.items()
+    }
 
 
 def has_hooks_between_batches(trainer: Any) -> bool:
@@ -105,6 +120,11 @@ def held_tensors(trainer: Any) -> dict[str, list[torch.Tensor]]:
     callbacks = {name: each for name, each in _callbacks(trainer).items() if not is_from_the_script(each)}
     lists = ((f"{at}.{name}", value) for at, each in callbacks.items() for name, value in vars(each).items())
     return {name: each for name, each in lists if type(each) is list and {*map(type, each)} == {torch.Tensor}}
+
+
+def _card_logs(trainer: Any) -> list[Any]:
+    """The rows of the table that sentence-transformers puts into a model's card."""
+    return getattr(getattr(trainer.model, "model_card_data", None), "training_logs", [])
 
 
 def _modules_of(trainer: Any) -> Iterator[tuple[str, torch.nn.Module]]:

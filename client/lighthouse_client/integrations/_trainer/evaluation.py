@@ -14,7 +14,7 @@ from lighthouse_client.integrations._shared import Job
 from lighthouse_client.integrations._shared.sharing import MAX_GATHERED_BYTES
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.passes import as_one_process
-from lighthouse_client.integrations._trainer.tallies import Apart, Calls, make_calls, put_off, trl_metrics
+from lighthouse_client.integrations._trainer.tallies import Apart, Calls, make_calls, put_off
 
 
 class CannotShare(Exception):
@@ -84,6 +84,7 @@ class SharedEvaluation:
             yield
         finally:
             loader.end()
+            self._trainer.callback_handler.eval_dataloader = loader  # Callbacks may read it.
 
     def _cut(self, values: Any) -> Any:
         """Trainer repeats each batch's loss for a whole batch's samples."""
@@ -92,9 +93,6 @@ class SharedEvaluation:
 
     def _replay(self, *arguments: Any, **keywords: Any) -> Any:
         make_calls(self._trainer, self._current["calls"])
-        for name, values in self._current["metrics"].items():
-            own = (trl_metrics(self._trainer) or {})["eval"]
-            own[name] = own[name] + values
         return self._current["outputs"]
 
     def _result(self, number: int, inputs: Any) -> dict[str, Any]:
@@ -103,14 +101,13 @@ class SharedEvaluation:
             self._prepared.end_of_dataloader = number == len(self._whole) - 1
         size = find_batch_size(inputs := send_to_device(inputs, args.device))
         later = put_off(trainer, [stock.TRACK_LOSSES], calls := Calls())
-        with Apart(trainer, "eval") as metrics, stock.replaced(trainer, later):
+        with Apart(trainer, "eval", calls), stock.replaced(trainer, later):
             loss, logits, labels = self._predict(trainer.model, inputs, loss_only, ignore_keys=ignore_keys)
         if logits is not None and self._preprocess is not None:  # It exists to keep the logits from piling up.
             logits = self._preprocess(logits, labels)
         result = {
             "outputs": (loss, logits, labels),
             "inputs": dict(inputs) if "inputs" in args.include_for_metrics else None,
-            "metrics": dict(metrics),
             "calls": calls,
             "size": size,
         }

@@ -70,7 +70,7 @@ class Passes:
         trainer.current_gradient_accumulation_steps, self._factor = job.size, job.size * one.share
         self._calls.clear()
         self._note_loss = job.note_loss
-        with self._in_pass, _NOTHING if one.is_last else self._no_sync(model), Apart(trainer, "train") as metrics:
+        with self._in_pass, _NOTHING if one.is_last else self._no_sync(model), Apart(trainer, "train", self._calls):
             batch = one.batch if device.type == "cpu" else send_to_device(one.batch, device)
             if self._may_change_batches:
                 (batch,), _ = self._stock["get_batch_samples"](iter([batch]), 1, device)
@@ -90,8 +90,6 @@ class Passes:
                     "a training pass may log only tensors and plain values, to be sent to the writer"
                 )
             job.report(one, calls)
-        for name, values in metrics.items():
-            sums |= {f"total {name}": float(sum(values)), f"times {name}": len(values)} if values else {}
         for name, value in sums.items() if one.counts else ():
             self._sums[name] += value
 
@@ -106,9 +104,6 @@ class Passes:
         trainer.state.num_input_tokens_seen += int(reduced["tokens"])
         if (metrics := trl_metrics(trainer)) is None:
             return
-        for name in [key.removeprefix("times ") for key in reduced if key.startswith("times ")]:
-            times = int(reduced[f"times {name}"])
-            metrics["train"][name] += [reduced[f"total {name}"] / times] * times
         if hasattr(trainer, stock.TRL_TOKENS):
             vars(trainer)[stock.TRL_TOKENS] += int(reduced.get("TRL's tokens", 0))
             if _TRL_TOKENS_LOGGED in metrics["train"]:

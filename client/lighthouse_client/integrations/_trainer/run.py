@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer
 from transformers.optimization import GreedyLR
 
-from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, draw_seeds, logger, seeds_drawn
+from lighthouse_client.integrations._shared import Job, Moved, Start, batches_per_step, logger
 from lighthouse_client.integrations._shared.arguments import folder_of_job
 from lighthouse_client.integrations._shared.logs.files import FILES
 from lighthouse_client.integrations._shared.script.places import Places
@@ -32,9 +32,11 @@ from lighthouse_client.integrations._trainer.books import (
     Books,
     has_hooks_between_batches,
     held_modules,
+    held_out,
     held_tensors,
     places_of,
 )
+from lighthouse_client.integrations._trainer.draws import Draws
 from lighthouse_client.integrations._trainer.evaluation import CannotShare, SharedEvaluation
 from lighthouse_client.integrations._trainer.passes import Passes
 from lighthouse_client.integrations._trainer.writing import Reporters, save_checkpoint
@@ -53,7 +55,7 @@ class Run:
         self._modules: dict[str, object] = {}
         self._unsplit = weakref.WeakKeyDictionary[Any, Any]()
         self._epoch = self._slots = self._padding = 0
-        self._seed, self._evaluates_at_start = torch.initial_seed(), trainer.args.eval_on_start
+        self._seed, self._draws = torch.initial_seed(), Draws(trainer, self._books)
 
     def train(self, loop: Callable[[], Any]) -> Any:
         trainer, args = self._trainer, self._args
@@ -172,13 +174,9 @@ class Run:
             batches_per_epoch=self._slots_per_epoch * self._ranks if has_length else None,
             count=self._passes.count,
             added=self._modules,
-            draws=self._draw_for_evaluations,
+            draws=self._draws.draw,
+            held_out=held_out(trainer),
         )
-
-    def _draw_for_evaluations(self, epoch: int, batches: float) -> None:
-        data = self._trainer.eval_dataset
-        at_start = self._evaluates_at_start * (len(data) if isinstance(data, dict) else 1)
-        draw_seeds(at_start if epoch < 0 else self._books.draws[epoch])
 
     def _read_script(self, places: Places) -> None:
         trainer = self._trainer
@@ -295,10 +293,10 @@ class Run:
 
     def _shared(self, loop: Callable[..., Any]) -> Callable[..., Any]:
         def evaluate(trainer: Any, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
-            if not (trainer is self._trainer and isinstance(dataloader, DataLoader) and dataloader in self._unsplit):
+            if is_ours := trainer is self._trainer and isinstance(dataloader, DataLoader):
+                self._draws.note_reading(self._unsplit.get(dataloader, dataloader), self._epoch, [arguments, keywords])
+            if not (is_ours and dataloader in self._unsplit):
                 return loop(trainer, dataloader, *arguments, **keywords)
-            if self._books.has_begun:
-                self._books.draws[self._epoch] += seeds_drawn(self._unsplit[dataloader], is_first=not self._books.draws)
             if self._books.whole_evaluations < _TRIES_TO_SHARE and not self._may_gather:
                 with contextlib.suppress(CannotShare):
                     shared = SharedEvaluation(trainer, self._job, dataloader, self._unsplit[dataloader])

@@ -13,6 +13,8 @@ from lighthouse_client.integrations._shared.script.source.code import set_by_lib
 from lighthouse_client.integrations._shared.script.values.marks import Reader, changed
 from lighthouse_client.integrations._trainer import stock
 
+_GATHER = "add to TRL's metrics"
+
 Calls = list[list[Any]]
 """Of the trainer's methods: a name, the arguments and the keywords."""
 
@@ -20,26 +22,32 @@ Calls = list[list[Any]]
 def trl_metrics(trainer: Any) -> dict[str, Any] | None:
     for name in stock.TRL_METRICS:
         metrics = vars(trainer).get(name)
-        if isinstance(metrics, defaultdict) or (type(metrics) is dict and type(metrics.get("train")) is defaultdict):
+        if isinstance(metrics, dict) and type(metrics.get("train", _default_of(metrics))) is defaultdict:
             return metrics
     return None
 
 
+def _default_of(metrics: dict[str, Any]) -> object:
+    return make() if (make := getattr(metrics, "default_factory", None)) else None
+
+
 class Apart:
-    """The metrics that TRL gathers in the block, which its own lists do not get."""
+    """What TRL gathers in the block is put off too."""
 
-    def __init__(self, trainer: Any, mode: str) -> None:
-        self._metrics, self._mode = trl_metrics(trainer), mode
+    def __init__(self, trainer: Any, mode: str, calls: Calls) -> None:
+        self._metrics, self._mode, self._calls = trl_metrics(trainer), mode, calls
 
-    def __enter__(self) -> dict[str, list[Any]]:
-        own = defaultdict[str, list[Any]](list)
+    def __enter__(self) -> None:
         if self._metrics is not None:
-            self._before, self._metrics[self._mode] = self._metrics.get(self._mode, defaultdict(list)), own
-        return own
+            self._before = self._metrics.get(self._mode)
+            self._metrics[self._mode] = defaultdict(list)
 
     def __exit__(self, *error: object) -> None:
         if self._metrics is not None:
-            self._metrics[self._mode] = self._before
+            own, self._metrics[self._mode] = self._metrics[self._mode], self._before
+            if self._before is None:
+                del self._metrics[self._mode]
+            self._calls += [[_GATHER, [self._mode], dict(own)]] if own else []
 
 
 def put_off(trainer: Any, names: list[str], calls: Calls) -> dict[str, Callable[..., None]]:
@@ -53,7 +61,10 @@ def put_off(trainer: Any, names: list[str], calls: Calls) -> dict[str, Callable[
 
 def make_calls(trainer: Any, calls: Calls | None) -> None:
     for name, arguments, keywords in calls or ():
-        if name in ("log", stock.TRACK_LOSSES):
+        if name == _GATHER and (metrics := trl_metrics(trainer)) is not None:
+            for key, values in keywords.items():
+                metrics[arguments[0]][key] += values
+        elif name in ("log", stock.TRACK_LOSSES):
             getattr(trainer, name)(*arguments, **keywords)
 
 

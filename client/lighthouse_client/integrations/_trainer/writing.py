@@ -45,6 +45,8 @@ class Reporters:
         with stock.replaced(self._handler, {"callbacks": self._others()}):
             control = on_log(args, state, control, logs)
         job.log(functools.partial(self._report, copy.copy(state), dict(logs)))
+        if any(type(each) is PrinterCallback for each in self._all):
+            logs.pop("total_flos", None)  # As that does, in the very dict that `train()` returns.
         return control
 
     def _report(self, state: Any, logs: dict[str, Any]) -> None:
@@ -66,18 +68,22 @@ class Reporters:
 
 def save_checkpoint(trainer: Any, job: Job, save: Callable[[], object]) -> None:
     """Every replica keeps the books that Trainer keeps while it saves, since any may be the next writer."""
-    # The checkpoint holds the control's flags, which have changed by the time that the next writer makes up for it.
+    # The checkpoint holds the control's flags and the logs, which have changed when the next writer makes up for it.
     state, control = trainer.state, trainer.control if job.is_writer else copy.copy(trainer.control)
     folder = os.path.join(trainer.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
     trainer.store_flos()
     if state.best_global_step == state.global_step:
         state.best_model_checkpoint = folder
 
+    if not job.is_writer:
+        (state := copy.copy(state)).log_history = list(state.log_history)
+
     def save_whole() -> None:
-        is_new = not os.path.exists(folder)
+        is_new, state.is_world_process_zero = not os.path.exists(folder), trainer.state.is_world_process_zero
+        state.is_local_process_zero = trainer.state.is_local_process_zero
         try:
             in_step = _ranks_in_step(trainer) if trainer.args.world_size > 1 else contextlib.nullcontext()
-            with in_step, stock.replaced(trainer, {"control": control}):
+            with in_step, stock.replaced(trainer, {"control": control, "state": state}):
                 save()
         except BaseException:
             if is_new and trainer.args.should_save:  # Or a resume would take it for the last checkpoint.

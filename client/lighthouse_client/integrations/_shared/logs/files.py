@@ -18,6 +18,7 @@ from typing import IO, Any
 import torch
 
 from lighthouse_client.integrations._shared.logs import finding, notices, replacing
+from lighthouse_client.integrations._shared.logs.aside import Aside
 from lighthouse_client.integrations._shared.logs.backup import spool
 from lighthouse_client.integrations._shared.logs.early import Early
 from lighthouse_client.integrations._shared.logs.locks import Rewrites
@@ -44,6 +45,8 @@ class Files:
         self._thread, self._quorum = (0, 0), ""
         self._early, self._rewrites = Early(), Rewrites()
         self._finished_jobs = 0
+        self.aside: Aside | None = None
+        """From the script's first hooks until the replica has joined."""
 
     def install(self) -> None:
         atexit.register(self.settle)
@@ -65,9 +68,11 @@ class Files:
         self._member = Outside(Moment("", uuid.uuid4().hex, START))
         self._logs, self._holding, self._thread, self._quorum = {}, set(), _this_thread(), ""
         try:
-            self._is_in_job = True
+            self._is_in_job, self.aside = True, Aside(self._folder)
             yield
+            self.end_aside(keeps=True)
         finally:
+            self.end_aside(keeps=False)
             self.look()
             self._finished_jobs += self._member.has_finished
             if (last := self._member.last_moment()) is None:
@@ -87,6 +92,11 @@ class Files:
                 self._adopt(file, is_own=True)
             else:
                 notices.say(notices.OF_EACH, file.name)
+
+    def end_aside(self, *, keeps: bool) -> None:
+        aside, self.aside = self.aside, None
+        if aside is not None:
+            aside.end(keeps=keeps)
 
     def find(self, places: Places) -> None:
         """The files that the script keeps open."""
@@ -141,6 +151,8 @@ class Files:
         open_it = functools.partial(stock, file, mode, *arguments, **keywords)
         if not ((self._folder or "r" not in mode) and (path := finding.path_of(file))):
             return open_it()
+        if self.aside and (place := self.aside.place_to_open(path, mode, sys._getframe(2))):
+            return stock(place, mode, *arguments, **keywords)
         if (log := self._logs.get(path)) and "a" not in mode:
             self.note_replaced(log) if "w" in mode or "+" in mode else self.before_reading(log)
         is_noticed = ("a" in mode or "w" in mode or path in self._rewrites) and _is_plain(path)

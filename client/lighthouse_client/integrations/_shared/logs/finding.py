@@ -5,6 +5,7 @@ import gc
 import io
 import logging
 import os
+import re
 import sys
 import traceback
 import zlib
@@ -23,6 +24,7 @@ from lighthouse_client.integrations._shared.script.values.kinds import CSV_WRITE
 _OF_ONE_PROCESS = tuple(
     each.__path__[0] + os.sep for each in (torch.utils.data, lighthouse_client.training.data, logging)
 )
+_EVALUATORS = re.compile(r"sentence_transformers\..*\bevaluation\b")  # They append their rows as a script does.
 
 
 def path_of(file: Any) -> str:
@@ -34,7 +36,8 @@ def path_of(file: Any) -> str:
 def site_in_script(frame: FrameType) -> str | None:
     """The same where other replicas make this call. Frameworks keep locks and caches, also if the script calls them."""
     lines = [(each.f_globals.get("__name__", ""), line) for each, line in traceback.walk_stack(frame)]
-    if is_library(next((module for module, _ in lines if is_a_framework(module) or not is_library(module)), "sys")):
+    caller = next((module for module, _ in lines if is_a_framework(module) or not is_library(module)), "sys")
+    if is_library(caller) and not _EVALUATORS.match(caller):
         return None
     return f"{site_of_open_files()} {zlib.crc32(repr([each for each in lines if not is_library(each[0])]).encode())}"
 

@@ -12,16 +12,21 @@ from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.places import ABSENT, BUFFERS, VARIABLES, name_of
 from lighthouse_client.integrations._shared.script.plain import Missing, Restorer, is_left_out, plain
-from lighthouse_client.integrations._shared.script.source.code import hooks_on
+from lighthouse_client.integrations._shared.script.structure import HOOKS, Structure
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
-from lighthouse_client.integrations._shared.script.values.kinds import GENERATORS, SCALARS, is_a_resource
+from lighthouse_client.integrations._shared.script.values.kinds import (
+    CONTAINERS,
+    GENERATORS,
+    LEAVES,
+    SCALARS,
+    is_a_resource,
+)
 from lighthouse_client.integrations._shared.script.values.marks import changed
 from lighthouse_client.integrations._shared.script.values.withheld import Missed
 from lighthouse_client.training.state.tensors import CPU
 from lighthouse_client.training.state.tree import Path, rebuild_state, split_state, tensors_by_path
 
-_HOOKS = "hooks"
 _FOR_VALUES = "Keep tensors and plain values in it, or make it before training and give it a state_dict()"
 _FOR_HOOKS = "Register them before training, and let a flag say when they act"
 
@@ -40,8 +45,7 @@ class Attributes:
         self._large = {id(each): each for each in self._first_tensors if each.nbytes > MAX_BYTES}
         self._large_marks = self._places.reader.marks(self._large)
         self._first_digests = self._digests(self._first)
-        self._first_children, self._first_hooks = self._children(), self._hooks()
-        self._needed_hooks: dict[Path, list[str]] = {}
+        self._structure = Structure(keeper)
         self._lost: list[Path] = []
         self._waiting: dict[Path, Any] = {}  # For variables of a loop that this process has yet to enter.
         self._start_anew(self._first, ())
@@ -57,7 +61,8 @@ class Attributes:
         rest |= buffers
         marks = places.reader.marks(self._large)
         unchanged = {key for key, mark in self._large_marks.items() if marks[key] == mark}
-        paths = sorted(moved.difference(places.kept_elsewhere()))
+        aliases = self._aliases({path: rest[path] for path in moved})
+        paths = sorted(moved.difference(places.kept_elsewhere(), aliases))
         values = {path: plain(places, rest[path], unchanged) for path in paths if not self._is_made_anew(path)}
         values = {path: each for path, each in values.items() if not is_left_out(each)}
         opened = [path for path in paths if path not in values and not isinstance(rest[path], Missed)]
@@ -69,15 +74,13 @@ class Attributes:
         return {
             "changed": values,
             "replaced": replaced,
+            "aliases": aliases,
             "deleted": [
                 path for path in (*self._first_scalars, *self._first) if path not in scalars and path not in rest
             ],
             "on_gpu": [each.is_cuda for each in split_state(values)[1]],
             "lost": lost,
-            "swapped": {
-                path: kind for path, kind in self._children().items() if self._first_children.get(path, kind) != kind
-            },
-            "hooks": {path: each for path, each in self._hooks().items() if self._first_hooks.get(path, []) != each},
+            **self._structure.state(),
             "missed": self._keeper.lead.missed(),
             "announced": self._keeper.announced,
             "of_passes": sorted(self._keeper.traces.attributes),
@@ -92,10 +95,12 @@ class Attributes:
         self._waiting = {path: values[path] for path in absent}
         present = {path: each for path, each in values.items() if path not in self._waiting}
         self._restore(self._first_scalars | present, state["replaced"], moved)
+        for path, first in state.get("aliases", {}).items():
+            places.put(path, self._first[first]) if first in self._first else self._lost.append(path)
         for path in (path for path in values if path[1] == BUFFERS and path[0] in places.owners):
             places.owners[path[0]].thing._non_persistent_buffers_set.add(path[2])
-        self._lost += [path for path, kind in self._children().items() if state["swapped"].get(path, kind) != kind]
-        self._keeper.announced, self._needed_hooks = state["announced"], dict(state.get("hooks", {}))
+        self._lost += self._structure.load(state)
+        self._keeper.announced = state["announced"]
         for path in state["deleted"]:
             places.put(path, ABSENT)
         self._keeper.traces.attributes.update(state["of_passes"])
@@ -110,14 +115,12 @@ class Attributes:
 
     def check(self) -> None:
         """Before this replica trains on with what it has loaded."""
-        if self._needed_hooks:  # The hooks at an epoch's beginning have had their chance to add them.
-            own, needed, self._needed_hooks = self._hooks(), self._needed_hooks, {}
-            self._lost += [path for path, each in needed.items() if own.get(path) != each]
+        self._lost += self._structure.missing_hooks()
         while self._lost:
             path = self._lost.pop()
             text = (
                 f"{name_of(path)} has changed during training, and cannot be sent, so this replica would go on without "
-                f"that change. {_FOR_HOOKS if path[1:] == (_HOOKS,) else _FOR_VALUES}"
+                f"that change. {_FOR_HOOKS if path[1:] == (HOOKS,) else _FOR_VALUES}"
             )
             if not self._keeper.is_per_replica:
                 raise ConfigurationError(f"{text}. {ACCEPTING}")
@@ -133,6 +136,12 @@ class Attributes:
                     break
             else:
                 self._lost.append(path)
+
+    def _aliases(self, values: Mapping[Path, Any]) -> dict[Path, Path]:
+        """The places that now hold an object which another held at first, such as a stronger transform."""
+        firsts = {id(each): path for path, each in self._first.items() if callable(each) or _is_data(each)}
+        moved = ((path, each) for path, each in values.items() if each is not self._first.get(path))
+        return {path: firsts[id(each)] for path, each in moved if id(each) in firsts}
 
     def _is_made_anew(self, path: Path) -> bool:
         """By a pass, as an activation or a cache is, and too large or too strange to be worth sending."""
@@ -187,22 +196,6 @@ class Attributes:
         self._loaded, self._first_marks = set(loaded), self._places.marks_of(rest)
         self._first_buffers = {path: _version_of(each) for path, each in self._unsaved_buffers().items()}
 
-    def _children(self) -> dict[Path, str]:
-        """Their classes. A module whose passes change it, as BigBird's do, swaps its parts again by itself."""
-        changing = {path[0] for path in self._keeper.traces.attributes}
-        modules = ((name, owner.thing) for name, owner in self._places.owners.items() if owner.is_module)
-        parts = (
-            ((name, key), each) for name, one in modules if name not in changing for key, each in one._modules.items()
-        )
-        return {path: type(each).__qualname__ for path, each in parts}
-
-    def _hooks(self) -> dict[Path, list[str]]:
-        """The script's on modules and their parameters, unless its passes add them, as this process's will too."""
-        if any(each.startswith("register_") and each.endswith("hook") for each in self._places.of_passes.reads):
-            return {}
-        modules = ((name, owner.thing) for name, owner in self._places.owners.items() if owner.is_module)
-        return {(name, _HOOKS): [hook.__qualname__ for hook in hooks_on(each)] for name, each in modules}
-
     def _unsaved_buffers(self) -> dict[Path, Any]:
         modules = ((name, owner.thing) for name, owner in self._places.owners.items() if owner.is_module)
         return {
@@ -217,6 +210,10 @@ class Attributes:
             for key, value in owner.items():
                 (scalars if type(value) in SCALARS else rest)[name, key] = value
         return scalars, rest
+
+
+def _is_data(value: Any) -> bool:
+    return hasattr(type(value), "__getitem__") and not isinstance(value, (*CONTAINERS, *LEAVES, torch.Tensor))
 
 
 def _version_of(tensor: torch.Tensor | None) -> object:

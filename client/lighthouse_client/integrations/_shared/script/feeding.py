@@ -1,6 +1,6 @@
 """What hooks change in the objects that make the training batches, as a curriculum does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -10,16 +10,20 @@ from lighthouse_client.integrations._shared.script.places import Places, name_of
 from lighthouse_client.integrations._shared.script.values.marks import changed
 from lighthouse_client.training.state.tree import Path
 
-_INNER = ("dataset", "datasets", "transform", "transforms", "data_collator")
-_DEPTH, _WIDTH = 4, 100
+_INNER = {
+    *("dataset", "datasets", "transform", "transforms", "sampler", "batch_sampler"),
+    *("collate_fn", "data_collator", "tokenizer", "processor"),
+}
+_DEPTH, _WIDTH = 6, 100
 
 
 class Feeding:
-    """Make it before the places are watched, since it adds to them."""
+    """Make it before the places are watched, since it adds to them. `others` serve evaluations, and go by name."""
 
-    def __init__(self, places: Places, loader: DataLoader[Any]) -> None:
-        parts = dict((*_parts("the dataset", loader.dataset), *_parts("the collator", loader.collate_fn)))
-        self._places, self._names = places, places.add_parts(parts)
+    def __init__(self, places: Places, loader: DataLoader[Any], others: Mapping[str, Any]) -> None:
+        self._places, self._names = places, places.add_parts(dict(_parts("the loader", loader)))
+        for name, each in others.items():
+            places.add_parts(dict(_parts(name, each)))
         self._marks: dict[Path, list[Any]] = {}
         self._next_step, self._has_warned = -1, False
 

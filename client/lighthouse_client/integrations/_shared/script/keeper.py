@@ -17,9 +17,11 @@ from lighthouse_client.integrations._shared.script.teachers import Teachers
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, Left, Traces
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING, refusal
 from lighthouse_client.integrations._shared.script.turns import Turns
+from lighthouse_client.integrations._shared.script.values.kinds import GENERATORS
 from lighthouse_client.integrations._shared.script.values.marks import glances
 from lighthouse_client.integrations._shared.script.watch import Change, Watch
 from lighthouse_client.training.state.outline import LARGE_BYTES
+from lighthouse_client.training.state.training_state import capture_value, restore_value
 from lighthouse_client.training.state.tree import Path
 
 _FREE_TRIALS = 8  # And one more whenever the number of steps has doubled, since each costs six passes.
@@ -55,6 +57,11 @@ class Keeper:
         self.watch.visit(everything=True)
         before = glances(weights.values())
         with contextlib.ExitStack() as undo, self.repeating(undo, MAX_BYTES) as changes:
+            for value in self.places.unwatched():
+                if isinstance(value, GENERATORS):
+                    undo.callback(restore_value, value, capture_value(value))
+                else:
+                    undo.callback(value.__setitem__, slice(None), value.copy())
             yield
             changes += [each for each in self.watch.changes() if each.box is None or can_be_sent(each.now)]
         for name, then, now in zip(weights, before, glances(weights.values()), strict=True):

@@ -11,8 +11,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapp
 from io import IOBase
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from lighthouse_client.integrations._shared.script.source import code
 from lighthouse_client.integrations._shared.script.source.code import Code
@@ -24,7 +25,13 @@ from lighthouse_client.integrations._shared.script.source.origins import (
 )
 from lighthouse_client.integrations._shared.script.source.stores import ANY_KEY
 from lighthouse_client.integrations._shared.script.source.variables import Variables
-from lighthouse_client.integrations._shared.script.values.kinds import NAMESPACES, SCALARS, box_of, is_metric
+from lighthouse_client.integrations._shared.script.values.kinds import (
+    GENERATORS,
+    NAMESPACES,
+    SCALARS,
+    box_of,
+    is_metric,
+)
 from lighthouse_client.integrations._shared.script.values.marks import Opaque, Reader
 from lighthouse_client.training.state.tree import Path
 
@@ -34,6 +41,7 @@ BUFFERS, VARIABLES = "_buffers", "variable"
 # With that flag, transformers notes that it has put its hooks on the model, which each process must do for itself.
 _OF_EVERY_MODULE = {*vars(torch.nn.Module()), "_output_capturing_hooks_installed"} - {"training"}
 _OF_ADALORA = ("ipt", "exp_avg_ipt", "exp_avg_unc", "rank_pattern")
+_SET_BY_DATASETS = {"set_epoch": "_epoch", "set_transform": "_format_kwargs"}  # By the methods of Hugging Face's.
 _IN_A_PASS = {
     *("forward", "training_step", "compute_loss", "compute_loss_func"),
     *("backward", "on_before_backward", "on_after_backward"),
@@ -98,7 +106,8 @@ class Places:
         self.owners = {
             name: Owner(each, vars(each), passed_over, is_from_the_script(each) or is_metric(each))
             for name, each in {id(each): (name, each) for name, each in reversed(modules)}.values()
-            if not has_own_books(each)
+            # LongRoPE picks its frequencies anew for each batch.
+            if not (has_own_books(each) or vars(each).get("rope_type") == "longrope")
         }
         own_modules = [each.thing for each in self.owners.values() if each.is_the_scripts]
         for name, each in others.items():
@@ -142,11 +151,27 @@ class Places:
         hooks.add_kinds(type(each) for _, each in new.values())
         added = []
         for name, part in (each for each in new.values() if hasattr(each[1], "__dict__")):
-            inner = {key for key, each in vars(part).items() if id(each) in new}
-            if keys := (hooks.sets | (hooks.sets_in | hooks.acts_on) - inner).intersection(dir(part)):
+            if keys := self._changed_by_hooks(part, new):
                 self.owners[name] = Owner(part, vars(part), (), True, keys)
                 added.append(name)
         return added
+
+    def unwatched(self) -> list[Any]:
+        """The values whose changes the watch may miss: generators, and what hooks shuffle in the data."""
+        values = ((owner, each) for owner in self.owners.values() if owner.is_the_scripts for _, each in owner.items())
+        return [
+            each for owner, each in values if isinstance(each, GENERATORS) or (owner.only and _may_be_shuffled(each))
+        ]
+
+    def _changed_by_hooks(self, part: Any, others: Collection[int]) -> set[str]:
+        hooks, fields = self.of_hooks, vars(part)
+        named = {key: each for key, each in fields.items() if key in hooks.reads or isinstance(part, DataLoader)}
+        keys = {key for key, each in named.items() if "shuffle" in hooks.reads and _may_be_shuffled(each)}
+        if not isinstance(part, DataLoader):
+            keys |= {key for key, each in named.items() if isinstance(each, GENERATORS)}
+            keys |= {key for method, key in _SET_BY_DATASETS.items() if method in hooks.reads}
+            keys |= hooks.sets | {key for key in hooks.sets_in | hooks.acts_on if id(fields.get(key)) not in others}
+        return keys.intersection(dir(part))
 
     def code_of(self, things: Collection[Any], is_wanted: Callable[[str], bool], more: Collection[Any] = ()) -> Code:
         """Their methods and the functions in their attributes, by name, with what those may call."""
@@ -258,6 +283,10 @@ def put(box: Any, key: Any, value: Any) -> None:
     elif isinstance(box, list | deque | set):
         box.clear()
         box.update(value) if isinstance(box, set) else box.extend(value)
+
+
+def _may_be_shuffled(value: Any) -> bool:
+    return type(value) is list or (type(value) is np.ndarray and value.ndim > 0 and value.flags.writeable)
 
 
 def _name_in(key: object) -> str:

@@ -1,6 +1,7 @@
 """A script's value as a tree that can be sent, and back. The script's own objects go by their attributes."""
 
 import copy
+import inspect
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping
 from datetime import date, datetime, timedelta
@@ -12,6 +13,7 @@ import torch
 
 from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.places import Places
+from lighthouse_client.integrations._shared.script.values.forms import form_of, settings_of, with_settings
 from lighthouse_client.integrations._shared.script.values.kinds import (
     CONTAINERS,
     GENERATORS,
@@ -47,6 +49,8 @@ def plain(places: Places, value: Any, unchanged: Container[int] = (), depth: int
     ):
         return value
     node: dict[str, Any] = {_KIND: type(value).__qualname__}
+    if (form := form_of(value)) is not None and (inspect.isroutine(value) or places.reader.has_own_state(value)):
+        node |= {"form": form} | ({"settings": settings_of(value)} if isinstance(value, torch.nn.Module) else {})
     if isinstance(value, Enum):
         node["member"] = value.name
     elif isinstance(value, TEXTS):
@@ -60,7 +64,7 @@ def plain(places: Places, value: Any, unchanged: Container[int] = (), depth: int
 
 
 def is_left_out(tree: Any) -> bool:
-    return isinstance(tree, dict) and tree.keys() == {_KIND}
+    return isinstance(tree, dict) and tree.keys() - {"form"} == {_KIND}
 
 
 class Restorer:
@@ -86,6 +90,10 @@ class Restorer:
             return _FROM_TEXT.get(kind, Path)(tree["text"])
         if "state" in tree and not is_alike:
             own = self._copy_of_module(kind, tree["state"])
+        if "form" in tree and form_of(own) != tree["form"]:
+            raise Missing
+        if "settings" in tree:
+            own = with_settings(own, tree["settings"])
         if "member" in tree and (is_alike or kind in known):
             return getattr(type(own) if is_alike else known[kind], tree["member"])
         if "items" in tree and (is_alike or kind in known):

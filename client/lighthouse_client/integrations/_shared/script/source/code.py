@@ -33,6 +33,8 @@ class Code:
         self.reads: set[str] = set()
         """The attributes and variables that it loads."""
         self.texts: set[str] = set()
+        self.keywords: set[tuple[object, ...]] = set()
+        """Among others, the names of each call's keyword arguments."""
         self.packages: set[str] = set()
         """Those that it imports, or whose modules or functions it names."""
         self.sets: set[str] = set()
@@ -80,6 +82,7 @@ class Code:
             if not (waiting := [each for each in dict.fromkeys(waiting) if each not in self._seen]):
                 return
             self._seen.update(waiting)
+            self.keywords.update(each for one in waiting for each in one.__code__.co_consts if type(each) is tuple)
             contents = list(map(_contents, waiting))
             self.of_functions.update((name, id(holder)) for _, found in contents for name, holder in found)
             waiting = [called for each in contents for called in self._read(*each)]
