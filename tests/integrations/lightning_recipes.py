@@ -152,3 +152,31 @@ def adding_a_hook(directory, options):
                 self.network[1].bias.register_hook(lambda gradient: 0 * gradient)
 
     train(directory, options, Adding())
+
+
+def keeping_the_best(directory, options):
+    """Its hook takes the sanity check for a validation, and no later score is as good as the first epoch's."""
+
+    class Keeping(Module):
+        best = float("inf")
+
+        def on_validation_epoch_end(self):
+            score = 9 if self.trainer.sanity_checking else self.current_epoch
+            if score < self.best:
+                self.best = score
+                if self.trainer.is_global_zero:
+                    torch.save(self.state_dict(), directory / "best.pt")
+                    (directory / "best.txt").write_text(f"{score} after step {self.global_step}")
+
+    directory.mkdir(exist_ok=True)
+    train(directory, options, Keeping())
+
+
+def logging_after_the_step(directory, options):
+    """Lightning weighs such a value by the size of the step's last batch, which one replica has seen."""
+
+    class Logging(Module):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("mean step", float(self.global_step), on_step=False, on_epoch=True)
+
+    train(directory, options, Logging())

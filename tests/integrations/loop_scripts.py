@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -284,3 +285,42 @@ def asking_through_functions(directory, options):
                     scenarios.after_step(completed)
                     assert process == os.getpid()
     scenarios.report(model, kept=[completed, settings["directory"] == directory])
+
+
+def saving_on_the_main_process(directory, options):
+    accelerator, model, optimizer, _, data, _ = prepare(directory, options)
+    accelerator.project_configuration.automatic_checkpoint_naming = False
+    completed = 0
+    with job_of(accelerator, data, options) as loop:
+        for epoch in loop.epochs():
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    accelerator.backward(token_loss(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(completed := completed + 1)
+            if accelerator.is_main_process:
+                accelerator.save_state(directory / f"epoch-{epoch}")
+    scenarios.report(model)
+
+
+def sampling_the_held_out(directory, options, at_the_top=False):
+    """Each evaluation is of one random batch."""
+    accelerator, model, optimizer, _, data, _ = prepare(directory, options)
+    generator = None if at_the_top else torch.Generator().manual_seed(5)
+    held_out = DataLoader(scenarios.sequences(30, 1), 4, True, collate_fn=data.collate_fn, generator=generator)
+    held_out, completed, scores = accelerator.prepare(held_out), 0, []
+    with job_of(accelerator, data, options) as loop:
+        for _ in loop.epochs():
+            if at_the_top:
+                list(held_out)
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    accelerator.backward(token_loss(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(completed := completed + 1)
+            scores.append(token_loss(model, list(held_out)[2]).item())
+    scenarios.report(model, scores=scores)

@@ -1,18 +1,24 @@
 """Scripts as tutorials and libraries have them. Each gives stock's result, or says that it does not."""
 
+import re
+
 import pytest
+import torch
 
 from tests.integrations.scenarios import assert_close, scripts_of, steps
 from tests.integrations.test_lightning import logged_rows
 
 under_lightning, under_trainer = scripts_of("lightning_recipes"), scripts_of("trainer_recipes")
+changing, under_accelerate = scripts_of("change_scripts"), scripts_of("loop_scripts")
 long = pytest.mark.long
 with_faults = pytest.mark.parametrize("fault", ["kill", pytest.param("preemption", marks=long)])
 
 
-def run_through(scenario, train, fault):
-    replicas = scenario.kill_and_restart(train, 4, 7) if fault == "kill" else [scenario.preempt_and_resume(train, at=7)]
-    scenario.assert_as_stock(train, *replicas)
+def run_through(scenario, train, fault, killed_at=4):
+    if fault == "kill":
+        scenario.assert_as_stock(train, *scenario.kill_and_restart(train, killed_at, 7))
+    else:
+        scenario.assert_as_stock(train, scenario.preempt_and_resume(train, at=7))
 
 
 @with_faults
@@ -20,13 +26,53 @@ def run_through(scenario, train, fault):
     "name",
     [
         *("own_scheduler_and_optimizer", "shuffled_stream", "curriculum", "validating_on_a_subset"),
-        *("with_one_generator", "with_a_shuffled_validation", "tracking"),
+        *("with_one_generator", "with_a_shuffled_validation", "tracking", "logging_after_the_step"),
     ],
 )
 def test_lightnings_are_as_stock(scenario, name, fault):
     run_through(scenario, under_lightning(name), fault)
     assert_close(logged_rows(scenario.output), logged_rows(scenario.stock_output))
     assert "within an epoch" not in scenario.logs()
+
+
+@with_faults
+@pytest.mark.parametrize(
+    "train",
+    [
+        *map(changing, ("swapping_the_loss", "swapping_the_transform", "lengthening_the_validation", "reweighing")),
+        *map(changing, ("shuffling_by_hand", "resampling", "counting_in_transfer", "swapping_the_evaluation")),
+        *(changing("telling_the_epoch", offset=each) for each in (0, 1)),
+        *map(under_accelerate, ("saving_on_the_main_process", "sampling_the_held_out")),
+    ],
+    ids=lambda train: train.args[1],
+)
+def test_what_changes_between_epochs_is_healed(scenario, train, fault):
+    run_through(scenario, train, fault)
+
+
+@with_faults
+def test_a_late_replicas_sanity_check_leaves_the_best_weights_alone(scenario, fault):
+    run_through(scenario, under_lightning("keeping_the_best"), fault)
+    assert_close(*(torch.load(each / "best.pt") for each in (scenario.output, scenario.stock_output)))
+    assert (scenario.output / "best.txt").read_text() == "0 after step 3"
+
+
+@long
+@with_faults
+def test_an_evaluators_rows_and_a_model_cards_table_are_whole(scenario, fault):
+    def steps_in(directory):
+        rows = next(directory.glob("eval/*.csv")).read_text().splitlines()
+        table = re.findall(r"^\| [\d.]+ +\| (\d+)", (directory / "README.md").read_text(), re.MULTILINE)
+        return [each.split(",")[1] for each in rows[1:]], list(map(int, table))
+
+    run_through(scenario, under_trainer("with_an_evaluator"), fault, killed_at=5)
+    assert steps_in(scenario.output) == steps_in(scenario.stock_output) == (["4", "8", "12"], [2, 4, 6, 8, 10, 12])
+
+
+@long
+def test_the_next_writer_names_the_row_that_an_evaluator_has_not_got_to(scenario):
+    _, survivor = scenario.pair(under_trainer("with_an_evaluator"), {}, [("a", "step", "kill", 4)])
+    assert survivor.exit_code() == 0 and "evaluator's files may lack the last step's row" in survivor.log()
 
 
 @pytest.mark.parametrize("traps", [[], pytest.param([("a", "step", "kill", 4)], marks=long)])
@@ -41,7 +87,8 @@ def test_rows_that_steps_give_to_the_logger_are_all_there(scenario, traps):
     "name",
     [
         *("with_experts", "grouped", "with_bema", "with_adalora", "with_a_collator_that_grows"),
-        *(pytest.param(each, marks=long) for each in ("with_orpo", "with_splade")),
+        *("reading_the_evaluations_loader", "with_longrope", "with_a_largest_metric"),
+        *(pytest.param(each, marks=long) for each in ("with_orpo", "with_splade", "grouped_with_persistent_workers")),
     ],
 )
 def test_trainers_are_as_stock(scenario, name, fault):
@@ -54,6 +101,7 @@ def test_trainers_are_as_stock(scenario, name, fault):
     [
         (under_lightning("reading_in_a_pass"), ["calls compute() on mean", "pass asks for the main process"]),
         (under_lightning("curriculum", in_each_step=True), ["loader.dataset.dataset.length within an epoch"]),
+        (under_accelerate("sampling_the_held_out", at_the_top=True), ["or before an epoch's batches"]),
         (under_trainer("with_a_librarys_tally"), ["passes change the trainer's lengths"]),
     ],
 )
@@ -62,8 +110,15 @@ def test_what_will_differ_is_named(scenario, train, warnings):
     assert all(each in scenario.logs() for each in warnings), scenario.logs()
 
 
-def test_a_replica_does_not_train_on_without_a_hook_that_the_job_has_added(scenario):
-    (first := scenario.replica("a", train := under_lightning("adding_a_hook"))).set_trap("step", "terminate", 7)
+@pytest.mark.parametrize(
+    ("train", "place"),
+    [
+        (under_lightning("adding_a_hook"), "self.network.1.hooks"),
+        (changing("swapping_the_transform", with_a_lambda=True), "dataset.transform"),
+    ],
+)
+def test_a_replica_does_not_train_on_without_a_function_that_the_job_has_added(scenario, train, place):
+    (first := scenario.replica("a", train)).set_trap("step", "terminate", 7)
     assert first.exit_code() == 75
     refused = scenario.replica("b", train)
-    assert refused.exit_code() == 1 and "self.network.1.hooks has changed" in refused.log() and not steps(refused)
+    assert refused.exit_code() == 1 and f"{place} has changed" in refused.log() and not steps(refused)

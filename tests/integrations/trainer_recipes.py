@@ -13,6 +13,7 @@ from tests.integrations.scenarios import VOCABULARY, sequences
 from tests.integrations.trainer_scripts import collate, samples, tiny_model, tiny_tokenizer
 
 TEXTS = [" ".join(map(str, each)) + " " for each in sequences(200)]
+PAIRS = [{"anchor": TEXTS[at], "positive": TEXTS[at + 60]} for at in range(40)]
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 
 
@@ -28,6 +29,14 @@ def train(directory, options, model, parts=None, kind=transformers.Trainer, conf
 def parts_of(rows):
     train_rows, eval_rows = map(datasets.Dataset.from_list, (rows[:27], rows[27:40]))
     return {"train_dataset": train_rows, "eval_dataset": eval_rows, "data_collator": None}
+
+
+def saved_encoder(directory, kind):
+    transformers.set_seed(0)
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    for part in (kind(transformers.BertConfig(**SIZES, num_attention_heads=2, **no_dropout)), tiny_tokenizer()):
+        part.save_pretrained(folder := directory.parent / str(os.getpid()) / "encoder")
+    return str(folder)
 
 
 def with_experts(directory, options):
@@ -74,14 +83,9 @@ def with_splade(directory, options):
     from sentence_transformers import SparseEncoder, SparseEncoderTrainer, SparseEncoderTrainingArguments
     from sentence_transformers.sparse_encoder import losses
 
-    transformers.set_seed(0)
-    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
-    encoder = transformers.BertForMaskedLM(transformers.BertConfig(**SIZES, num_attention_heads=2, **no_dropout))
-    for part in (encoder, tiny_tokenizer()):
-        part.save_pretrained(folder := directory.parent / str(os.getpid()) / "encoder")
-    model = SparseEncoder(str(folder), device="cpu")
+    model = SparseEncoder(saved_encoder(directory, transformers.BertForMaskedLM), device="cpu")
     loss = losses.SpladeLoss(model, losses.SparseMultipleNegativesRankingLoss(model), 0.1, 0.1)
-    parts = parts_of([{"anchor": TEXTS[at], "positive": TEXTS[at + 60]} for at in range(40)]) | {"loss": loss}
+    parts = parts_of(PAIRS) | {"loss": loss}
     train(directory, options, model, parts, SparseEncoderTrainer, SparseEncoderTrainingArguments)
 
 
@@ -103,3 +107,48 @@ def with_a_collator_that_grows(directory, options):
             train_dataloader.collate_fn.data_collator.length += 1
 
     train(directory, options, tiny_model(), {"data_collator": Collator(), "callbacks": [Growing()]})
+
+
+def reading_the_evaluations_loader(directory, options):
+    class Reading(transformers.TrainerCallback):
+        def on_evaluate(self, args, state, control, eval_dataloader, **_):
+            state.log_history[-1]["tokens"] = sum(int(each["input_ids"].sum()) for each in eval_dataloader)
+
+    train(directory, options, tiny_model(), {"callbacks": [Reading()]})
+
+
+def grouped_with_persistent_workers(directory, options):
+    workers = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+    train(directory, options, tiny_model(), train_sampling_strategy="group_by_length", **workers)
+
+
+def with_longrope(directory, options):
+    """It takes other frequencies for a batch of over 12 tokens."""
+    transformers.set_seed(0)
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 2.0}
+    rope |= {"original_max_position_embeddings": 12, "rope_theta": 100.0}
+    config = transformers.LlamaConfig(**SIZES, num_attention_heads=2, rope_parameters=rope, max_position_embeddings=24)
+    train(directory, options, transformers.LlamaForCausalLM(config))
+
+
+def with_a_largest_metric(directory, options):
+    """As TRL's trainers that log an extreme of what their passes have gathered."""
+
+    class Largest(trl.SFTTrainer):
+        def log(self, logs, start_time=None):
+            super().log(logs | {"largest": max(self._metrics["train"]["entropy"], default=0)}, start_time)
+
+    parts = parts_of([{"text": each} for each in TEXTS]) | {"processing_class": tiny_tokenizer()}
+    train(directory, options, tiny_model(), parts, Largest, trl.SFTConfig)
+
+
+def with_an_evaluator(directory, options):
+    """The evaluator appends a row to its CSV file, and the model's card has a table of the logs."""
+    import sentence_transformers
+    from sentence_transformers.sentence_transformer import evaluation, losses
+
+    model = sentence_transformers.SentenceTransformer(saved_encoder(directory, transformers.BertModel), device="cpu")
+    parts = parts_of(PAIRS) | {"loss": losses.MultipleNegativesRankingLoss(model)}
+    parts["evaluator"] = evaluation.TripletEvaluator(TEXTS[:8], TEXTS[8:16], TEXTS[16:24])
+    kinds = sentence_transformers.SentenceTransformerTrainer, sentence_transformers.SentenceTransformerTrainingArguments
+    train(directory, options, model, parts, *kinds)
