@@ -1,5 +1,7 @@
 """What Lightning's tutorials and popular repositories do, one habit to a script."""
 
+import os
+
 import datasets
 import lightning
 import torch
@@ -7,6 +9,7 @@ import torchmetrics
 from lightning.pytorch import callbacks
 from torch.utils.data import SubsetRandomSampler
 
+from lighthouse_client.integrations.lightning import LighthouseStrategy
 from tests.integrations.lightning_scripts import Module, fit, loader
 from tests.integrations.scenarios import sequences, token_loss
 
@@ -180,3 +183,30 @@ def logging_after_the_step(directory, options):
             self.log("mean step", float(self.global_step), on_step=False, on_epoch=True)
 
     train(directory, options, Logging())
+
+
+def saving_before_training(directory, options):
+    """It validates first. The first epoch's weights stay the best."""
+
+    class Keeping(Module):
+        def on_validation_epoch_end(self):
+            if self.current_epoch == 0 and self.trainer.is_global_zero:
+                torch.save(self.state_dict(), unfinished := directory / f"{os.getpid()}.tmp")
+                unfinished.replace(directory / "best.pt")
+
+        def on_train_end(self):
+            self.load_state_dict(torch.load(directory / "best.pt"))
+
+    directory.mkdir(exist_ok=True)
+    strategy = "auto" if options is None else LighthouseStrategy(**options)
+    first = lightning.Trainer(strategy=strategy, accelerator="cpu", default_root_dir=directory, logger=False)
+    first.validate(module := Keeping(), loader(sequences(4), 2))
+    train(directory, options, module)
+
+
+def monitoring_the_rate(directory, options):
+    class Announcing(Module):
+        def on_train_epoch_start(self):
+            self.logger.log_metrics({"same": 1.0}, 0)
+
+    train(directory, options, Announcing(), extra_callbacks=[callbacks.LearningRateMonitor()])

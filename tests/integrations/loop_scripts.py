@@ -324,3 +324,23 @@ def sampling_the_held_out(directory, options, at_the_top=False):
                     scenarios.after_step(completed := completed + 1)
             scores.append(token_loss(model, list(held_out)[2]).item())
     scenarios.report(model, scores=scores)
+
+
+def saving_before_training(directory, options):
+    """As PyTorch's tutorial on transfer learning does. The weights after step 2 stay the best."""
+    accelerator, model, optimizer, _, data, _ = prepare(directory, options)
+    torch.save(model.state_dict(), directory / "best.pt")
+    completed = 0
+    with job_of(accelerator, data, options) as loop:
+        for _ in loop.epochs():
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    accelerator.backward(token_loss(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(completed := completed + 1)
+                    if completed == 2 and accelerator.is_main_process:
+                        torch.save(model.state_dict(), directory / "best.pt")
+    model.load_state_dict(torch.load(directory / "best.pt"))
+    scenarios.report(model)

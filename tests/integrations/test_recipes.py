@@ -1,6 +1,9 @@
 """Scripts as tutorials and libraries have them. Each gives stock's result, or says that it does not."""
 
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -48,6 +51,33 @@ def test_lightnings_are_as_stock(scenario, name, fault):
 )
 def test_what_changes_between_epochs_is_healed(scenario, train, fault):
     run_through(scenario, train, fault)
+
+
+@with_faults
+@pytest.mark.parametrize(
+    "train",
+    [each("saving_before_training") for each in (under_lightning, under_trainer, under_accelerate)],
+    ids=["Lightning", "Trainer", "Accelerate"],
+)
+def test_what_a_late_replica_saves_before_training_leaves_the_best_weights_alone(scenario, train, fault):
+    run_through(scenario, train, fault, killed_at=5)
+
+
+@long
+def test_a_process_that_does_not_train_saves_into_the_jobs_directory(scenario):
+    assert scenario.replica("a", under_accelerate("saving_before_training")).exit_code() == 0
+    script = "import sys, torch\nfrom lighthouse_client.integrations.accelerate import LighthouseAccelerator\n"
+    script += "LighthouseAccelerator(project_dir='.')\ntorch.save(sys.argv[1], 'best.pt')\nint(sys.argv[1])"
+    environment = os.environ | {"LIGHTHOUSE_JOB": scenario.job}
+    for value, code in (("7", 0), ("fails", 1)):
+        done = subprocess.run([sys.executable, "-c", script, value], cwd=scenario.output, env=environment, check=False)
+        assert (done.returncode, torch.load(scenario.output / "best.pt")) == (code, "7")
+
+
+def test_a_row_that_stock_logs_twice_comes_twice_around_a_preemption(scenario):
+    train = under_lightning("monitoring_the_rate")
+    scenario.assert_as_stock(train, scenario.preempt_and_resume(train, at=6))
+    assert_close(logged_rows(scenario.output), logged_rows(scenario.stock_output))
 
 
 @with_faults

@@ -9,7 +9,7 @@ import trl
 
 from lighthouse_client.integrations.transformers import LighthouseMixin
 from tests.integrations import trainer_scripts
-from tests.integrations.scenarios import VOCABULARY, sequences
+from tests.integrations.scenarios import VOCABULARY, assert_close, sequences
 from tests.integrations.trainer_scripts import collate, samples, tiny_model, tiny_tokenizer
 
 TEXTS = [" ".join(map(str, each)) + " " for each in sequences(200)]
@@ -152,3 +152,28 @@ def with_an_evaluator(directory, options):
     parts["evaluator"] = evaluation.TripletEvaluator(TEXTS[:8], TEXTS[8:16], TEXTS[16:24])
     kinds = sentence_transformers.SentenceTransformerTrainer, sentence_transformers.SentenceTransformerTrainingArguments
     train(directory, options, model, parts, *kinds)
+
+
+def saving_before_training(directory, options):
+    """It evaluates first, and finds what it has saved. The first epoch's weights stay the best."""
+
+    class Keeping(transformers.Trainer):
+        def evaluate(self, *arguments, **keywords):
+            if self.state.global_step <= 4:
+                self.save_model(directory / "best")
+                (directory / f"best/{self.state.global_step}").touch()
+            return super().evaluate(*arguments, **keywords)
+
+        def train(self, **keywords):
+            self.model.save_pretrained(directory / "best")
+            if (directory / "best/4").exists():  # At the start, other replicas are writing these files too.
+                assert_close(self.best(), self.model.state_dict())
+            self.evaluate()
+            output = super().train(**keywords)
+            self.model.load_state_dict(self.best())
+            return output
+
+        def best(self):
+            return type(self.model).from_pretrained(directory / "best").state_dict()
+
+    train(directory, options, tiny_model(), kind=Keeping)

@@ -31,7 +31,9 @@ from lighthouse_client.integrations._shared import (
     logger,
     refuse_if_any,
 )
+from lighthouse_client.integrations._shared.arguments import folder_of_job
 from lighthouse_client.integrations._shared.kept import Kept
+from lighthouse_client.integrations._shared.logs.files import FILES
 from lighthouse_client.integrations._shared.script.places import Places
 
 __all__ = ["LighthouseAccelerator", "Loop"]
@@ -57,6 +59,7 @@ class LighthouseAccelerator(Accelerator):
         self._lighthouse_loaders: dict[Any, tuple[Any, Any]] = {}  # By the prepared one: the script's, its generator.
         self._lighthouse_wrappers: dict[torch.nn.Module, torch.nn.Module] = {}  # `_models` is without DDP's.
         super().__init__(*arguments, **keywords)
+        FILES.expect(folder_of_job(lighthouse, self.project_dir or "."))
 
     @contextlib.contextmanager
     def job(

@@ -66,6 +66,8 @@ class LighthouseStrategy(RanksStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         trainer = self.lightning_module.trainer
+        if trainer.state.fn == TrainerFn.VALIDATING:
+            FILES.expect(folder_of_job(self._arguments, trainer.default_root_dir))
         if trainer.state.fn != TrainerFn.FITTING:
             self._writes = self.rank == 0 and self._was_writer
             rank_zero_only.rank = self.rank or int(not self.is_global_zero)
@@ -98,11 +100,9 @@ class LighthouseStrategy(RanksStrategy):
         return super().validation_step(*arguments, **keywords)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        place = (
-            FILES.aside.place_to_write(os.path.abspath(filepath))
-            if FILES.aside and "://" not in str(filepath)
-            else filepath
-        )
+        place = filepath
+        if FILES.aside and "://" not in str(filepath):
+            place = FILES.aside.place_to_write(os.path.abspath(filepath))
         write = functools.partial(self.write_checkpoint, checkpoint, place, storage_options)
         self._files.save(os.fspath(filepath), write) if self._files else write()
 

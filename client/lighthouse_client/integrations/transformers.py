@@ -9,7 +9,7 @@ from transformers import Trainer
 from lighthouse_client import ConfigurationError
 from lighthouse_client.integrations._shared import check_arguments
 from lighthouse_client.integrations._trainer.arguments import refuse_what_cannot_work
-from lighthouse_client.integrations._trainer.attached import attach
+from lighthouse_client.integrations._trainer.attached import Attached, attach
 
 __all__ = ["LighthouseMixin", "LighthouseTrainer"]
 
@@ -32,7 +32,7 @@ class LighthouseMixin:
     def __init__(self, *arguments: Any, lighthouse: Mapping[str, Any] | None = None, **keywords: Any) -> None:
         check_arguments(lighthouse := {} if lighthouse is None else lighthouse)
         super().__init__(*arguments, **keywords)
-        attach(self).arguments = lighthouse
+        attach(self, lighthouse)
         refuse_what_cannot_work(self)
 
 
@@ -47,7 +47,6 @@ def take_over(given: dict[str, Any]) -> None:
     @functools.wraps(make)
     def make_replica(self: Trainer, *arguments: Any, **keywords: Any) -> None:
         make(self, *arguments, **keywords)
-        attached = attach(self)
-        attached.arguments = {**attached.arguments, **given}
+        attach(self, {**Attached.arguments, **given})
 
     Trainer.__init__ = make_replica

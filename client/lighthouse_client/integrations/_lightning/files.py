@@ -1,13 +1,10 @@
 """Loggers, checkpoints and the progress bar, which belong to whichever member is the writer."""
 
 import contextlib
-import csv
 import functools
+import itertools
 import os
-import warnings
-from collections import Counter, deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -18,11 +15,12 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lighthouse_client.integrations._lightning import private
+from lighthouse_client.integrations._lightning.csv_file import CsvFile
 from lighthouse_client.integrations._shared import Job
 from lighthouse_client.integrations._shared import logger as log
 from lighthouse_client.integrations._shared.reports import copy_to_send
 
-_ROWS_COMPARED, _ROW_BYTES = 10_000, 4 << 20
+_ROW_BYTES = 4 << 20
 
 
 class Files:
@@ -40,8 +38,7 @@ class Files:
         self._to_remove: list[str] = []
         for logger in trainer.loggers:
             self._leave_to_writer(logger, "log_metrics", "log_hyperparams", "log_graph", "save")
-            if isinstance(logger, CSVLogger):  # The others keep a row only until the next commit.
-                private.flush_each_row(logger)
+        self._csv_files = {id(each): CsvFile(each) for each in trainer.loggers if isinstance(each, CSVLogger)}
         self._config_savers = [each for each in trainer.callbacks if isinstance(each, SaveConfigCallback)]
         for callback in self._config_savers:
             callback.overwrite = True
@@ -81,9 +78,8 @@ class Files:
         rank_zero_only.rank = 0 if self.is_writer else 1
         for callback in self._config_savers:
             callback.already_saved |= self.job.replica.step != self._first_step
-        for logger in self._file_loggers():
-            if self.is_writer and self.job.replica.step and isinstance(logger, CSVLogger):
-                self.job.write(functools.partial(_continue_file, logger))
+        for file in self._csv_files.values() if self.is_writer and self.job.replica.step else ():
+            self.job.write(file.go_on)
         while is_writer and self._early:
             self.job.write(self._early.pop(0))
         if self._bar and not self.job.is_over:
@@ -99,12 +95,15 @@ class Files:
     def state_dict(self) -> dict[str, Any]:
         fields = [{name: getattr(each, name) for name in private.CHECKPOINT_FIELDS} for each in self._checkpoints]
         versions = [logger.version for logger in self._file_loggers()]
-        return {"versions": versions, "paths": sorted(self._known_paths()), "checkpoints": fields}
+        rows = [each.rows for each in self._csv_files.values()]
+        return {"versions": versions, "rows": rows, "paths": sorted(self._known_paths()), "checkpoints": fields}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._paths = set(state["paths"]) if "paths" in state else None
         for callback, fields in zip(self._checkpoints, state.get("checkpoints", ()), strict=False):
             vars(callback).update(fields)
+        for file, rows in zip(self._csv_files.values(), state.get("rows", itertools.repeat(0)), strict=False):
+            file.rows = rows
         for logger, version in zip(self._file_loggers(), state["versions"], strict=False):
             if logger.version != version:
                 if os.path.isdir(logger.log_dir):
@@ -131,7 +130,9 @@ class Files:
             ):
                 self.rows.append([self._trainer.loggers.index(owner), *call])
                 return
-            action = functools.partial(method, *arguments, **keywords)
+            action: Callable[[], object] = functools.partial(method, *arguments, **keywords)
+            if name == "log_metrics" and id(owner) in self._csv_files:
+                action = self._csv_files[id(owner)].numbered(action)
             self._early.append(action) if self.job is None else self._write(action)
 
         for name in names:
@@ -146,33 +147,3 @@ class Files:
 
     def _file_loggers(self) -> list[Any]:
         return [logger for logger in self._trainer.loggers if isinstance(logger, CSVLogger | TensorBoardLogger)]
-
-
-def _continue_file(logger: CSVLogger) -> None:
-    """A CSVLogger deletes the file that it finds. The last writer may have got to some of the rows that come next."""
-    path = Path(logger.log_dir, "metrics.csv")
-    if not path.exists():
-        return
-    private.reopen(logger, logger.version)
-    aside = path.replace(path.with_suffix(".earlier"))
-    try:
-        with warnings.catch_warnings(action="ignore"):  # It would say that the directory's files are deleted.
-            writer = logger.experiment
-    finally:
-        aside.replace(path)
-    with path.open(newline="") as file:
-        rows = csv.DictReader(file)
-        written = Counter(map(_filled, deque(rows, _ROWS_COMPARED)))
-        writer.metrics_keys = list(rows.fieldnames or ())
-
-    def log_once(metrics: Any, step: int | None = None) -> None:
-        type(writer).log_metrics(writer, metrics, step)
-        if written[row := _filled(writer.metrics[-1])]:
-            written[row] -= 1
-            writer.metrics.pop()
-
-    writer.log_metrics = log_once
-
-
-def _filled(row: dict[str, Any]) -> frozenset[tuple[str, str]]:
-    return frozenset((name, str(value)) for name, value in row.items() if value != "")

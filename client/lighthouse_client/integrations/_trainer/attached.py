@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lighthouse_client import ConfigurationError
+from lighthouse_client.integrations._shared.arguments import folder_of_job
+from lighthouse_client.integrations._shared.logs.files import FILES
 from lighthouse_client.integrations._trainer import stock
 from lighthouse_client.integrations._trainer.arguments import refuse_what_cannot_work
 from lighthouse_client.integrations._trainer.run import Run
@@ -55,9 +57,10 @@ class Attached:
         return self._run.train(functools.partial(loop, *arguments, **keywords))
 
 
-def attach(trainer: Any) -> Attached:
+def attach(trainer: Any, arguments: Mapping[str, Any]) -> None:
     if "_lighthouse" not in vars(trainer):
         stock.check_release()
         trainer._lighthouse = Attached(trainer)
     attached: Attached = trainer._lighthouse
-    return attached
+    attached.arguments = arguments
+    FILES.expect(folder_of_job(arguments, trainer.args.output_dir))

@@ -1,4 +1,4 @@
-"""Files that hooks write anew before the replica has joined, when they have an untrained model and fresh state.
+"""Files that the script writes anew before the replica has joined, when it has an untrained model and fresh state.
 
 If the job turns out to be under way, those would replace its own, such as the best weights so far. So what would
 replace a file goes aside, and takes its place only in a job that begins.
@@ -17,22 +17,25 @@ from unittest.mock import patch
 
 from lighthouse_client.integrations._shared.logs.finding import path_of, site_in_script
 
-# The second argument of these is a path, which they write without Python's `open`.
+# These use a path without Python's `open`: the writers their second argument, and the readers their first.
 _WRITERS = (("torch", "save"), ("safetensors.torch", "serialize_file"))
+_READERS = (("torch", "load"), ("safetensors.torch", "safe_open"), ("transformers.modeling_utils", "safe_open"))
 
 
 class Aside:
+    """At first it takes only weights, since a script that prepares data may read that in ways which are not seen."""
+
     def __init__(self, folder: Path) -> None:
-        self._takes_texts = False
-        self._folder, self._places = folder, dict[str, str]()
+        self.takes_binaries = self._takes_texts = False
+        self._folder, self._places, self._weights = folder, dict[str, str](), set[str]()
         self._stack = contextlib.ExitStack()
-        for module, name in ((sys.modules.get(module), name) for module, name in _WRITERS):
-            if module is not None:
-                self._stack.enter_context(patch.object(module, name, self._redirecting(getattr(module, name))))
+        for functions, wrap in ((_WRITERS, self._writing), (_READERS, self._reading)):
+            for module, name in ((sys.modules[at], name) for at, name in functions if at in sys.modules):
+                self._stack.enter_context(patch.object(module, name, wrap(getattr(module, name))))
         self._stack.enter_context(patch.object(os, "replace", self._moving(os.replace)))
 
     def place_to_open(self, path: str, mode: str, caller: FrameType) -> str | None:
-        if "w" in mode and ("b" in mode or self._takes_texts) and site_in_script(caller):
+        if "w" in mode and (self.takes_binaries if "b" in mode else self._takes_texts) and site_in_script(caller):
             self.place_to_write(path)
         return self._places.get(path)
 
@@ -54,17 +57,26 @@ class Aside:
                 with contextlib.suppress(FileNotFoundError):
                     shutil.move(place, os.path.realpath(path))
 
-    def _redirecting(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+    def _writing(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         def write(*arguments: Any, **keywords: Any) -> Any:
             if len(arguments) > 1 and (path := path_of(arguments[1])):
+                self._weights.add(path)
                 arguments = (arguments[0], self.place_to_write(path), *arguments[2:])
             return stock(*arguments, **keywords)
 
         return write
 
+    def _reading(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        def read(*arguments: Any, **keywords: Any) -> Any:
+            first = [self._places.get(path_of(each), each) for each in arguments[:1]]
+            return stock(*first, *arguments[1:], **keywords)
+
+        return read
+
     def _moving(self, stock: Callable[..., Any]) -> Callable[..., Any]:
         def move(source: Any, target: Any, **keywords: Any) -> None:
-            if keywords or not site_in_script(sys._getframe(1)):
+            is_taken = self.takes_binaries or path_of(source) in self._weights
+            if keywords or not (is_taken and site_in_script(sys._getframe(1))):
                 stock(source, target, **keywords)
             elif (place := self.place_to_write(path := path_of(target))) == path:
                 stock(source, target)

@@ -46,15 +46,21 @@ class Files:
         self._early, self._rewrites = Early(), Rewrites()
         self._finished_jobs = 0
         self.aside: Aside | None = None
-        """From the script's first hooks until the replica has joined."""
+        """Until the replica has joined."""
 
     def install(self) -> None:
         atexit.register(self.settle)
+        atexit.register(lambda: self.end_aside(keeps=not hasattr(sys, "last_value")))  # The script has not raised.
         for module in (builtins, io):  # pathlib and pandas come here too.
             Wrapped(module, "open", self._open).install()
         if of_numpy := sys.modules.get("numpy.lib._datasource"):  # loadtxt and savetxt have kept the stock one.
             Wrapped(of_numpy, "open", self._open).install()
         replacing.notice(lambda: self._logs, self.before_reading, self.note_replaced, self._emptied)
+
+    def expect(self, folder: str) -> None:
+        """The script has made its trainer. If the job has begun, the weights that it saves are not to be replaced."""
+        if not (self._folder or self.aside) and (logs := Path(f"{folder}.logs").absolute()).is_dir():
+            self.aside = Aside(logs)
 
     @contextlib.contextmanager
     def noticing(self, folder: str) -> Iterator[None]:
@@ -65,10 +71,14 @@ class Files:
         self.settle()
         # A replica that starts late passes through the script's earlier jobs, and must leave this one's notes alone.
         self._folder = Path(f"{folder}.logs", f"run-{self._finished_jobs + 1}").absolute()
+        if "://" not in folder:
+            with contextlib.suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)  # It tells a later process that the job has begun.
         self._member = Outside(Moment("", uuid.uuid4().hex, START))
         self._logs, self._holding, self._thread, self._quorum = {}, set(), _this_thread(), ""
         try:
-            self._is_in_job, self.aside = True, Aside(self._folder)
+            self._is_in_job, self.aside = True, self.aside or Aside(self._folder)
+            self.aside.takes_binaries = True
             yield
             self.end_aside(keeps=True)
         finally:
@@ -149,7 +159,7 @@ class Files:
 
     def _open(self, stock: Callable[..., Any], file: Any, mode: str = "r", *arguments: Any, **keywords: Any) -> Any:
         open_it = functools.partial(stock, file, mode, *arguments, **keywords)
-        if not ((self._folder or "r" not in mode) and (path := finding.path_of(file))):
+        if not ((self._folder or self.aside or "r" not in mode) and (path := finding.path_of(file))):
             return open_it()
         if self.aside and (place := self.aside.place_to_open(path, mode, sys._getframe(2))):
             return stock(place, mode, *arguments, **keywords)
