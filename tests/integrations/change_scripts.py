@@ -1,16 +1,20 @@
 """Scripts whose hooks change, between epochs, what the module consists of or what makes its batches."""
 
+import copy
 import random
+import time
+import types
 
+import lightning
 import numpy as np
 import torch
 import transformers
 from torch.utils.data import WeightedRandomSampler
 
-from tests.integrations import trainer_recipes
+from tests.integrations import scenarios, trainer_recipes
 from tests.integrations.lightning_recipes import Cut, train
 from tests.integrations.lightning_scripts import Module, loader
-from tests.integrations.scenarios import sequences, token_loss
+from tests.integrations.scenarios import VOCABULARY, sequences, token_loss
 from tests.integrations.trainer_scripts import samples, tiny_model
 
 
@@ -138,3 +142,93 @@ def swapping_the_evaluation(directory, options):
 
     (swapping := Swapping()).harder = Transformed(lambda row: samples(1, len(row))[0])
     trainer_recipes.train(directory, options, tiny_model(), {"callbacks": [swapping]}, Holding)
+
+
+def swapping_the_classes_weights(directory, options):
+    class Weighted(torch.nn.Module):
+        def __init__(self, power):
+            super().__init__()
+            self.weights = torch.linspace(0.1, 2, VOCABULARY) ** power
+
+        def forward(self, logits, targets):
+            return torch.nn.functional.cross_entropy(logits, targets, self.weights)
+
+    class Reweighing(Module):
+        def on_train_epoch_start(self):
+            self.criterion = Weighted(self.current_epoch)
+
+        def training_step(self, batch, batch_idx):
+            return self.criterion(self.network(batch[0]).transpose(1, 2), batch[1])
+
+    train(directory, options, Reweighing())
+
+
+def copying_a_teacher(directory, options):
+    class Distilling(Module):
+        def training_step(self, batch, batch_idx):
+            gap = self.network(batch[0]) - self.teacher(batch[0])
+            return super().training_step(batch, batch_idx) + gap.square().mean()
+
+        def on_train_epoch_end(self):
+            self.teacher = copy.deepcopy(self.network).requires_grad_(False).eval()
+
+    (module := Distilling()).on_train_epoch_end()
+    train(directory, options, module)
+
+
+def averaging_in_a_callback(directory, options):
+    """The script has a name of its own for the average, which a hook puts into another mode."""
+
+    class Averaging(lightning.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            for own, its in zip(self.average.eval().parameters(), module.network.parameters(), strict=True):
+                own.lerp_(its.detach(), 0.3)
+
+    (averaging := Averaging()).average = average = scenarios.tiny_network().requires_grad_(False)
+    train(directory, options, extra_callbacks=[averaging])
+    scenarios.report(average)
+
+
+def holding_a_clock(directory, options):
+    class Meter:
+        def __init__(self, started):
+            self.values, self.say = [], lambda text: print(time.time() - started, text)
+
+    class Measuring(Module):
+        def on_train_epoch_end(self):
+            self.meter.values.append(self.current_epoch)
+            self.log("sum", float(sum(self.meter.values)))
+
+    (module := Measuring()).meter = Meter(time.time())
+    train(directory, options, module)
+
+
+def counting_epochs_in_the_sampler(directory, options):
+    """The module has an attribute of the same name."""
+
+    class Counting(torch.utils.data.Sampler):
+        def __init__(self):
+            self.epoch = 0
+
+        def __len__(self):
+            return 23
+
+        def __iter__(self):
+            self.epoch += 1
+            return iter(random.Random(self.epoch).sample(range(23), 23))
+
+    class Noting(Module):
+        def on_train_epoch_start(self):
+            self.epoch = self.current_epoch
+
+    train(directory, options, Noting(), loader(sequences(23), 4, sampler=Counting()))
+
+
+def moving_its_own_batch(directory, options):
+    class Moving(Module):
+        def transfer_batch_to_device(self, batch, device, _):
+            batch = types.SimpleNamespace(tokens=batch[0], targets=batch[1])
+            batch.tokens = batch.tokens.to(device)
+            return batch.tokens, batch.targets
+
+    train(directory, options, Moving())

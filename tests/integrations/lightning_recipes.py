@@ -1,6 +1,7 @@
 """What Lightning's tutorials and popular repositories do, one habit to a script."""
 
 import os
+import tempfile
 
 import datasets
 import lightning
@@ -210,3 +211,43 @@ def monitoring_the_rate(directory, options):
             self.logger.log_metrics({"same": 1.0}, 0)
 
     train(directory, options, Announcing(), extra_callbacks=[callbacks.LearningRateMonitor()])
+
+
+def rotating_the_best(directory, options):
+    """The best weights have their step in their name, and a text file stays open from the sanity check on."""
+
+    class Rotating(Module):
+        best, scores = float("inf"), None
+
+        def on_validation_epoch_end(self):
+            if self.scores is None:
+                self.scores = (directory / "scores.txt").open("w")
+                print("step", file=self.scores, flush=True)
+            score = 9 if self.trainer.sanity_checking else self.current_epoch
+            if not self.trainer.sanity_checking:
+                print(self.global_step, file=self.scores, flush=True)
+            if score < self.best:
+                self.best = score
+                if self.trainer.is_global_zero:
+                    self.replace_the_best()
+
+        def replace_the_best(self):
+            for each in directory.glob("best-*.pt"):
+                each.unlink(missing_ok=True)
+            handle, unfinished = tempfile.mkstemp(dir=directory)
+            os.close(handle)
+            torch.save(self.state_dict(), unfinished)
+            assert os.path.getsize(unfinished)
+            os.replace(unfinished, directory / f"best-{self.global_step}.pt")
+
+    directory.mkdir(exist_ok=True)
+    train(directory, options, Rotating())
+
+
+def keeping_a_binary_file_open(directory, options):
+    class Opening(Module):
+        def on_train_start(self):
+            self.file = (directory / "rows.bin").open("wb")
+
+    directory.mkdir(exist_ok=True)
+    train(directory, options, Opening())

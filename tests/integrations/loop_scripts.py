@@ -306,10 +306,11 @@ def saving_on_the_main_process(directory, options):
 
 
 def sampling_the_held_out(directory, options, at_the_top=False):
-    """Each evaluation is of one random batch."""
+    """Each evaluation is of one random batch. With `at_the_top`, reading them moves the training data's order."""
     accelerator, model, optimizer, _, data, _ = prepare(directory, options)
     generator = None if at_the_top else torch.Generator().manual_seed(5)
-    held_out = DataLoader(scenarios.sequences(30, 1), 4, True, collate_fn=data.collate_fn, generator=generator)
+    rows = scenarios.sequences(30, 1)
+    held_out = DataLoader(rows, 4, not at_the_top, collate_fn=data.collate_fn, generator=generator)
     held_out, completed, scores = accelerator.prepare(held_out), 0, []
     with job_of(accelerator, data, options) as loop:
         for _ in loop.epochs():
@@ -343,4 +344,22 @@ def saving_before_training(directory, options):
                     if completed == 2 and accelerator.is_main_process:
                         torch.save(model.state_dict(), directory / "best.pt")
     model.load_state_dict(torch.load(directory / "best.pt"))
+    scenarios.report(model)
+
+
+def reweighing_at_the_top(directory, options):
+    accelerator, model, optimizer, _, data, _ = prepare(directory, options)
+    sampler = torch.utils.data.WeightedRandomSampler(torch.ones(43), 43)
+    data = accelerator.prepare(DataLoader(scenarios.sequences(43), 2, sampler=sampler, collate_fn=data.collate_fn))
+    completed = 0
+    with job_of(accelerator, data, options) as loop:
+        for epoch in loop.epochs():
+            sampler.weights = torch.linspace(0.1, 1, 43).double() ** (epoch + 1)
+            for batch in loop.batches():
+                with accelerator.accumulate(model):
+                    accelerator.backward(token_loss(model, batch))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if accelerator.sync_gradients:
+                    scenarios.after_step(completed := completed + 1)
     scenarios.report(model)

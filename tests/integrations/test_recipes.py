@@ -45,12 +45,28 @@ def test_lightnings_are_as_stock(scenario, name, fault):
         *map(changing, ("swapping_the_loss", "swapping_the_transform", "lengthening_the_validation", "reweighing")),
         *map(changing, ("shuffling_by_hand", "resampling", "counting_in_transfer", "swapping_the_evaluation")),
         *(changing("telling_the_epoch", offset=each) for each in (0, 1)),
-        *map(under_accelerate, ("saving_on_the_main_process", "sampling_the_held_out")),
+        *map(under_accelerate, ("saving_on_the_main_process", "sampling_the_held_out", "reweighing_at_the_top")),
+        under_accelerate("sampling_the_held_out", at_the_top=True),
+        *map(changing, ("swapping_the_classes_weights", "copying_a_teacher", "averaging_in_a_callback")),
+        *map(changing, ("holding_a_clock", "counting_epochs_in_the_sampler")),
     ],
     ids=lambda train: train.args[1],
 )
 def test_what_changes_between_epochs_is_healed(scenario, train, fault):
     run_through(scenario, train, fault)
+
+
+def test_a_hook_that_only_moves_the_batch_leaves_validation_divided(scenario):
+    replicas = scenario.pair(train := changing("moving_its_own_batch"), {}, [])
+    scenario.assert_as_stock(train, *replicas)
+    assert all(steps(each, "validation").count(12) < 5 for each in replicas)
+
+
+@with_faults
+def test_a_late_replicas_sanity_check_removes_no_weights_and_loses_no_lines(scenario, fault):
+    run_through(scenario, under_lightning("rotating_the_best"), fault)
+    assert_close(*(torch.load(each / "best-3.pt") for each in (scenario.output, scenario.stock_output)))
+    assert (scenario.output / "scores.txt").read_text().split() == ["step", "3", "6", "9", "12"]
 
 
 @with_faults
@@ -131,7 +147,7 @@ def test_trainers_are_as_stock(scenario, name, fault):
     [
         (under_lightning("reading_in_a_pass"), ["calls compute() on mean", "pass asks for the main process"]),
         (under_lightning("curriculum", in_each_step=True), ["loader.dataset.dataset.length within an epoch"]),
-        (under_accelerate("sampling_the_held_out", at_the_top=True), ["or before an epoch's batches"]),
+        (under_lightning("keeping_a_binary_file_open"), ["its own messages or data to", "rows.bin"]),
         (under_trainer("with_a_librarys_tally"), ["passes change the trainer's lengths"]),
     ],
 )

@@ -37,17 +37,16 @@ class Draws:
                         stack.enter_context(patch.object(each, "generator", None))
             yield
 
-    def count(self, loader: Any, epoch: int, *, is_uneven: bool) -> None:
-        """`is_uneven`: not all members read it, or not once, so it must not move the order."""
+    def count(self, loader: Any, epoch: int, *, is_guarded: bool) -> None:
+        """An evaluation that only some members do must not move the order."""
         draws = self.of_shared if id(loader) in self._sharing else self.of_torch
-        if not is_uneven:
+        if not is_guarded:
             draws[epoch] += seeds_drawn(loader, is_first=not draws)
         elif seeds_drawn(loader, is_first=not draws) and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "the script may be reading a DataLoader on the main process alone, or before an epoch's batches. In "
-                "one process that draws a seed, so epochs are shuffled as under another seed. To keep the order, give "
-                "the loader a generator"
+                "the script may be reading a DataLoader on the main process alone. In one process that draws a seed, "
+                "so later epochs are shuffled as under another seed. To keep the order, give the loader a generator"
             )
 
     def draw(self, epoch: int, batches: float) -> None:

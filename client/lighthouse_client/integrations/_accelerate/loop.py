@@ -70,7 +70,7 @@ class Loop:
         if job.released and job.released["in_epoch"] and job.released["epoch"] < job.epoch:
             self.epoch = job.released["epoch"]  # Format 1 was saved before the script had seen the end of a stream.
             yield self.epoch
-        while not self._in_epoch and self._begin_step():  # It is still in the epoch after a `break`.
+        while not self._in_epoch and self._open_step():  # It is still in the epoch after a `break`.
             self._in_epoch, self._last_step = True, self.step
             with self._announcing:
                 self._announcing.enter_context(job.script.announcing(self.epoch))
@@ -106,17 +106,22 @@ class Loop:
         with patch.dict(vars(accelerator), dict.fromkeys(_JOINING, lambda own, *arguments, **keywords: own)):
             return self._job.sharing.each_batch(run, whole, "evaluate")
 
-    def _begin_step(self) -> bool:
+    def _open_step(self) -> bool:
+        """The epoch's order is not drawn yet, since the script may change the sampler first."""
         while not self._job.is_over:
             with contextlib.suppress(Moved):
-                self._slots, self.epoch = self._job.begin_step(self._job.epoch), self._job.epoch
+                self._job.open_step(self._job.epoch)
+                self.epoch = self._job.epoch
                 return True
         return False
 
     def _begin_step_of_epoch(self) -> bool:
         epoch = self.epoch
-        if not self._begin_step() or self.epoch == epoch:
-            return not self._job.is_over
+        if not self._open_step():
+            return False
+        if self.epoch == epoch:
+            self._slots = self._job.begin_step(epoch)
+            return True
         if self.step != self._last_step:  # What the script does between epochs can be neither run nor passed over.
             raise ReplicaError(f"this loop is in epoch {epoch}, and the job has gone to {self.epoch}. Start it again")
         self.epoch = epoch  # The data has ended where nobody knew it would.
@@ -222,8 +227,9 @@ class Loop:
         begin()
 
     def _count_draws(self, loader: Any) -> None:
-        is_uneven = self._is_announcing or self._guards.may_apply()  # The epoch's order has been drawn by then.
-        self._accelerator._lighthouse_draws.count(loader, self.epoch, is_uneven=is_uneven)
+        if not self._job.script.is_repeating:
+            epoch = self.epoch - self._is_announcing  # The draws of one epoch move the order of the next.
+            self._accelerator._lighthouse_draws.count(loader, epoch, is_guarded=self._guards.may_apply())
 
     def _finish(self) -> None:
         step = self.step

@@ -144,7 +144,10 @@ def _weighs_logs(code: Code) -> bool:
 def counts_in_transfer(trainer: Trainer, places: Places) -> bool:
     """The script's hooks for moving a batch keep a count or the like, so each member must run them for all."""
     owners = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]
-    return bool(places.code_of(owners, _TRANSFER.__contains__).builds)
+    code = places.code_of(owners, _TRANSFER.__contains__)
+    held = {name for each in places.owners.values() if each.is_the_scripts for name in (*each.fields, *dir(each.thing))}
+    # Otherwise it assigns within the batch. For `self.stats.count += 1`, both `stats` and `self` are what it sets in.
+    return bool(code.builds) and not held.isdisjoint(code.builds | code.sets_in)
 
 
 def _reads(hook: Callable[..., Any], place: int) -> bool:

@@ -207,20 +207,25 @@ class Job:
     def join(self) -> None:
         FILES.join(self._standing, self.script.places)
         self._next_step()
-        FILES.end_aside(keeps=self.is_writer and self.replica.step == self._first_step)
+        is_late = self.replica.step != self._first_step
+        FILES.end_aside(keeps=self.is_writer and not is_late, is_late=is_late)
         FILES.settle()
         FILES.look()
 
-    def begin_step(self, epoch: int) -> int:
-        """Returns the step's number of slots, or 0 if `epoch` is over. A later epoch than the job's ends the job's."""
-        if epoch < self.epoch:
-            return 0
+    def open_step(self, epoch: int) -> None:
+        """It reads no data yet. A later epoch than the job's ends the job's."""
         if epoch > self.epoch:
             self._batches.leave_epochs_before(epoch)
         if epoch > self.epoch or not self._is_open:
             self._next_step()
             if self._has_moved or self.is_over or self.epoch != epoch:
                 raise Moved
+
+    def begin_step(self, epoch: int) -> int:
+        """Returns the step's number of slots, or 0 if `epoch` is over."""
+        if epoch < self.epoch:
+            return 0
+        self.open_step(epoch)
         self._is_fresh, self.script.is_divided = True, False
         self._begin()
         self._slots = max(math.ceil(self.size / self._batches.ranks), 1)

@@ -66,7 +66,7 @@ def optimizer_entries(optimizer: torch.optim.Optimizer, names: Mapping[int, str]
 
 
 def _model_entries(state: TrainingState) -> Iterator[tuple[str, Any]]:
-    yield from ((f"the parameter {name}", each) for name, each in zip(state.names, state.parameters, strict=True))
+    yield from ((f"the parameter {name}", each) for name, each in zip(state.names, state.present(), strict=True))
     names = PlainNames(state.model)
     for path, module in state.model.named_modules():
         for name, buffer in module._buffers.items():

@@ -55,12 +55,13 @@ class Piece(NamedTuple):
 
 def pieces_of(state: TrainingState, tree: dict[str, Any]) -> list[Piece]:
     """`tree` is the state's capture. Equal states give the same pieces in the same order."""
+    parameters = state.present()
     owners = {
         memory_identity(local(tensor)): index
-        for index, parameter in enumerate(state.parameters)
+        for index, parameter in enumerate(parameters)
         for tensor in (parameter, *_optimizer_tensors(state, parameter))
     }
-    by_parameter = [Piece([], frozen=not each.requires_grad) for each in state.parameters]
+    by_parameter = [Piece([], frozen=not each.requires_grad) for each in parameters]
     others, seen = [], set()
     for path, tensor in sorted(_large_tensors(tree), key=lambda entry: repr(entry[0])):
         if (identity := memory_identity(tensor)) in seen:

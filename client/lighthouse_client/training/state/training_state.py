@@ -67,6 +67,13 @@ class TrainingState:
     def names_by_id(self) -> dict[int, str]:
         return dict(zip(map(id, self.parameters), self.names, strict=True))
 
+    def present(self) -> list[torch.Tensor]:
+        """`parameters`, with any that the script has put in their place, such as those of a teacher's new copy."""
+        names = PlainNames(self.model)
+        now = {names.of(name): each for name, each in self.model.named_parameters()}
+        pairs = ((now.get(name, first), first) for name, first in zip(self.names, self.parameters, strict=True))
+        return [each if type(each) is type(first) else first for each, first in pairs]  # FSDP shows other types.
+
     def optimizers(self) -> dict[Path, torch.optim.Optimizer]:
         """Every optimizer, by the path of its state in the tree."""
         return {("optimizer",): self.optimizer, **dict(_find(torch.optim.Optimizer, self.extra, ("state",)))}

@@ -21,8 +21,8 @@ class Early:
     def note_emptied(self, path: str) -> None:
         self._emptied.add(path)
 
-    def open_files(self) -> list[Any]:
-        return [each for each in self._files if not each.closed]
+    def open_files(self) -> list[tuple[Any, str]]:
+        return [(each, path) for each, (path, _) in self._files.items() if not each.closed]
 
     def appended(self) -> set[str]:
         """But for those that have only been opened."""

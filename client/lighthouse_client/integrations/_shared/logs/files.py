@@ -91,22 +91,23 @@ class Files:
 
     def join(self, member: Standing, places: Places) -> None:
         self._member = member
+        self._opened.update(self.aside.give_back_logs() if self.aside else ())
         self.find(places)
         early, self._early = self._early, Early()
         for path in early.appended():
             notices.say(notices.EARLY, path)
         for path in early.of_one_process:
             notices.say(notices.OF_EACH, path)
-        for file in early.open_files():
+        for file, path in early.open_files():
             if finding.is_a_text_file(file):
                 self._adopt(file, is_own=True)
             else:
-                notices.say(notices.OF_EACH, file.name)
+                notices.say(notices.OF_EACH, path)
 
-    def end_aside(self, *, keeps: bool) -> None:
+    def end_aside(self, *, keeps: bool, is_late: bool = False) -> None:
         aside, self.aside = self.aside, None
         if aside is not None:
-            aside.end(keeps=keeps)
+            aside.end(keeps=keeps, is_late=is_late)
 
     def find(self, places: Places) -> None:
         """The files that the script keeps open."""
@@ -161,8 +162,12 @@ class Files:
         open_it = functools.partial(stock, file, mode, *arguments, **keywords)
         if not ((self._folder or self.aside or "r" not in mode) and (path := finding.path_of(file))):
             return open_it()
-        if self.aside and (place := self.aside.place_to_open(path, mode, sys._getframe(2))):
-            return stock(place, mode, *arguments, **keywords)
+        if self.aside and (
+            opened := self.aside.open(path, mode, sys._getframe(2), lambda at: stock(at, mode, *arguments, **keywords))
+        ):
+            if "w" in mode and "b" in mode:
+                self._early.add(path, opened, mode)
+            return opened
         if (log := self._logs.get(path)) and "a" not in mode:
             self.note_replaced(log) if "w" in mode or "+" in mode else self.before_reading(log)
         is_noticed = ("a" in mode or "w" in mode or path in self._rewrites) and _is_plain(path)
@@ -208,6 +213,8 @@ class Files:
         if finding.is_a_text_file(file):
             self._opened.add(file)
             replacing.tell_size(file, functools.partial(self._emptied, path))
+        elif not moment.run:
+            self._early.add(path, file, "wb")
 
     def _emptied(self, path: str, size: int) -> None:
         if not self._folder:

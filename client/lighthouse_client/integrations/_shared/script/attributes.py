@@ -15,6 +15,7 @@ from lighthouse_client.integrations._shared.script.plain import Missing, Restore
 from lighthouse_client.integrations._shared.script.structure import HOOKS, Structure
 from lighthouse_client.integrations._shared.script.traces import MAX_BYTES, UNNAMED_BYTES
 from lighthouse_client.integrations._shared.script.trial import ACCEPTING
+from lighthouse_client.integrations._shared.script.values.forms import stand_in_for
 from lighthouse_client.integrations._shared.script.values.kinds import (
     CONTAINERS,
     GENERATORS,
@@ -130,7 +131,7 @@ class Attributes:
         places, restorer = self._places, Restorer(self._places, self._first_tensors, loaded)
         for path, value in values.items():
             # What it held at first may have another name too, such as the first of a list of stages.
-            for own in (None, places.get(path)) if path in replaced else (places.get(path),):
+            for own in (None, stand_in_for(places.get(path))) if path in replaced else (places.get(path),):
                 with contextlib.suppress(Missing):
                     places.put(path, restorer.restored(own, value))
                     break

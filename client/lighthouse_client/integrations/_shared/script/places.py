@@ -164,14 +164,16 @@ class Places:
         ]
 
     def _changed_by_hooks(self, part: Any, others: Collection[int]) -> set[str]:
-        hooks, fields = self.of_hooks, vars(part)
+        """But for what a sampler changes as it is read, since a newcomer runs it through all epochs so far."""
+        hooks, fields, is_iterated = self.of_hooks, vars(part), hasattr(type(part), "__iter__")
         named = {key: each for key, each in fields.items() if key in hooks.reads or isinstance(part, DataLoader)}
         keys = {key for key, each in named.items() if "shuffle" in hooks.reads and _may_be_shuffled(each)}
         if not isinstance(part, DataLoader):
-            keys |= {key for key, each in named.items() if isinstance(each, GENERATORS)}
+            keys |= {key for key, each in named.items() if isinstance(each, GENERATORS) and not is_iterated}
             keys |= {key for method, key in _SET_BY_DATASETS.items() if method in hooks.reads}
-            keys |= hooks.sets | {key for key in hooks.sets_in | hooks.acts_on if id(fields.get(key)) not in others}
-        return keys.intersection(dir(part))
+            keys |= {key for key in hooks.sets_in | hooks.acts_on if id(fields.get(key)) not in others}
+            keys |= hooks.sets_attributes
+        return keys.intersection(dir(part)) - self.code_of([part], "__iter__".__eq__).sets
 
     def code_of(self, things: Collection[Any], is_wanted: Callable[[str], bool], more: Collection[Any] = ()) -> Code:
         """Their methods and the functions in their attributes, by name, with what those may call."""

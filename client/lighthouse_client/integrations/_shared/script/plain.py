@@ -13,7 +13,7 @@ import torch
 
 from lighthouse_client.integrations._shared.reports import can_be_sent
 from lighthouse_client.integrations._shared.script.places import Places
-from lighthouse_client.integrations._shared.script.values.forms import form_of, settings_of, with_settings
+from lighthouse_client.integrations._shared.script.values.forms import form_of, set_settings, settings_of
 from lighthouse_client.integrations._shared.script.values.kinds import (
     CONTAINERS,
     GENERATORS,
@@ -49,7 +49,8 @@ def plain(places: Places, value: Any, unchanged: Container[int] = (), depth: int
     ):
         return value
     node: dict[str, Any] = {_KIND: type(value).__qualname__}
-    if (form := form_of(value)) is not None and (inspect.isroutine(value) or places.reader.has_own_state(value)):
+    form = form_of(value, places.of_hooks.makes)
+    if form is not None and (inspect.isroutine(value) or places.reader.has_own_state(value)):
         node |= {"form": form} | ({"settings": settings_of(value)} if isinstance(value, torch.nn.Module) else {})
     if isinstance(value, Enum):
         node["member"] = value.name
@@ -90,10 +91,10 @@ class Restorer:
             return _FROM_TEXT.get(kind, Path)(tree["text"])
         if "state" in tree and not is_alike:
             own = self._copy_of_module(kind, tree["state"])
-        if "form" in tree and form_of(own) != tree["form"]:
+        if "form" in tree and form_of(own, self._places.of_hooks.makes) != tree["form"]:
             raise Missing
         if "settings" in tree:
-            own = with_settings(own, tree["settings"])
+            set_settings(own, tree["settings"])
         if "member" in tree and (is_alike or kind in known):
             return getattr(type(own) if is_alike else known[kind], tree["member"])
         if "items" in tree and (is_alike or kind in known):

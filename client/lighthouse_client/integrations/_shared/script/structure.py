@@ -5,7 +5,7 @@ from typing import Any
 
 from lighthouse_client.integrations._shared.script.keeper import Keeper
 from lighthouse_client.integrations._shared.script.source.code import hooks_on
-from lighthouse_client.integrations._shared.script.values.forms import form_of, settings_of, with_settings
+from lighthouse_client.integrations._shared.script.values.forms import form_of, set_settings, settings_of, stand_in_for
 from lighthouse_client.training.state.tree import Path
 
 HOOKS = "hooks"
@@ -20,7 +20,7 @@ class Structure:
     def state(self) -> dict[str, Any]:
         swapped = {path: each for path, each in self._parts().items() if self._first_parts.get(path, each) is not each}
         return {
-            "swapped": {path: [form_of(each), settings_of(each)] for path, each in swapped.items()},
+            "swapped": {path: [self._form(each), settings_of(each)] for path, each in swapped.items()},
             "hooks": {path: each for path, each in self._hooks().items() if self._first_hooks.get(path, []) != each},
         }
 
@@ -29,8 +29,9 @@ class Structure:
         self._needed_hooks, parts, lost = dict(state.get("hooks", {})), self._parts(), []
         for path in parts.keys() & state["swapped"].keys():
             form, settings = state["swapped"][path]
-            if form_of(parts[path]) == form:
-                self._places.owners[path[0]].thing._modules[path[1]] = with_settings(parts[path], settings)
+            if self._form(parts[path]) == form:
+                self._places.owners[path[0]].thing._modules[path[1]] = part = stand_in_for(parts[path])
+                set_settings(part, settings)
             else:
                 lost.append(path)
         return lost
@@ -40,6 +41,9 @@ class Structure:
         needed, self._needed_hooks = self._needed_hooks, {}
         own = self._hooks() if needed else {}
         return [path for path, each in needed.items() if own.get(path) != each]
+
+    def _form(self, module: Any) -> Any:
+        return form_of(module, self._places.of_hooks.makes)
 
     def _modules(self) -> Iterator[tuple[str, Any]]:
         return ((name, owner.thing) for name, owner in self._places.owners.items() if owner.is_module)

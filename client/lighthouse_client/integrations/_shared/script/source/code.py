@@ -35,10 +35,13 @@ class Code:
         self.texts: set[str] = set()
         self.keywords: set[tuple[object, ...]] = set()
         """Among others, the names of each call's keyword arguments."""
+        self.makes: set[CodeType] = set()
+        """The code of the functions that it defines as it runs."""
         self.packages: set[str] = set()
         """Those that it imports, or whose modules or functions it names."""
         self.sets: set[str] = set()
         """The attributes and global variables that it assigns."""
+        self.sets_attributes: set[str] = set()
         self.computes: set[str] = set()
         """Those of them to which it assigns more than a constant."""
         self.builds: set[str] = set()
@@ -108,7 +111,8 @@ class Code:
                 yield from own_function(value)
 
     def _note_names(self, steps: list[dis.Instruction], names: list[str], variables: set[str]) -> None:
-        constants = (each.argval for each in steps if each.opname == "LOAD_CONST")
+        constants = [each.argval for each in steps if each.opname == "LOAD_CONST"]
+        self.makes.update(each for each in constants if isinstance(each, CodeType))
         texts = {each for one in constants for each in _items(one) if isinstance(each, str)}
         reads = set() if {"getattr", "hasattr"}.isdisjoint(names) else set(texts)
         for at, each in enumerate(steps):
@@ -121,7 +125,8 @@ class Code:
                     continue
                 self.sets.add(name)
                 self.builds.update(reads & {name})
-                is_attribute = each.opname == "STORE_ATTR"
+                if is_attribute := each.opname == "STORE_ATTR":
+                    self.sets_attributes.add(name)
                 if steps[max(at - 1 - is_attribute, 0)].opname != "LOAD_CONST":
                     self.computes.add(name)
         self.reads |= reads
