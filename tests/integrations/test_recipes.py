@@ -17,6 +17,10 @@ long = pytest.mark.long
 with_faults = pytest.mark.parametrize("fault", ["kill", pytest.param("preemption", marks=long)])
 
 
+def long_ones(*cases):
+    return [pytest.param(each, marks=long) for each in cases]
+
+
 def run_through(scenario, train, fault, killed_at=4):
     if fault == "kill":
         scenario.assert_as_stock(train, *scenario.kill_and_restart(train, killed_at, 7))
@@ -28,8 +32,9 @@ def run_through(scenario, train, fault, killed_at=4):
 @pytest.mark.parametrize(
     "name",
     [
-        *("own_scheduler_and_optimizer", "shuffled_stream", "curriculum", "validating_on_a_subset"),
-        *("with_one_generator", "with_a_shuffled_validation", "tracking", "logging_after_the_step"),
+        "curriculum",
+        *long_ones("own_scheduler_and_optimizer", "shuffled_stream", "validating_on_a_subset"),
+        *long_ones("with_one_generator", "with_a_shuffled_validation", "tracking", "logging_after_the_step"),
     ],
 )
 def test_lightnings_are_as_stock(scenario, name, fault):
@@ -42,13 +47,16 @@ def test_lightnings_are_as_stock(scenario, name, fault):
 @pytest.mark.parametrize(
     "train",
     [
-        *map(changing, ("swapping_the_loss", "swapping_the_transform", "lengthening_the_validation", "reweighing")),
-        *map(changing, ("shuffling_by_hand", "resampling", "counting_in_transfer", "swapping_the_evaluation")),
-        *(changing("telling_the_epoch", offset=each) for each in (0, 1)),
-        *map(under_accelerate, ("saving_on_the_main_process", "sampling_the_held_out", "reweighing_at_the_top")),
-        under_accelerate("sampling_the_held_out", at_the_top=True),
-        *map(changing, ("swapping_the_classes_weights", "copying_a_teacher", "averaging_in_a_callback")),
-        *map(changing, ("holding_a_clock", "counting_epochs_in_the_sampler")),
+        *map(changing, ("swapping_the_classes_weights", "copying_a_teacher")),
+        under_accelerate("reweighing_at_the_top"),
+        *long_ones(
+            *map(changing, ("swapping_the_loss", "swapping_the_transform", "lengthening_the_validation", "reweighing")),
+            *map(changing, ("shuffling_by_hand", "resampling", "counting_in_transfer", "swapping_the_evaluation")),
+            *map(changing, ("averaging_in_a_callback", "holding_a_clock", "counting_epochs_in_the_sampler")),
+            *(changing("telling_the_epoch", offset=each) for each in (0, 1)),
+            *map(under_accelerate, ("saving_on_the_main_process", "sampling_the_held_out")),
+            under_accelerate("sampling_the_held_out", at_the_top=True),
+        ),
     ],
     ids=lambda train: train.args[1],
 )
@@ -56,6 +64,7 @@ def test_what_changes_between_epochs_is_healed(scenario, train, fault):
     run_through(scenario, train, fault)
 
 
+@long
 def test_a_hook_that_only_moves_the_batch_leaves_validation_divided(scenario):
     replicas = scenario.pair(train := changing("moving_its_own_batch"), {}, [])
     scenario.assert_as_stock(train, *replicas)
@@ -72,8 +81,8 @@ def test_a_late_replicas_sanity_check_removes_no_weights_and_loses_no_lines(scen
 @with_faults
 @pytest.mark.parametrize(
     "train",
-    [each("saving_before_training") for each in (under_lightning, under_trainer, under_accelerate)],
-    ids=["Lightning", "Trainer", "Accelerate"],
+    [under_accelerate(name := "saving_before_training"), *long_ones(under_lightning(name), under_trainer(name))],
+    ids=["Accelerate", "Lightning", "Trainer"],
 )
 def test_what_a_late_replica_saves_before_training_leaves_the_best_weights_alone(scenario, train, fault):
     run_through(scenario, train, fault, killed_at=5)
@@ -90,12 +99,14 @@ def test_a_process_that_does_not_train_saves_into_the_jobs_directory(scenario):
         assert (done.returncode, torch.load(scenario.output / "best.pt")) == (code, "7")
 
 
+@long
 def test_a_row_that_stock_logs_twice_comes_twice_around_a_preemption(scenario):
     train = under_lightning("monitoring_the_rate")
     scenario.assert_as_stock(train, scenario.preempt_and_resume(train, at=6))
     assert_close(logged_rows(scenario.output), logged_rows(scenario.stock_output))
 
 
+@long
 @with_faults
 def test_a_late_replicas_sanity_check_leaves_the_best_weights_alone(scenario, fault):
     run_through(scenario, under_lightning("keeping_the_best"), fault)
@@ -132,9 +143,10 @@ def test_rows_that_steps_give_to_the_logger_are_all_there(scenario, traps):
 @pytest.mark.parametrize(
     "name",
     [
-        *("with_experts", "grouped", "with_bema", "with_adalora", "with_a_collator_that_grows"),
-        *("reading_the_evaluations_loader", "with_longrope", "with_a_largest_metric"),
-        *(pytest.param(each, marks=long) for each in ("with_orpo", "with_splade", "grouped_with_persistent_workers")),
+        "with_experts",
+        *long_ones("grouped", "with_bema", "with_adalora", "with_a_collator_that_grows", "with_orpo", "with_splade"),
+        *long_ones("reading_the_evaluations_loader", "with_longrope", "with_a_largest_metric"),
+        *long_ones("grouped_with_persistent_workers"),
     ],
 )
 def test_trainers_are_as_stock(scenario, name, fault):
@@ -142,6 +154,7 @@ def test_trainers_are_as_stock(scenario, name, fault):
     assert "the trainer's" not in scenario.logs() and "within an epoch" not in scenario.logs()
 
 
+@long
 @pytest.mark.parametrize(
     ("train", "warnings"),
     [
@@ -156,6 +169,7 @@ def test_what_will_differ_is_named(scenario, train, warnings):
     assert all(each in scenario.logs() for each in warnings), scenario.logs()
 
 
+@long
 @pytest.mark.parametrize(
     ("train", "place"),
     [

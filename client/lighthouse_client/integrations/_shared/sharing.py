@@ -56,26 +56,6 @@ class Sharing:
         """For an evaluation that every member runs whole."""
         seed_all(seed_for(self._context.position.seed, self._replica.step, "evaluation"), with_gpu=True)
 
-    def _take_turn(self, name: str, loader: Any = None) -> None:
-        """`name` and `loader` tell evaluations apart, in case one member runs one that the others do not."""
-        what = repr([name, contents.describe(loader) if isinstance(loader, DataLoader) else None])
-        if (step := self._replica.step) != self._turn[0]:
-            self._times.clear()
-        self._times[what] += 1
-        self._turn = (step, what, self._times[what])
-
-    def _gather(self, results: Results[T], order: int = 0) -> list[T]:
-        """`order`: members whose loaders give other batches must not join their results."""
-        seat = (driver := self._replica._driver).trainer.seat
-        members = list(seat.trainers) if seat is not None and not self._replica.stop_reason else []
-        if len(members) < 2 or driver.seating.group.rank not in members:
-            found = self._compute(results, lambda number: True)
-        else:
-            with patch.object(self, "is_dividing", True):
-                found = self._among(members, results, order)
-        seed_all(self.seed_for("after"), with_gpu=True)
-        return [found[number] for number in range(len(found))]
-
     def each_batch(self, run: Callable[[int, Any], T], loader: Any, name: str, limit: float = math.inf) -> list[T]:
         """`run(number, batch)` for the loader's batches up to `limit`, divided among the members and their ranks.
 
@@ -84,9 +64,8 @@ class Sharing:
         self._take_turn(name, loader)
         ranks, count, indices = self._context.ranks.size, None if limit == math.inf else int(limit), None
         if isinstance(loader, DataLoader) and not (isinstance(loader.dataset, IterableDataset) or has_own_iter(loader)):
-            seed_all(
-                self.seed_for("order")
-            )  # It is read once, since a sampler with a generator gives another order next.
+            # It is read once, since a sampler with a generator gives another order next.
+            seed_all(self.seed_for("order"))
             if getattr(loader.sampler, "generator", None) is not None:
                 draw_seeds(1, loader.generator)
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -113,6 +92,26 @@ class Sharing:
         if self._kept is not None:
             self._kept[-1].group.close()
         self._kept = None
+
+    def _take_turn(self, name: str, loader: Any = None) -> None:
+        """`name` and `loader` tell evaluations apart, in case one member runs one that the others do not."""
+        what = repr([name, contents.describe(loader) if isinstance(loader, DataLoader) else None])
+        if (step := self._replica.step) != self._turn[0]:
+            self._times.clear()
+        self._times[what] += 1
+        self._turn = (step, what, self._times[what])
+
+    def _gather(self, results: Results[T], order: int = 0) -> list[T]:
+        """`order`: members whose loaders give other batches must not join their results."""
+        seat = (driver := self._replica._driver).trainer.seat
+        members = list(seat.trainers) if seat is not None and not self._replica.stop_reason else []
+        if len(members) < 2 or driver.seating.group.rank not in members:
+            found = self._compute(results, lambda number: True)
+        else:
+            with patch.object(self, "is_dividing", True):
+                found = self._among(members, results, order)
+        seed_all(self.seed_for("after"), with_gpu=True)
+        return [found[number] for number in range(len(found))]
 
     def _of_members(self, own: T, name: str) -> list[T]:
         """After a failure, this one's stands for all."""

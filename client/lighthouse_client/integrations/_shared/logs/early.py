@@ -1,4 +1,7 @@
-"""The files that the script opens before its first job, when it is not known where the replicas can keep notes."""
+"""The files that the script opens before its first job, when the replicas can keep no notes yet.
+
+Binary ones that its first hooks open are here too, since no notes can make those one process's.
+"""
 
 import contextlib
 import weakref
