@@ -330,7 +330,8 @@ def sampling_the_held_out(directory, options, at_the_top=False):
 def saving_before_training(directory, options):
     """As PyTorch's tutorial on transfer learning does. The weights after step 2 stay the best."""
     accelerator, model, optimizer, _, data, _ = prepare(directory, options)
-    torch.save(model.state_dict(), directory / "best.pt")
+    save = torch.save  # As an import at this point would keep it.
+    save(model.state_dict(), directory / "best.pt")
     completed = 0
     with job_of(accelerator, data, options) as loop:
         for _ in loop.epochs():
@@ -342,7 +343,7 @@ def saving_before_training(directory, options):
                 if accelerator.sync_gradients:
                     scenarios.after_step(completed := completed + 1)
                     if completed == 2 and accelerator.is_main_process:
-                        torch.save(model.state_dict(), directory / "best.pt")
+                        save(model.state_dict(), directory / "best.pt")
     model.load_state_dict(torch.load(directory / "best.pt"))
     scenarios.report(model)
 

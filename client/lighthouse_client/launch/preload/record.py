@@ -91,7 +91,7 @@ def code_of(*texts: str) -> int:
 
 def _attributes(module: str, attributes: dict[str, Any], words: Collection[str]) -> Iterator[tuple[str, str]]:
     for name, value in list(attributes.items()):
-        if vars(type(value)).get("__module__") == _OWN_WRAPPERS:
+        while vars(type(value)).get("__module__") == _OWN_WRAPPERS:
             value = value.__wrapped__
         is_class = issubclass(kind := type(value), type)
         if is_class or kind in _CALLABLES or name in words:

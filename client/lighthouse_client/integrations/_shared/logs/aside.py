@@ -5,7 +5,6 @@ replace a file goes aside, and takes its place only in a job that begins. Removi
 """
 
 import contextlib
-import functools
 import io
 import os
 import shutil
@@ -20,7 +19,7 @@ from typing import Any
 from unittest.mock import patch
 
 from lighthouse_client.integrations._shared.logs.finding import path_of, site_in_script
-from lighthouse_client.integrations._shared.logs.wrapping import stock_unlink
+from lighthouse_client.integrations._shared.logs.wrapping import Wrapped, stock_unlink
 
 # These use a path without Python's `open`: the writers their second argument, and the readers their first.
 _WRITERS = (("torch", "save"), ("safetensors.torch", "serialize_file"))
@@ -41,7 +40,8 @@ class Aside:
         wrappers: list[Callable[..., Any]] = [self._write, self._read, self._move, self._remove]
         for functions, wrapper in zip((_WRITERS, _READERS, _MOVERS, _REMOVERS), wrappers, strict=True):
             for module, name in ((sys.modules[at], name) for at, name in functions if at in sys.modules):
-                self._stack.enter_context(patch.object(module, name, functools.partial(wrapper, getattr(module, name))))
+                (wrapped := Wrapped(module, name, wrapper)).install()
+                self._stack.callback(wrapped.remove)
 
     def open(self, path: str, mode: str, caller: FrameType, open_at: Callable[[str], Any]) -> Any:
         """None unless that file is aside."""
@@ -106,7 +106,7 @@ class Aside:
     def _move(self, stock: Callable[..., Any], src: Any, dst: Any, **keywords: Any) -> None:
         source, target = path_of(src), path_of(dst)
         is_taken = (self.takes_binaries and os.path.isfile(source)) or source in {*self._places, *self._made}
-        if keywords or not (is_taken and site_in_script(sys._getframe(1))):
+        if keywords or not (is_taken and site_in_script(sys._getframe(2))):
             stock(src, dst, **keywords)
             return
         own, place = self._places.pop(source, source), self.place_to_write(target)
@@ -122,7 +122,7 @@ class Aside:
 
     def _remove(self, stock: Callable[..., Any], path: Any, **keywords: Any) -> None:
         named = "" if keywords else path_of(path)
-        may_be_the_jobs = self._made.pop(named, None) is None and site_in_script(sys._getframe(1))
+        may_be_the_jobs = self._made.pop(named, None) is None and site_in_script(sys._getframe(2))
         if may_be_the_jobs and (self._places.pop(named, None) or _holds_weights(named)):
             self._removed.add(named)
         else:

@@ -1,6 +1,7 @@
 """A function in place of one of Python's own."""
 
 import functools
+import operator
 import os
 import pkgutil
 from collections.abc import Callable
@@ -25,3 +26,9 @@ class Wrapped:
 
     def install(self) -> None:
         setattr(self._module, self._name, self)
+
+    def remove(self) -> None:
+        """The script may have kept it, or put a function of its own around it."""
+        self._wrapper = operator.call
+        if getattr(self._module, self._name) is self:
+            setattr(self._module, self._name, self._stock)
