@@ -80,7 +80,15 @@ def test_a_trainer_that_counts_its_passes_is_refused(scenario):
 
 
 def test_each_fold_is_stocks_through_a_preemption_in_the_second(scenario):
-    scenario.assert_as_stock(script("folds"), scenario.preempt_and_resume(script("folds"), at=8))
+    def start_second_fold_with(count):
+        scenario.lighthouse.http.put(f"/v1/jobs/{scenario.job}.run-2", json={"min_replicas": count}).raise_for_status()
+
+    start_second_fold_with(2)  # Or one could get to the trap alone, and the other would finish the fold.
+    pair = scenario.pair(script("folds"), {}, [(name, "step", "terminate", 8) for name in "ab"])
+    assert [each.exit_code() for each in pair] == [75, 75], scenario.logs()
+    start_second_fold_with(1)
+    scenario.assert_as_stock(script("folds"), again := scenario.replica("c", script("folds")))
+    assert steps(again)[0] == max(step for each in pair for step in steps(each)) + 1
 
 
 def test_lora_on_a_stream_stops_early_where_it_would_have_without_a_stall(scenario):
